@@ -1,0 +1,1 @@
+"""Traces a step once, cuts it around its communication, and runs it. Knows no Keras."""

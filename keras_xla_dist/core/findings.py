@@ -1,0 +1,78 @@
+"""Says, in the user's terms, what runs outside XLA and why."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+
+from keras_xla_dist.core.planning import placement
+from keras_xla_dist.core.planning.flow import Node
+from keras_xla_dist.core.planning.placement import Lane
+from keras_xla_dist.core.planning.plan import Region, Step
+
+_LIBRARIES = tuple(
+    f"{os.sep}{package}{os.sep}"
+    for package in (
+        f"tensorflow{os.sep}python",
+        f"keras{os.sep}src",
+        f"keras_hub{os.sep}src",
+        "keras_xla_dist",
+    )
+)
+_MOST_LINES = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Operations of one type and layer that run outside XLA for one reason."""
+
+    operation: str
+    reason: str
+    layer: str | None
+    source: str | None  # "file:line" in the user's code.
+    is_arithmetic: bool
+
+    def __str__(self) -> str:
+        layer = f" in layer '{self.layer}'" if self.layer else ""
+        source = f" at {self.source}" if self.source else ""
+        return f"{self.operation}{layer}{source}: {self.reason}"
+
+
+def findings_of(steps: Iterable[Step], layer_scopes: Mapping[str, str]) -> list[Finding]:
+    found: dict[tuple[str, str, str | None], Finding] = {}
+    for step in steps:
+        if not isinstance(step, Region) or step.lane is Lane.XLA:
+            continue
+        for node in step.nodes:
+            place = step.places[node]
+            if place.lane is Lane.XLA or not place.is_cause:
+                continue
+            key = place.culprit, place.reason, layer_of(node, layer_scopes)
+            is_arithmetic = placement.is_arithmetic(node)
+            if key not in found or (is_arithmetic and not found[key].is_arithmetic):
+                found[key] = Finding(*key, _user_source(node), is_arithmetic)
+    return list(found.values())
+
+
+def describe_fallbacks(fallbacks: list[Finding]) -> str:
+    lines = [f"  - {finding}" for finding in fallbacks[:_MOST_LINES]]
+    if len(fallbacks) > _MOST_LINES:
+        lines.append(f"  - and {len(fallbacks) - _MOST_LINES} more, which `kxd.explain` lists")
+    return "\n".join(lines)
+
+
+def layer_of(node: Node, layer_scopes: Mapping[str, str]) -> str | None:
+    """Returns the innermost layer that made `node`, or whose gradient it computes."""
+    scope = node.op.name.removeprefix("gradient_tape/")
+    while "/" in scope:
+        scope = scope.rsplit("/", 1)[0]
+        if scope in layer_scopes:
+            return layer_scopes[scope]
+    return None
+
+
+def _user_source(node: Node) -> str | None:
+    for frame in reversed(list(node.op.traceback or ())):
+        is_library = any(part in frame.filename for part in _LIBRARIES)
+        if not is_library and not frame.filename.endswith("contextlib.py"):
+            return f"{frame.filename}:{frame.lineno}"
+    return None

@@ -1,0 +1,78 @@
+"""Temporary wrappers around library functions, seen only by the thread that asks for them."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Hook = Callable[..., Any]
+
+
+@dataclasses.dataclass
+class _Patch:
+    replaced: Any  # None when the owner only inherits the attribute.
+    hooks_by_thread: dict[int, list[Hook]] = dataclasses.field(default_factory=dict)
+
+
+_patches: dict[tuple[int, str], _Patch] = {}
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def hooked(owner: Any, name: str, hook: Hook) -> Iterator[None]:
+    """Sends this thread's uses of `owner.name` to `hook(original, *args, **kwargs)`.
+
+    The attribute is a function, a method or a property. It is restored when the last thread
+    leaves.
+    """
+    key, thread = (id(owner), name), threading.get_ident()
+    with _lock:
+        if key not in _patches:
+            _patches[key] = _install(owner, name)
+        patch = _patches[key]
+        patch.hooks_by_thread.setdefault(thread, []).append(hook)
+    try:
+        yield
+    finally:
+        with _lock:
+            patch.hooks_by_thread[thread].pop()
+            if not any(patch.hooks_by_thread.values()):
+                del _patches[key]
+                if patch.replaced is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, patch.replaced)
+
+
+def _install(owner: Any, name: str) -> _Patch:
+    patch = _Patch(vars(owner).get(name))
+    attribute = getattr(owner, name)
+    original = attribute.fget if isinstance(attribute, property) else attribute
+    assert original is not None
+
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        hooks = patch.hooks_by_thread.get(threading.get_ident())
+        return hooks[-1](original, *args, **kwargs) if hooks else original(*args, **kwargs)
+
+    setattr(owner, name, property(dispatch) if isinstance(attribute, property) else dispatch)
+    without_autograph(dispatch)
+    return patch
+
+
+def without_autograph(function: Any) -> Any:
+    """Keeps AutoGraph from rewriting `function`, without turning it off for what that calls."""
+    function.autograph_info__ = None
+    return function
+
+
+def calling_frames() -> Iterator[Any]:
+    """Yields, from inside a hook, the frames of the code that used the hooked attribute."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "dispatch":
+        frame = frame.f_back
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame

@@ -1,0 +1,76 @@
+"""What tracing and planning both need to know about TensorFlow's operations."""
+
+import functools
+
+import tensorflow as tf
+
+from keras_xla_dist.core.tf_private import tf_private
+
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CONTROL_FLOW = BRANCHES | LOOPS | CALLS
+PYTHON_CALLS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+VARIABLE_READS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+)
+VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+_SELECTIONS = frozenset(
+    "Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff "
+    "NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5 ComputeAccidentalHits".split()
+)
+
+
+def is_static(tensor: tf.Tensor) -> bool:
+    return tensor.shape.is_fully_defined()
+
+
+def is_real(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex
+
+
+def byte_size(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * tensor.dtype.size
+
+
+def selects_by_value(op: tf.Operation) -> bool:
+    """Whether the sizes of the outputs depend on the values of the inputs."""
+    if op.type in _SELECTIONS:
+        return True
+    # Operations that make ragged or sparse tensors return int64 splits or indices with them.
+    return (
+        len(op.outputs) > 1
+        and op.type not in CONTROL_FLOW | PYTHON_CALLS
+        and any(output.dtype == tf.int64 and not is_static(output) for output in op.outputs)
+        and not xla_kernels(op.type, "CPU")
+    )
+
+
+def picks_known_dimensions(op: tf.Operation) -> bool:
+    """Whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
+    if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
+        return False
+    if op.outputs[0].shape.rank != 0:
+        return tf_private.value_as_shape(op.outputs[0]).is_fully_defined()
+    shape, index = op.inputs[0].op.inputs[0].shape, tf.get_static_value(op.inputs[1])
+    return index is not None and shape.rank is not None and shape[int(index[0])] is not None
+
+
+@functools.cache
+def xla_kernels(op_type: str, device_type: str) -> tuple[dict[str, frozenset[int]], ...]:
+    """Returns, for each XLA kernel of an operation, the dtypes that its attributes allow."""
+    _register_xla_kernels()
+    return tuple(
+        {rule.name: frozenset(rule.allowed_values.list.type) for rule in kernel.constraint}
+        for kernel in tf_private.kernels_for(op_type).kernel
+        if kernel.device_type == f"XLA_{device_type}_JIT"
+    )
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow registers XLA's kernels when it first lowers a function."""
+    with tf.init_scope():
+        lowered = tf.function(lambda x: -x, jit_compile=True, autograph=False)
+        with tf.device("CPU:0"):
+            lowered.experimental_get_compiler_ir(tf.constant(0.0))(stage="hlo")

@@ -1,0 +1,1 @@
+"""Decides which operations are compiled together. Runs nothing."""

@@ -1,0 +1,79 @@
+"""Packs the tensors that are summed at the same time into a few flat buffers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import markers, op_facts
+from keras_xla_dist.core.planning import flow, levels
+
+# Copying a tensor into a buffer pays only while it is small beside the cost of one transfer.
+_TENSORS_PER_BUCKET = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    bucket_bytes: int
+    # The number of replicas if they read each other's buffers in place, else 0. The sum is then
+    # part of the region that uses it.
+    readers: int
+
+
+def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dict[int, tf.Tensor]:
+    """Adds one marker for each round of sums. Returns what replaces the old markers' outputs."""
+    aliases: dict[int, tf.Tensor] = {}
+    for group in levels.group_by_exchange(flow.live_nodes(graph, outputs, {})):
+        sums = [node for node in group if node.exchange == "sum"]
+        if not sums:
+            continue
+        parts = [tensor for node in sums for tensor in node.op.inputs]
+        labels = dict.fromkeys(markers.label_of(node.definition) for node in sums)
+        with graph.as_default(), tf.name_scope("exchange"):
+            totals = _sum_in_buckets(parts, packing, ", ".join(labels))
+        replaced = (tensor for node in sums for tensor in node.op.outputs)
+        aliases.update(zip(map(id, replaced), totals, strict=True))
+    return aliases
+
+
+def _sum_in_buckets(parts: list[tf.Tensor], packing: Packing, label: str) -> list[tf.Tensor]:
+    buckets = _fill_buckets(parts, packing.bucket_bytes)
+    buffers = [
+        tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
+        if len(bucket) > 1
+        else parts[bucket[0]]
+        for bucket in buckets
+    ]
+    if packing.readers:
+        blocks = markers.mark_exchange(buffers * packing.readers, "blocks", label)
+        received = [blocks[index :: len(buffers)] for index in range(len(buffers))]
+    else:
+        received = [[total] for total in markers.mark_exchange(buffers, "sum", label)]
+
+    totals = list(parts)
+    for bucket, copies in zip(buckets, received, strict=True):
+        total = sum(copies[1:], copies[0])  # In one order, so that replicas round alike.
+        if len(bucket) == 1:
+            totals[bucket[0]] = total
+            continue
+        pieces = tf.split(total, [parts[index].shape.num_elements() for index in bucket])
+        for index, piece in zip(bucket, pieces, strict=True):
+            totals[index] = tf.reshape(piece, parts[index].shape)
+    return totals
+
+
+def _fill_buckets(parts: list[tf.Tensor], limit: int) -> list[list[int]]:
+    buckets: list[list[int]] = []
+    filling: dict[tf.DType, tuple[list[int], int]] = {}
+    for index, part in enumerate(parts):
+        if not op_facts.is_static(part) or op_facts.byte_size(part) * _TENSORS_PER_BUCKET > limit:
+            buckets.append([index])
+            continue
+        bucket, used = filling.get(part.dtype, ([], 0))
+        if not bucket or used + op_facts.byte_size(part) > limit:
+            bucket, used = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[part.dtype] = bucket, used + op_facts.byte_size(part)
+    return buckets

@@ -1,0 +1,182 @@
+"""Cuts a graph into regions, exchanges and control flow, to be run one after another."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import op_facts
+from keras_xla_dist.core.planning import buckets, flow, levels, placement
+from keras_xla_dist.core.planning.flow import Node
+from keras_xla_dist.core.planning.placement import Lane, Place, Surroundings
+from keras_xla_dist.core.tf_private import tf_private
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Operations that run as one function: compiled if the lane is XLA."""
+
+    lane: Lane
+    nodes: tuple[Node, ...]
+    places: Mapping[Node, Place]
+    inputs: tuple[tf.Tensor, ...]
+    outputs: tuple[tf.Tensor, ...]
+    around: Surroundings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exchange:
+    """Markers that can travel at the same time."""
+
+    nodes: tuple[Node, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Control:
+    """A branch, loop or call, with a plan for each of its bodies."""
+
+    node: Node
+    place: Place
+    bodies: tuple["Plan", ...]
+
+
+Step = Region | Exchange | Control
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    inputs: tuple[tf.Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[tf.Tensor, ...]
+
+
+def make_plan(
+    graph: Any,
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    around: Surroundings,
+    packing: buckets.Packing,
+) -> Plan:
+    aliases = buckets.pack_sums(graph, outputs, packing)
+    nodes = flow.live_nodes(graph, outputs, aliases)
+    outputs = [flow.resolve(tensor, aliases) for tensor in outputs]
+    groups, places = _group(nodes, levels.group_by_exchange(nodes), around, {})
+    steps = _steps(groups, places, outputs, around, packing)
+    return Plan(tuple(inputs), steps, tuple(outputs))
+
+
+def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:
+    """Returns steps that do what `region` does, with the refused nodes outside XLA."""
+    groups, places = _group(region.nodes, [list(region.nodes)], region.around, refused)
+    return _steps(groups, places, region.outputs, region.around, buckets.Packing(0, 0))
+
+
+def _group(
+    nodes: Sequence[Node],
+    rounds: list[list[Node]],
+    around: Surroundings,
+    refused: Mapping[Node, str],
+) -> tuple[list[list[Node]], dict[Node, Place]]:
+    places = placement.place_nodes(nodes, around, refused)
+    while True:
+        groups = []
+        for members in rounds:
+            if members[0].exchange:
+                groups.append(members)
+            else:
+                lanes = {node: places[node].lane for node in members}
+                groups += levels.group_by_level(members, lanes, len(Lane))
+        stranded = _stranded_lists(groups, places)
+        if not stranded:
+            return groups, places
+        for node in stranded:
+            places[node] = Place(Lane.HOST, "its tensor list would leave XLA", node.op.type)
+
+
+def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> set[Node]:
+    """Returns the compiled nodes that pass a tensor list over a cut, which XLA cannot."""
+    home = {node.op: (index, node) for index, group in enumerate(groups) for node in group}
+    ends = set()
+    for index, node in home.values():
+        for tensor in node.inputs:
+            if tensor.dtype == tf.variant:
+                source_index, source = home.get(tensor.op, (-1, node))
+                if source_index != index:
+                    ends |= {node, source}
+    return {node for node in ends if places[node].lane is Lane.XLA}
+
+
+def _steps(
+    groups: list[list[Node]],
+    places: Mapping[Node, Place],
+    outputs: Sequence[tf.Tensor],
+    around: Surroundings,
+    packing: buckets.Packing,
+) -> tuple[Step, ...]:
+    merged: list[tuple[Lane | None, list[Node]]] = []
+    for group in groups:
+        lane = None if group[0].exchange else places[group[0]].lane
+        if lane is Lane.XLA and not any(map(placement.is_arithmetic, group)):
+            lane = lane if any(node.writes for node in group) else Lane.HOST
+        if lane is Lane.HOST and merged and merged[-1][0] is Lane.HOST:
+            merged[-1][1].extend(group)
+        else:
+            merged.append((lane, list(group)))
+    _repeat_reads(merged)
+
+    wanted = {id(tensor) for tensor in outputs}
+    steps: list[Step] = []
+    for lane, group in reversed(merged):
+        ops = {node.op for node in group}
+        inputs = {id(t): t for node in group for t in node.inputs if t.op not in ops}
+        if lane is None:
+            steps.append(Exchange(tuple(group)))
+        elif lane is Lane.CONTROL:
+            steps += [_control(node, places[node], around, packing) for node in reversed(group)]
+        else:
+            results = tuple(t for node in group for t in node.op.outputs if id(t) in wanted)
+            wanted -= set(map(id, results))
+            arguments = tuple(t for t in inputs.values() if t.op.type != "Const")
+            steps.append(Region(lane, tuple(group), places, arguments, results, around))
+        wanted.update(inputs)
+    return tuple(reversed(steps))
+
+
+def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
+    """Lets a region read a variable again, instead of being handed a copy of its value."""
+    unchanged: dict[int, list[Node]] = {}  # Earlier reads that are still current, by handle.
+    for lane, group in groups:
+        if lane is Lane.XLA:
+            current = {read for reads in unchanged.values() for read in reads}
+            own_reads = [node for node in group if node.op.type == "ReadVariableOp"]
+            group[:0] = dict.fromkeys(s for node in group for s in node.sources if s in current)
+            for read in own_reads:
+                unchanged.setdefault(id(read.inputs[0]), []).append(read)
+        for node in group:
+            for handle in node.writes:
+                unchanged.pop(id(handle), None)
+
+
+def _control(node: Node, place: Place, around: Surroundings, packing: buckets.Packing) -> Control:
+    op, attributes = node.op, node.definition.attr
+    arguments = node.inputs[1:] if op.type in op_facts.BRANCHES else node.inputs
+    names = [
+        function.name
+        for key in ("else_branch", "then_branch", "branches", "cond", "body", "f")
+        if key in attributes
+        for function in (attributes[key].func, *attributes[key].list.func)
+        if function.name
+    ]
+    described = op.outputs if op.type in op_facts.LOOPS else arguments
+    bodies = []
+    for name in names:
+        graph = tf_private.body_graph(op, [tensor.shape for tensor in described], name)
+        resources = {
+            id(inner): around.resources[id(outer)]
+            for inner, outer in zip(graph.inputs, arguments, strict=True)
+            if id(outer) in around.resources
+        }
+        inside = dataclasses.replace(around, resources=resources, ragged_inputs=())
+        bodies.append(make_plan(graph, graph.inputs, graph.outputs, inside, packing))
+    return Control(node, place, tuple(bodies))

@@ -1,0 +1,175 @@
+"""A traced step with its plan: the core's front door."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core.planning import plan as planning
+from keras_xla_dist.core.planning.buckets import Packing
+from keras_xla_dist.core.planning.placement import Lane, Surroundings
+from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
+from keras_xla_dist.core.planning.xla_support import slow_ops
+from keras_xla_dist.core.replicas import is_variable
+from keras_xla_dist.core.running.interpreter import Frame, Interpreter
+from keras_xla_dist.core.running.regions import Regions
+from keras_xla_dist.core.running.transport import Transport
+from keras_xla_dist.core.tracing.session import Layout
+from keras_xla_dist.core.tracing.trace import Trace
+from keras_xla_dist.errors import FallbackWarning, NotCompilableError
+from keras_xla_dist.options import JitCompile
+
+
+class Program:
+    """Runs one trace on this process's replicas, for any batch that fits the trace."""
+
+    def __init__(self, trace: Trace, jit_compile: JitCompile) -> None:
+        self.trace = trace
+        self.jit_compile = jit_compile
+        setting, graph = trace.setting, trace.graph
+        self.replicas = setting.replicas
+        self.transport = Transport(self.replicas, setting.options)
+        self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in graph.captures]
+        around = Surroundings(
+            replicas=self.replicas,
+            resources={id(i): outer for outer, i in graph.captures if i.dtype == tf.resource},
+            ragged_inputs=trace.ragged_inputs,
+            compiles=bool(jit_compile),
+            slow_ops=slow_ops(self.replicas.device_type) if jit_compile == "auto" else {},
+        )
+        packing = Packing(setting.options.bucket_bytes, self.transport.readers)
+        self.plan = planning.make_plan(graph, trace.inputs, trace.outputs, around, packing)
+        self._is_strict = False
+        self._regions = Regions(self._refuse_if_strict)
+        writes_shared = any(
+            isinstance(step, Region) and step.lane is Lane.ONCE for step in self.steps()
+        )
+        self._interpreter = Interpreter(self._regions, self.transport, writes_shared)
+
+    @property
+    def revision(self) -> int:
+        """Changes when a graph built by `run` no longer matches the plan."""
+        return self._regions.revision
+
+    def steps(self, within: Sequence[Step] | None = None) -> Iterator[Step]:
+        """Yields the steps as they run now, each followed by those of its bodies."""
+        for step in self._regions.current(self.plan.steps if within is None else within):
+            yield step
+            for body in step.bodies if isinstance(step, Control) else ():
+                yield from self.steps(body.steps)
+
+    def fallbacks(self) -> list[findings.Finding]:
+        """Returns the arithmetic that was meant to be compiled and is not."""
+        return self._fallbacks_in(self.plan.steps)
+
+    def exchange_signature(self) -> list[str]:
+        """Describes the collective calls, which must be the same on every worker."""
+        return [
+            f"{node.exchange} of {tensor.dtype.name}{tensor.shape if node.exchange == 'sum' else ''}"
+            for step in self.steps()
+            if isinstance(step, Exchange)
+            for node in step.nodes
+            for tensor in node.inputs
+        ]
+
+    def rehearse(self, bodies_only: bool = False) -> None:
+        """Looks for compile failures in regions that a first eager run cannot try."""
+        rows = max(self.trace.setting.typical_rows // self.replicas.count, 1)
+        steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
+        self._regions.rehearse(steps, self.replicas.devices[0], rows)
+
+    def check_strictly(self) -> None:
+        """Makes `jit_compile=True` raise for every fallback, known or found later."""
+        self._is_strict = self.jit_compile is True
+        self._refuse_if_strict(self.plan.steps)
+
+    def run(
+        self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]
+    ) -> tuple[list[list[tf.Tensor]], list[tf.Tensor]]:
+        """Runs one step, or adds it to the current graph.
+
+        Returns:
+            Each local replica's outputs, and the shapes that host operations gave to regions.
+        """
+        graph = self.trace.graph
+        late = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
+        late_values = tf.nest.flatten([make() for make in graph.deferred_external_captures])
+        frames = []
+        for index, device in enumerate(self.replicas.devices):
+            frame = Frame(device, {id(inner): copies[index] for inner, copies in self._captured})
+            frame.write(late, late_values)
+            frame.write(self.plan.inputs, [*layouts[index], *inputs[index]])
+            frames.append(frame)
+        with self._undoing_if_refused(frames):
+            self._interpreter.run(self.plan.steps, frames)
+        shapes = [tf.shape(t) for frame in frames for t in frame.read(self._sized_on_host())]
+        with tf.control_dependencies([op for frame in frames for op in frame.previous]):
+            return [frame.read(self.plan.outputs) for frame in frames], shapes
+
+    def _sized_on_host(self) -> list[tf.Tensor]:
+        regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]
+        from_host = {id(t) for region in regions if region.lane is Lane.HOST for t in region.outputs}
+        return [
+            tensor
+            for region in regions
+            for tensor in region.inputs
+            if region.lane is Lane.XLA and id(tensor) in from_host and not op_facts.is_static(tensor)
+        ]
+
+    @contextlib.contextmanager
+    def _undoing_if_refused(self, frames: list[Frame]) -> Iterator[None]:
+        """Takes back what earlier regions wrote, if `jit_compile=True` fails on a later one."""
+        saved = []
+        if self._is_strict and tf.executing_eagerly():
+            early = [step for step in self.plan.steps[:-1] if isinstance(step, Region)]
+            handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
+            for frame in frames:
+                for handle in frame.read(list(handles.values())):
+                    if is_variable(handle):
+                        dtype = handle._handle_data.shape_and_type[0].dtype
+                        saved.append((handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)))
+        try:
+            yield
+        except NotCompilableError:
+            for handle, value in saved:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            raise
+
+    def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
+        found = findings.findings_of(self.steps(steps), self.trace.layer_scopes)
+        return [finding for finding in found if finding.is_arithmetic and self.jit_compile]
+
+    def _refuse_if_strict(self, steps: Sequence[Step]) -> None:
+        if self._is_strict and (fallbacks := self._fallbacks_in(steps)):
+            raise NotCompilableError(
+                "`jit_compile=True`, but XLA cannot run all of this step's arithmetic:\n"
+                f"{findings.describe_fallbacks(fallbacks)}\n"
+                'Use `jit_compile="auto"` to run that outside XLA and compile the rest.'
+            )
+
+
+class Notices:
+    """Gives each warning about a model or function once, however often it is traced."""
+
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def review(self, program: Program) -> None:
+        for message in program.trace.warnings:
+            self.warn(message, UserWarning)
+        fallbacks = program.fallbacks()
+        keys = {(finding.operation, finding.layer) for finding in fallbacks}
+        if not keys <= self._given:
+            self._given |= keys
+            self.warn(
+                "Part of this step's arithmetic runs outside XLA. The rest is compiled, and the "
+                f"results are unaffected.\n{findings.describe_fallbacks(fallbacks)}",
+                FallbackWarning,
+            )
+
+    def warn(self, message: str, category: type[Warning], topic: str | None = None) -> None:
+        if (topic or message) not in self._given:
+            self._given.add(topic or message)
+            warnings.warn(message, category, stacklevel=2)

@@ -1,0 +1,93 @@
+"""Where the replicas of a strategy are, and what each of them holds of a resource."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.tf_private import tf_private
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicas:
+    """The replicas of a strategy, as this process sees them."""
+
+    strategy: tf.distribute.Strategy
+    devices: tuple[str, ...]  # Of this process's replicas.
+    count: int  # In all processes.
+    first_id: int
+
+    @classmethod
+    def of(cls, strategy: tf.distribute.Strategy, default_device: str = "") -> "Replicas":
+        if strategy is tf_private.default_strategy():
+            with tf.init_scope():
+                return cls(strategy, (default_device or tf.zeros([1]).device,), 1, 0)
+        first_id = 0
+        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            first_id = strategy.extended._get_replica_id_in_sync_group(0)
+        devices = tuple(strategy.extended.worker_devices)
+        return cls(strategy, devices, strategy.num_replicas_in_sync, first_id)
+
+    @property
+    def has_strategy(self) -> bool:
+        return self.strategy is not tf_private.default_strategy()
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return self.strategy.scope() if self.has_strategy else contextlib.nullcontext()
+
+    @property
+    def worker_count(self) -> int:
+        return self.count // len(self.devices)
+
+    @property
+    def worker_index(self) -> int:
+        return self.first_id // len(self.devices)
+
+    @functools.cached_property
+    def device_type(self) -> str:
+        return tf.DeviceSpec.from_string(self.devices[0]).device_type
+
+    @property
+    def scatters_in_order(self) -> bool:
+        """Whether a scatter adds repeated indices in the same order on every replica."""
+        return self.device_type == "CPU"
+
+    def copies(self, captured: tf.Tensor) -> list[tf.Tensor]:
+        """Returns each local replica's counterpart of a tensor that the first one captured."""
+        variable = distributed_variable(captured)
+        if variable is None or variable.distribute_strategy is not self.strategy:
+            return [captured] * len(self.devices)
+        return [copy.handle for copy in variable.values]
+
+    def own(self, handle: tf.Tensor) -> bool:
+        """Whether every replica has this variable on its own device, as XLA requires."""
+        devices = (copy.device for copy in self.copies(handle))
+        return is_variable(handle) and all(map(same_device, devices, self.devices))
+
+    def share(self, handle: tf.Tensor) -> bool:
+        """Whether several replicas use one copy of this variable."""
+        copies = self.copies(handle)
+        return is_variable(handle) and len(copies) > 1 and copies[0] is copies[1]
+
+
+def distributed_variable(handle: tf.Tensor) -> Any:
+    """Returns the variable of which `handle` is one replica's copy, or None."""
+    reference = getattr(handle, "_distributed_container", None)
+    return reference and reference()
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    """Tells variables from tables, iterators and writers, whose handles carry no shape."""
+    description = getattr(handle, "_handle_data", None)
+    return handle.dtype == tf.resource and bool(description and description.shape_and_type)
+
+
+@functools.cache
+def same_device(first: str, second: str) -> bool:
+    def place(device: str) -> tuple[Any, ...]:
+        spec = tf.DeviceSpec.from_string(device)
+        return spec.job or "localhost", spec.task or 0, spec.device_type, spec.device_index or 0
+
+    return place(first) == place(second)

@@ -1,0 +1,1 @@
+"""Runs a plan on the replicas of this process."""

@@ -1,0 +1,118 @@
+"""Turns a region into a function of TensorFlow's runtime."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.planning import placement
+from keras_xla_dist.core.planning.flow import functions_called
+from keras_xla_dist.core.planning.placement import Lane
+from keras_xla_dist.core.planning.plan import Region
+from keras_xla_dist.core.tf_private import tf_private
+
+_serial_numbers = itertools.count()
+_MUST_COMPILE = "_XlaMustCompile"
+
+
+class RegionFunction:
+    """A region that can be called eagerly or in a graph, on any replica's device."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._is_compiled = region.lane is Lane.XLA
+        self.name = f"kxd_{region.lane.name.lower()}_{next(_serial_numbers)}_{os.getpid()}"
+        definition = _function_definition(region, self.name)
+        self._is_stateful = definition.signature.is_stateful
+        context = tf_private.context()
+        context.add_function_def(definition)
+        children = [
+            function
+            for node in region.nodes
+            for function in functions_called(node.op.graph, node.definition)
+        ]
+        # Owns the definition: the runtime forgets it when this object goes.
+        self._function = tf_private.AtomicFunction(
+            self.name, context, tf_private.FunctionType([]), children
+        )
+
+    def __call__(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+        """Returns the results, and the operation that makes them when in a graph."""
+        outputs = self._region.outputs
+        if tf.executing_eagerly():
+            call = tf_private.context().call_function
+            return list(call(self.name.encode(), list(arguments), len(outputs)) or ()), None
+        tf.compat.v1.get_default_graph()._add_function_recursive(self._function)
+        op = tf_private.partitioned_call(
+            self.name,
+            arguments,
+            self._is_stateful,
+            [tensor.dtype.as_datatype_enum for tensor in outputs],
+            config=tf_private.context().function_call_options.config_proto_serialized,
+            xla_compile_attr=tf.compat.v1.AttrValue(b=True) if self._is_compiled else None,
+        )
+        for result, traced in zip(op.outputs, outputs, strict=True):
+            result.set_shape(traced.shape)
+        return list(op.outputs), op
+
+
+def _function_definition(region: Region, name: str) -> Any:
+    definition = tf_private.FunctionDef()
+    signature = definition.signature
+    signature.name = name
+    if region.lane is Lane.XLA:
+        definition.attr[_MUST_COMPILE].b = True
+        definition.attr["_noinline"].b = True
+
+    names = {}
+    for index, tensor in enumerate(region.inputs):
+        names[id(tensor)] = f"kxd_input_{index}"
+        signature.input_arg.add(name=names[id(tensor)], type=tensor.dtype.as_datatype_enum)
+    constants = dict.fromkeys(
+        tensor.op for node in region.nodes for tensor in node.inputs if tensor.op.type == "Const"
+    )
+    for op in constants:
+        definition.node_def.add(name=op.name, op="Const", attr=_attributes(op.node_def))
+        names[id(op.outputs[0])] = f"{op.name}:output:0"
+    for node in region.nodes:
+        names.update(zip(map(id, node.op.outputs), _output_names(node.definition), strict=True))
+
+    members = set(region.nodes)
+    for node in region.nodes:
+        original = node.definition
+        copy = definition.node_def.add(name=original.name, op=original.op, attr=_attributes(original))
+        copy.input.extend(names[id(tensor)] for tensor in node.inputs)
+        copy.input.extend(f"^{n.op.name}" for n in dict.fromkeys(node.after) if n in members)
+        if placement.is_pinned(original, region.around.replicas):
+            copy.device = original.device
+        if original.HasField("experimental_type"):
+            copy.experimental_type.CopyFrom(original.experimental_type)
+        signature.is_stateful |= tf_private.op_def(original.op).is_stateful
+        if node.has_effect:
+            signature.control_output.append(original.name)
+            definition.control_ret[original.name] = original.name
+
+    for index, tensor in enumerate(region.outputs):
+        signature.output_arg.add(name=f"kxd_output_{index}", type=tensor.dtype.as_datatype_enum)
+        definition.ret[f"kxd_output_{index}"] = names[id(tensor)]
+    return definition
+
+
+def _attributes(definition: tf.compat.v1.NodeDef) -> dict[str, Any]:
+    # Colocation names operations that may now be in another region.
+    return {name: value for name, value in definition.attr.items() if name != "_class"}
+
+
+def _output_names(definition: tf.compat.v1.NodeDef) -> list[str]:
+    """Returns the names by which a function body refers to an operation's outputs."""
+    names = []
+    for argument in tf_private.op_def(definition.op).output_arg:
+        count = 1
+        if argument.number_attr:
+            count = definition.attr[argument.number_attr].i
+        elif argument.type_list_attr:
+            count = len(definition.attr[argument.type_list_attr].list.type)
+        names += [f"{definition.name}:{argument.name}:{index}" for index in range(count)]
+    return names

@@ -1,0 +1,113 @@
+"""Holds a plan's functions, and learns from XLA which operations it refuses."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core import op_facts
+from keras_xla_dist.core.planning.flow import Node, functions_called
+from keras_xla_dist.core.planning.placement import Lane
+from keras_xla_dist.core.planning.plan import Region, Step, split_region
+from keras_xla_dist.core.running.functions import RegionFunction
+from keras_xla_dist.core.tf_private import tf_private
+
+_COMPILE_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.UnimplementedError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.UnknownError,
+)
+# Each split lowers the region again, so give up on it before that takes long.
+_MOST_SPLITS = 8
+# Lowering with guessed shapes can fail for the guess. These failures do not depend on it.
+_CERTAIN_FAILURES = re.compile(r"unsupported op|UNIMPLEMENTED|not supported|not implemented", re.I)
+
+
+class Regions:
+    """The regions of one plan, as far as XLA has accepted them."""
+
+    def __init__(self, on_split: Callable[[Sequence[Step]], None]) -> None:
+        self._on_split = on_split
+        self._functions: dict[Region, RegionFunction] = {}
+        self._splits: dict[Step, tuple[Step, ...]] = {}
+        self._depth = 0
+        self.revision = 0  # Grows when graphs built from these regions are out of date.
+
+    def function(self, region: Region) -> RegionFunction:
+        if region not in self._functions:
+            self._functions[region] = RegionFunction(region)
+        return self._functions[region]
+
+    def current(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """Yields `steps`, with the parts of each region that has been split in its place."""
+        for step in steps:
+            yield from self.current(self._splits[step]) if step in self._splits else [step]
+
+    @contextlib.contextmanager
+    def splitting(self, region: Region, error: BaseException) -> Iterator[tuple[Step, ...]]:
+        """Yields steps that avoid `error`. They replace `region` unless they fail too."""
+        if not isinstance(error, _COMPILE_ERRORS):
+            raise error
+        message = error.message
+        reason = f"XLA failed to compile it ({_first_sentence(message)})"
+        culprits = _named_nodes(region, message) if self._depth < _MOST_SPLITS else []
+        steps = split_region(region, dict.fromkeys(culprits or region.nodes, reason))
+        self._on_split(steps)
+        self._depth += 1
+        try:
+            yield steps
+        finally:
+            self._depth -= 1
+        self._splits[region] = steps
+        self.revision += 1
+
+    def rehearse(self, steps: Sequence[Step], device: str, rows: int) -> None:
+        """Splits the regions that XLA cannot lower, without running anything."""
+        for step in self.current(steps):
+            if isinstance(step, Region) and step.lane is Lane.XLA:
+                error = self._lowering_error(step, device, rows)
+                if error is not None:
+                    with self.splitting(step, error) as parts:
+                        self.rehearse(parts, device, rows)
+
+    def _lowering_error(self, region: Region, device: str, rows: int) -> tf.errors.OpError | None:
+        arguments = []
+        with tf.init_scope(), tf.device(device):
+            for tensor in region.inputs:
+                if tensor.dtype == tf.resource:
+                    arguments.append(region.around.resources[id(tensor)])
+                elif tensor.shape.rank is None or None in tensor.shape.as_list()[1:]:
+                    return None
+                else:
+                    shape = [rows if size is None else size for size in tensor.shape]
+                    arguments.append(tf.ones(shape, tensor.dtype))
+            try:
+                name = self.function(region).name
+                tf_private.context().get_compiler_ir(device, None, name, arguments, [], "hlo")
+            except ValueError as error:
+                guessed = any(not op_facts.is_static(t) or t.dtype.is_integer for t in region.inputs)
+                is_constant_needed = "compile-time constant" in str(error)
+                if not guessed or is_constant_needed or _CERTAIN_FAILURES.search(str(error)):
+                    return tf.errors.InvalidArgumentError(None, None, str(error))
+        return None
+
+
+def _named_nodes(region: Region, message: str) -> list[Node]:
+    """Returns the nodes that an error blames, or that call a function whose node it blames."""
+    names = set(re.findall(r"\{\{node ([^}\s]+)\}\}", message))
+    direct = [node for node in region.nodes if node.op.name in names]
+    return direct or [
+        node
+        for node in region.nodes
+        for function in functions_called(node.op.graph, node.definition)
+        if any(inner.name in names for inner in function.cached_definition.node_def)
+    ]
+
+
+def _first_sentence(message: str) -> str:
+    text = re.sub(r"\{\{[^}]*\}\}|kxd_xla_\w+(\[[^]]*\])?", "", message).strip()
+    return re.split(r"\n|\. ", text)[0].strip(" .:")[:200]

@@ -1,0 +1,68 @@
+"""Moves tensors between replicas. Each method takes and returns one tensor per local replica."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.options import Options
+
+# Reading in place costs each replica one pass over every other replica's gradients.
+_MOST_READERS = 4
+
+
+class Transport:
+    """The strategy's own collectives, or plain reads where the replicas share their memory."""
+
+    def __init__(self, replicas: Replicas, options: Options) -> None:
+        self._replicas = replicas
+        if options.collective == "nccl" and replicas.device_type != "GPU":
+            raise ValueError(
+                f'`Options(collective="nccl")` needs GPUs, but the replicas are on '
+                f'{replicas.device_type}s. Use `Options(collective="auto")`.'
+            )
+        self.shares_memory = (
+            options.collective == "auto" and replicas.device_type == "CPU" and replicas.worker_count == 1
+        )
+        # The number of replicas, if each adds up the others' buffers itself.
+        self.readers = replicas.count if self.shares_memory and replicas.count <= _MOST_READERS else 0
+        implementations = tf.distribute.experimental.CommunicationImplementation
+        use_nccl = options.collective == "nccl" or (options.collective == "auto" and _has_whole_gpus(replicas))
+        self._options = tf.distribute.experimental.CommunicationOptions(
+            implementation=implementations.NCCL if use_nccl else implementations.RING,
+            timeout_seconds=options.timeout if replicas.worker_count > 1 else None,
+        )
+
+    def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self.shares_memory:
+            with tf.device(self._replicas.devices[0]):
+                return [tf.add_n(list(parts))] * len(parts)
+        value = self._per_replica(parts)
+        extended = self._replicas.strategy.extended
+        return self._local(extended.reduce_to("SUM", value, value, self._options))
+
+    def gather(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self.shares_memory or parts[0].dtype == tf.string:
+            with tf.device(self._replicas.devices[0]):
+                return [tf.concat(list(parts), 0)] * len(parts)
+        value = self._per_replica(parts)
+        extended = self._replicas.strategy.extended
+        return self._local(extended._gather_to(value, value, 0, self._options))
+
+    def _per_replica(self, parts: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
+        placed = []
+        for device, part in zip(self._replicas.devices, parts, strict=True):
+            with tf.device(device):
+                placed.append(tf.identity(part))
+        return tf_private.PerReplica(placed)
+
+    def _local(self, value: tf.distribute.DistributedValues) -> list[tf.Tensor]:
+        results = list(self._replicas.strategy.experimental_local_results(value))
+        return results * (len(self._replicas.devices) // len(results))
+
+
+def _has_whole_gpus(replicas: Replicas) -> bool:
+    """NCCL refuses two logical devices on one GPU."""
+    physical, logical = tf.config.get_visible_devices("GPU"), tf.config.list_logical_devices("GPU")
+    return replicas.device_type == "GPU" and len(logical) <= len(physical)

@@ -1,0 +1,19 @@
+"""Keeps data of ever-changing shape from being compiled for ever."""
+
+from keras_xla_dist.core.program import Notices
+from keras_xla_dist.errors import FallbackWarning, NotCompilableError
+from keras_xla_dist.options import JitCompile
+
+MOST_SHAPES = 32
+
+
+def give_up_on_shapes(jit_compile: JitCompile, notices: Notices, subject: str) -> None:
+    """Warns that further shapes run without XLA, or raises if XLA was required."""
+    problem = f"{subject} has had more than {MOST_SHAPES} shapes, and XLA compiles for each."
+    cure = (
+        "Pad the data to a few lengths, for example with "
+        "`dataset.bucket_by_sequence_length(..., pad_to_bucket_boundary=True)`"
+    )
+    if jit_compile is True:
+        raise NotCompilableError(f'{problem} {cure}, or use `jit_compile="auto"`.')
+    notices.warn(f"{problem} Further shapes run without XLA. {cure}.", FallbackWarning, "shapes")

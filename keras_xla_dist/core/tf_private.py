@@ -1,0 +1,60 @@
+"""Every private TensorFlow name that this package relies on."""
+
+from keras_xla_dist.core.private_names import PrivateNames
+
+_ROOT = "tensorflow.python"
+_OPS = f"{_ROOT}.framework.ops"
+_DISTRIBUTE = f"{_ROOT}.distribute"
+_FUNCTIONS = f"{_ROOT}.eager.polymorphic_function"
+_WORKERS = f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+
+tf_private = PrivateNames(
+    members=[
+        f"{_DISTRIBUTE}.distribute_lib:ReplicaContextBase._merge_call",
+        f"{_DISTRIBUTE}.distribute_lib:StrategyExtendedV2._gather_to",
+        f"{_DISTRIBUTE}.distribute_lib:StrategyExtendedV1._use_merge_call",
+        f"{_DISTRIBUTE}.ps_values:AggregatingVariable._assign_func",
+        f"{_DISTRIBUTE}.values:DistributedVariable._update",
+        f"{_DISTRIBUTE}.values:SyncOnReadVariable._get_cross_replica",
+        f"{_OPS}:Graph._add_function_recursive",
+        f"{_OPS}:Graph._get_function",
+        f"{_OPS}:Operation._set_attr",
+        f"{_ROOT}.eager.backprop:GradientTape._push_tape",
+        f"{_ROOT}.eager.execute:must_record_gradient",
+        f"{_ROOT}.eager.execute:record_gradient",
+        f"{_ROOT}.framework.op_def_library:_apply_op_helper",
+        f"{_ROOT}.ops.gradients_util:_GradientsHelper",
+        f"{_ROOT}.ops.parallel_for.control_flow_ops:_pfor_impl",
+        f"{_WORKERS}._get_replica_id_in_sync_group",
+    ],
+    AggregatingVariable=f"{_DISTRIBUTE}.ps_values:AggregatingVariable",
+    AtomicFunction=f"{_FUNCTIONS}.atomic_function:AtomicFunction",
+    DistributedVariable=f"{_DISTRIBUTE}.values:DistributedVariable",
+    Function=f"{_FUNCTIONS}.polymorphic_function:Function",
+    FunctionDef="tensorflow.core.framework.function_pb2:FunctionDef",
+    FunctionType="tensorflow.core.function.polymorphism.function_type:FunctionType",
+    PerReplica=f"{_DISTRIBUTE}.values:PerReplica",
+    StrategyBase=f"{_DISTRIBUTE}.distribute_lib:StrategyBase",
+    SyncOnReadVariable=f"{_DISTRIBUTE}.values:SyncOnReadVariable",
+    XLAControlFlowContext=f"{_ROOT}.ops.control_flow_ops:XLAControlFlowContext",
+    autograph=f"{_ROOT}.autograph.impl.api",
+    body_graph=f"{_ROOT}.ops.control_flow_util_v2:get_func_graph",
+    context=f"{_ROOT}.eager.context:context",
+    default_strategy=f"{_DISTRIBUTE}.distribute_lib:_get_default_strategy",
+    execute=f"{_ROOT}.eager.execute",
+    global_seed=f"{_ROOT}.eager.context:global_seed",
+    gradients_util=f"{_ROOT}.ops.gradients_util",
+    graph_from_function=f"{_ROOT}.framework.func_graph:func_graph_from_py_func",
+    is_op_determinism_enabled=f"{_ROOT}.framework.config:is_op_determinism_enabled",
+    kernels_for=f"{_ROOT}.framework.kernels:get_registered_kernels_for_op",
+    lift_to_graph=f"{_ROOT}.eager.lift_to_graph:lift_to_graph",
+    op_def=f"{_ROOT}.framework.op_def_registry:get",
+    op_def_library=f"{_ROOT}.framework.op_def_library",
+    parallel_for=f"{_ROOT}.ops.parallel_for.control_flow_ops",
+    partitioned_call=f"{_FUNCTIONS}.atomic_function:partitioned_call_op",
+    regroup=f"{_DISTRIBUTE}.distribute_utils:regroup",
+    resource_accesses=f"{_ROOT}.framework.auto_control_deps_utils:get_read_write_resource_inputs",
+    select_replica=f"{_DISTRIBUTE}.distribute_utils:select_replica",
+    tape_is_recording=f"{_ROOT}.eager.record:could_possibly_record",
+    value_as_shape=f"{_ROOT}.framework.tensor_util:constant_value_as_shape",
+)

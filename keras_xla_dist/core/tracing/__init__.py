@@ -1,0 +1,1 @@
+"""Records what one replica does, with a marker wherever replicas must communicate."""

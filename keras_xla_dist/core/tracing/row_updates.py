@@ -1,0 +1,112 @@
+"""Gives an optimizer a dense gradient for a table, without ever making that gradient.
+
+A gradient from slices is a background, zero at first, with a few rows overwritten. Elementwise
+arithmetic keeps that form, so it is repeated on the background and on the rows. A write to a
+variable takes the result in that form, and the dense operations end up unused.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.tracing import slices
+from keras_xla_dist.core.tracing.reductions import copy_op
+from keras_xla_dist.core.tracing.session import Session
+
+# The inputs that make the result zero by being zero.
+_ZERO_IF_ANY = {"Mul": (0, 1), "RealDiv": (0,), "DivNoNan": (0,)} | dict.fromkeys(
+    ("Identity", "Cast", "Neg", "Abs", "Square", "Sqrt", "Sign"), (0,)
+)
+_ELEMENTWISE = frozenset(_ZERO_IF_ANY) | {"AddV2", "Sub", "Maximum", "Minimum", "Rsqrt", "Pow"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A table that equals `background`, or zero, except at `indices`."""
+
+    dense: tf.Tensor
+    indices: tf.Tensor
+    values: tf.Tensor  # Equal wherever an index repeats.
+    is_first: tf.Tensor
+    background: tf.Tensor | None = None
+
+
+def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
+    """Returns `gradient` as a dense tensor whose arithmetic will be done row by row."""
+    with session.paused():
+        indices, values = gradient.indices, gradient.values
+        values.set_shape([None, *shape[1:]])
+        dense = tf.math.unsorted_segment_sum(values, indices, shape[0])
+        dense.set_shape(shape)
+        session.row_updates[id(dense)] = Rows(dense, *slices.sum_repeats(indices, values))
+    return dense
+
+
+def follow(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
+    """Repeats a new operation on rows. Returns what replaces its result, if anything does."""
+    if op.type not in _ELEMENTWISE and op.type != "Sum":
+        return None
+    operands: list[Rows | None] = [session.row_updates.get(id(tensor)) for tensor in op.inputs]
+    first = next((rows for rows in operands if rows), None)
+    if first is None:
+        return None
+    output = op.outputs[0]
+    if op.type == "Sum":
+        if first.background is not None or output.shape.num_elements() != 1:
+            return None
+        return lambda: _total(session, first, output.shape)
+
+    shape = first.dense.shape
+    fits = all(
+        rows.indices is first.indices if rows else t.shape == shape or t.shape.num_elements() == 1
+        for rows, t in zip(operands, op.inputs, strict=True)
+    )
+    if fits and output.shape == shape:
+        session.row_updates[id(output)] = _repeat_on_rows(op, operands, first)
+    return None
+
+
+def write(session: Session, op_type: str, handle: tf.Tensor, value: Any) -> tf.Operation | None:
+    """Makes a variable assignment from rows. Returns None if `value` has no such form."""
+    rows: Rows | None = session.row_updates.get(id(value))
+    if rows is None:
+        return None
+    values, background = rows.values, rows.background
+    if op_type == "AssignVariableOp":
+        background = tf.zeros_like(value) if background is None else background
+    elif background is None:
+        is_add = op_type == "AssignAddVariableOp"
+        scatter = tf.raw_ops.ResourceScatterAdd if is_add else tf.raw_ops.ResourceScatterSub
+        updates = slices.only_rows(rows.is_first, values)
+        return scatter(resource=handle, indices=rows.indices, updates=updates)
+    else:
+        combine = tf.add if op_type == "AssignAddVariableOp" else tf.subtract
+        old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
+        values, background = combine(tf.gather(old, rows.indices), values), combine(old, background)
+    background = tf.broadcast_to(background, value.shape)
+    new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
+    return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
+
+
+def _repeat_on_rows(op: tf.Operation, operands: list[Rows | None], first: Rows) -> Rows:
+    values, backgrounds = [], []
+    for rows, tensor in zip(operands, op.inputs, strict=True):
+        if rows is None:
+            is_table = tensor.shape == first.dense.shape
+            values.append(tf.gather(tensor, first.indices) if is_table else tensor)
+            backgrounds.append(tensor)
+        else:
+            values.append(rows.values)
+            zero = rows.background is None
+            backgrounds.append(tf.zeros((), tensor.dtype) if zero else rows.background)
+    deciding = (operands[index] for index in _ZERO_IF_ANY.get(op.type, ()))
+    is_zero = any(rows and rows.background is None for rows in deciding)
+    background = None if is_zero else copy_op(op, backgrounds)[0]
+    return Rows(op.outputs[0], first.indices, copy_op(op, values)[0], first.is_first, background)
+
+
+def _total(session: Session, rows: Rows, shape: tf.TensorShape) -> tf.Tensor:
+    with session.paused():
+        return tf.reshape(tf.reduce_sum(slices.only_rows(rows.is_first, rows.values)), shape)

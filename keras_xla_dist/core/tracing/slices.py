@@ -1,0 +1,96 @@
+"""Exchanges `tf.IndexedSlices` with shapes that XLA knows and an order that replicas share."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import markers
+from keras_xla_dist.core.tracing import exchange
+from keras_xla_dist.core.tracing.session import Session
+
+_LABEL = "sparse gradients"
+_SMALLEST_BUCKET = 256
+_RESHAPES = frozenset({"Reshape", "Identity", "Cast", "ExpandDims", "Squeeze"})
+
+
+def gather_slices(session: Session, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Returns the slices of all replicas. Like one device's, they may repeat an index."""
+    if session.replicas.count == 1:
+        return gradient
+    indices, values = gradient.indices, gradient.values
+    in_order = session.replicas.scatters_in_order
+    if not in_order:
+        # Each replica adds its own repeats, once. What is left is added in a fixed order.
+        indices, totals, is_first = sum_repeats(indices, values)
+        indices, values = tf.where(is_first, indices, -1), only_rows(is_first, totals)
+    indices = exchange.all_gather(session, indices, _LABEL)
+    values = exchange.all_gather(session, values, _LABEL)
+    if not in_order:
+        indices, values = _add_in_order(indices, values, session.replicas.count)
+    return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+
+def sum_repeats(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns the sorted indices, the total for each, and which are their first occurrence."""
+    order = tf.argsort(indices)
+    indices = tf.gather(indices, order)
+    is_first = _starts_run(indices)
+    run = tf.cumsum(tf.cast(is_first, tf.int32)) - 1
+    totals = tf.math.unsorted_segment_sum(tf.gather(values, order), run, tf.size(indices))
+    return indices, tf.gather(totals, run), is_first
+
+
+def only_rows(keep: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Zeroes the rows of `values` for which `keep` is false."""
+    keep = tf.reshape(keep, [-1] + [1] * (values.shape.rank - 1))
+    return tf.where(keep, values, tf.zeros((), values.dtype))
+
+
+def pad_to_bucket(session: Session, gradient: Any) -> Any:
+    """Pads slices of any number with zeros to a power of two, so that XLA meets few lengths."""
+    if not isinstance(gradient, tf.IndexedSlices) or not session.setting.for_xla:
+        return gradient
+    indices, values = gradient.indices, gradient.values
+    if not session.lineage.origin(indices).uneven:
+        return gradient
+    length = tf.size(indices)
+    buckets = tf.constant([2**power for power in range(int(math.log2(_SMALLEST_BUCKET)), 31)])
+    missing = tf.reduce_min(tf.where(buckets >= length, buckets, buckets[-1])) - length
+    padded = tf.pad(values, [[0, missing]] + [[0, 0]] * (values.shape.rank - 1))
+    padded.set_shape([None, *values.shape[1:]])
+    indices = markers.mark_bucketed(tf.pad(indices, [[0, missing]]))
+    return tf.IndexedSlices(markers.mark_bucketed(padded), indices, gradient.dense_shape)
+
+
+def estimate_count(session: Session, indices: tf.Tensor) -> int:
+    """Guesses how many slices all replicas make, taking an unknown dimension for the batch."""
+    indices = session.lineage.source(indices)
+    if indices.shape.is_fully_defined():
+        return indices.shape.num_elements() * session.replicas.count
+    op = indices.op
+    if op.type == "ConcatV2":
+        return sum(estimate_count(session, part) for part in op.inputs[:-1])
+    known = math.prod(size for size in indices.shape or () if size is not None)
+    earlier = estimate_count(session, op.inputs[0]) if op.type in _RESHAPES else 0
+    return max(known * session.setting.typical_rows, earlier)
+
+
+def _starts_run(sorted_indices: tf.Tensor) -> tf.Tensor:
+    is_new = tf.not_equal(sorted_indices, tf.roll(sorted_indices, 1, 0))
+    return is_new | tf.equal(tf.range(tf.size(sorted_indices)), 0)
+
+
+def _add_in_order(
+    indices: tf.Tensor, values: tf.Tensor, most_repeats: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Moves each index's total to its first occurrence. Index -1 marks unused slices."""
+    length = tf.size(indices)
+    positions = tf.range(length)
+    order = tf.argsort(indices, stable=True)
+    indices, values = tf.gather(indices, order), tf.gather(values, order)
+    for power in range(math.ceil(math.log2(most_repeats))):
+        ahead = tf.minimum(positions + 2**power, length - 1)
+        same = tf.equal(indices, tf.gather(indices, ahead)) & (positions + 2**power < length)
+        values += only_rows(same, tf.gather(values, ahead))
+    return tf.maximum(indices, 0), only_rows(_starts_run(indices), values)

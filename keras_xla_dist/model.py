@@ -1,0 +1,278 @@
+"""The mixin, and `accelerate`, which gives it to an existing model."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import without_autograph
+from keras_xla_dist.core.tracing import session
+from keras_xla_dist.errors import FallbackWarning, NotCompilableError
+from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
+from keras_xla_dist.training import checks, saving
+from keras_xla_dist.training.direct_calls import call_train_step
+from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.optimizers import optimizers_of
+from keras_xla_dist.training.pace import Pace
+
+# Keras rewrites the bases of model classes, so the mixin must not derive from one.
+if TYPE_CHECKING:
+    _Base = keras.Model
+else:
+    _Base = object
+
+ModelT = TypeVar("ModelT", bound=keras.Model)
+_ENGINE = "_xla_engine"
+
+
+class DistributedXLAModel(_Base):
+    """Trains a Keras model with XLA under `tf.distribute`, with the results of one device.
+
+    List it before the model class:
+
+    ```python
+    class MyModel(kxd.DistributedXLAModel, keras.Model):
+        ...
+
+    with tf.distribute.MirroredStrategy().scope():
+        model = MyModel()
+        model.compile(optimizer="adam", loss="mse", jit_compile="auto")
+    model.fit(x, y)
+    ```
+
+    It does nothing under `TPUStrategy`, or on a backend other than TensorFlow.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__[: cls.__mro__.index(DistributedXLAModel)]:
+            if issubclass(base, keras.Model) and not issubclass(base, DistributedXLAModel):
+                raise TypeError(
+                    "`DistributedXLAModel` must come before the model class. Use "
+                    f"`class {cls.__name__}(kxd.DistributedXLAModel, {base.__name__})`."
+                )
+
+    def compile(self, *args: Any, distribute_options: Options | None = None, **kwargs: Any) -> Any:
+        """Configures the model for training. Takes the arguments of the class's own `compile`.
+
+        Args:
+            jit_compile: `"auto"` compiles all that XLA can run, and warns about arithmetic that
+                it cannot. `True` raises `NotCompilableError` for such arithmetic. `False` trains
+                without XLA.
+            steps_per_execution: As in Keras, or `"auto"` to choose by measuring.
+            distribute_options: An `Options`. If omitted, the model keeps those that it has.
+        """
+        options = checked_options(distribute_options)
+        is_paced = kwargs.get("steps_per_execution") == "auto"
+        if is_paced:
+            kwargs["steps_per_execution"] = 1
+        engine = engine_of(self)
+        if engine is None:
+            _report_unsupported_version(self, kwargs.get("jit_compile", "auto"))
+            return super().compile(*args, **kwargs)
+
+        mode = checked_jit_compile(kwargs.pop("jit_compile")) if "jit_compile" in kwargs else None
+        given = keras.tree.flatten([args, kwargs])
+        checks.check_scope(self, [value for value in given if isinstance(value, keras.Optimizer)])
+        if mode is True and kwargs.get("run_eagerly"):
+            kwargs["jit_compile"], mode = True, None  # Keras warns, and turns it off.
+        with self._distribute_strategy.scope() if self._distribute_strategy else contextlib.nullcontext():
+            result = super().compile(*args, **kwargs)
+        if mode is not None and not self.run_eagerly:
+            self.jit_compile = self._compile_config.config["jit_compile"] = mode
+        if distribute_options is not None:
+            engine.options = options
+        engine.pace = Pace() if is_paced and engine.replicas.worker_count == 1 else None
+        engine.unloaded_state.clear()
+        engine.forget_traces()
+        return result
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        # Keras skips any class that overrides `compile`, and so would skip every mixin model.
+        owners = [c for c in type(self).__mro__ if "compile_from_config" in vars(c)]
+        later = owners[owners.index(DistributedXLAModel) + 1 :]
+        if len(later) > 1 or not _compile_accepts(self, config):
+            super().compile_from_config(config)
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    @property
+    def jit_compile(self) -> Any:
+        """Whether a whole function, such as `generate`, may be handed to XLA in one piece."""
+        engine = engine_of(self)
+        if engine is None:
+            return super().jit_compile
+        if engine.mode == "auto":
+            return super()._resolve_auto_jit_compile()
+        return engine.mode and not self._distribute_strategy and keras_private.model_supports_jit(self)
+
+    @jit_compile.setter
+    def jit_compile(self, value: Any) -> None:
+        engine = engine_of(self)
+        if engine is None:
+            keras.Model.jit_compile.fset(self, value)
+        else:
+            engine.mode = checked_jit_compile(value)
+            engine.forget_traces()
+
+    def _resolve_auto_jit_compile(self) -> Any:
+        return "auto" if engine_of(self) else super()._resolve_auto_jit_compile()
+
+    @without_autograph
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs one training step. Called through `strategy.run`, it is compiled as in `fit`."""
+        engine = engine_of(self)
+        step = super().train_step
+        is_wrapped = session.current() is not None or engine is None or engine.activity
+        if is_wrapped or engine is None or engine.runs_eagerly or len(args) + len(kwargs) != 1:
+            return step(*args, **kwargs)
+        return call_train_step(engine, step, *args, *kwargs.values())
+
+    def make_train_function(self, force: bool = False) -> Any:
+        return self._make_step_function("train", super().make_train_function, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return self._make_step_function("test", super().make_test_function, force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return self._make_step_function("predict", super().make_predict_function, force)
+
+    def _make_step_function(self, kind: str, stock: Callable[[bool], Any], force: bool) -> Any:
+        engine, attribute = engine_of(self), f"{kind}_function"
+        if engine is None:
+            return stock(force)
+        if force or getattr(self, attribute) is None:
+            if force or kind in engine.made_functions:
+                engine.forget_traces(kind)
+            engine.made_functions.add(kind)
+            setattr(self, attribute, engine.step_function(kind))
+        return getattr(self, attribute)
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        engine = engine_of(self)
+        if engine is None:
+            super()._maybe_symbolic_build(iterator, data_batch)
+        elif iterator is not None:
+            engine.build(iterator)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        with _running(self, "fit"):
+            return super().fit(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with _running(self, "evaluate"):
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with _running(self, "predict"):
+            return super().predict(*args, **kwargs)
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
+        with saving.writing(engine_of(self), filepath, overwrite) as path:
+            return super().save(path, overwrite, *args, **kwargs)
+
+    def save_weights(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
+        with saving.writing(engine_of(self), filepath, overwrite) as path:
+            return super().save_weights(path, overwrite, *args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> Any:
+        with saving.loading(engine_of(self)):
+            return super().load_weights(*args, **kwargs)
+
+
+for _name in ("fit", "evaluate", "predict", "save", "save_weights", "load_weights"):
+    # So that `help` and editors show Keras's arguments.
+    functools.update_wrapper(vars(DistributedXLAModel)[_name], getattr(keras.Model, _name), ["__doc__"], [])
+
+
+def accelerate(
+    model: ModelT, jit_compile: JitCompile = "auto", distribute_options: Options | None = None
+) -> ModelT:
+    """Gives an existing model the behaviour of `DistributedXLAModel`, and returns it.
+
+    The model still saves as its own class, and loads where this package is not installed.
+
+    Args:
+        model: A Keras model, compiled or not.
+        jit_compile: As in `DistributedXLAModel.compile`. It holds until the next `compile`.
+        distribute_options: An `Options`. If omitted, the model keeps those that it has.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            "`accelerate` takes a `keras.Model` instance. For a class, use "
+            f"`class MyModel(kxd.DistributedXLAModel, keras.Model)`. Received: model={model!r}"
+        )
+    mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
+    if _is_our_job(model):
+        checks.check_scope(model, optimizers_of(model))
+    else:
+        _report_unsupported_version(model, mode)
+    if not isinstance(model, DistributedXLAModel):
+        object.__setattr__(model, "__class__", _accelerated_class(type(model)))
+    if engine := engine_of(model):
+        model.jit_compile = mode
+        if distribute_options is not None:
+            engine.options = options
+        model.train_function = model.test_function = model.predict_function = None
+    return model
+
+
+def engine_of(model: keras.Model) -> Engine | None:
+    """Returns a model's engine, or None where Keras is left to itself."""
+    if not isinstance(model, DistributedXLAModel) or not _is_our_job(model):
+        return None
+    # Not through `setattr`, which would have Keras and TensorFlow track and save it.
+    if _ENGINE not in vars(model):
+        vars(model)[_ENGINE] = Engine(model)
+    return vars(model)[_ENGINE]
+
+
+def _is_for_tensorflow(model: keras.Model) -> bool:
+    strategy = vars(model).get("_distribute_strategy")
+    is_tpu = any(base.__name__.startswith("TPUStrategy") for base in type(strategy).__mro__)
+    return keras.backend.backend() == "tensorflow" and not is_tpu
+
+
+def _is_our_job(model: keras.Model) -> bool:
+    return _is_for_tensorflow(model) and checks.version_problem() is None
+
+
+def _report_unsupported_version(model: keras.Model, mode: Any) -> None:
+    if _is_for_tensorflow(model):
+        if mode is True:
+            raise NotCompilableError(checks.version_problem())
+        message = f"{checks.version_problem()} Until then, the model trains as in stock Keras."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def _running(model: keras.Model, activity: str) -> Iterator[None]:
+    engine = engine_of(model)
+    with engine.running(activity) if engine else contextlib.nullcontext():
+        yield
+
+
+def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:
+    """Whether every `compile` in the model's classes can be called with Keras's arguments."""
+    for base in type(model).__mro__:
+        if "compile" in vars(base):
+            try:
+                inspect.signature(base.compile).bind(model, **config)
+            except TypeError:
+                return False
+    return True
+
+
+@functools.cache
+def _accelerated_class(stock: type) -> type:
+    # Keras saves a model as its `__class__`, which therefore stays the stock one.
+    namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
+    return type(stock)(stock.__name__, (DistributedXLAModel, stock), namespace)

@@ -1,0 +1,84 @@
+"""The settings that users can change."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+JitCompile = bool | Literal["auto"]
+
+_CHOICES = {
+    "sparse": ("auto", "dense", "gather"),
+    "compression": (None, "float16"),
+    "clip": ("after_sum", "before_sum"),
+    "loss_is_scaled": (False, True),
+    "collective": ("auto", "nccl", "ring"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How replicas exchange their gradients.
+
+    Args:
+        sparse: The route of `tf.IndexedSlices` gradients. `"dense"` all-reduces the whole
+            table, `"gather"` sends only the rows in use, and `"auto"` takes, for each
+            variable, the route that moves fewer bytes.
+        compression: `"float16"` halves the bytes of dense float32 gradients, and rounds them.
+        clip: `"after_sum"` clips the summed gradient, as one device does. `"before_sum"`
+            clips each replica's share, which gives another result.
+        loss_is_scaled: `True` if `train_step` already scales its loss for several replicas,
+            so that the replicas' losses add up to the loss of the global batch.
+        bucket_bytes: Small tensors travel together in flat buffers of at most this size.
+            0 sends every tensor alone.
+        collective: `"nccl"` or `"ring"`. `"auto"` is NCCL on GPUs.
+        timeout: Seconds to wait for another worker before raising `WorkerError`.
+    """
+
+    sparse: Literal["auto", "dense", "gather"] = "auto"
+    compression: Literal["float16"] | None = None
+    clip: Literal["after_sum", "before_sum"] = "after_sum"
+    loss_is_scaled: bool = False
+    bucket_bytes: int = 4 * 2**20
+    collective: Literal["auto", "nccl", "ring"] = "auto"
+    timeout: float = 1800.0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
+                spellings = " or ".join(f"`Options({name}={choice!r})`" for choice in choices)
+                raise ValueError(f"Invalid `{name}`. Use {spellings}. Received: {name}={value!r}")
+        if type(self.bucket_bytes) is not int or self.bucket_bytes < 0:
+            raise ValueError(
+                "`bucket_bytes` must be an integer of 0 or more, as in "
+                f"`Options(bucket_bytes=2**20)`. Received: bucket_bytes={self.bucket_bytes!r}"
+            )
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
+            raise ValueError(
+                "`timeout` must be a positive number of seconds, as in `Options(timeout=600)`. "
+                f"Received: timeout={self.timeout!r}"
+            )
+
+
+def checked_options(value: Any) -> Options:
+    """Returns the `Options` that a `distribute_options` argument stands for."""
+    if value is None:
+        return Options()
+    if not isinstance(value, Options):
+        raise TypeError(
+            "`distribute_options` must be a `keras_xla_dist.Options`, as in "
+            f'`distribute_options=kxd.Options(sparse="gather")`. Received: {value!r}'
+        )
+    return value
+
+
+def checked_jit_compile(value: Any) -> JitCompile:
+    """Returns the mode that a `jit_compile` argument stands for."""
+    if value == "auto":
+        return "auto"
+    if value is None or value in (True, False):
+        return bool(value)
+    raise ValueError(
+        'Invalid `jit_compile`. Use `jit_compile="auto"`, `jit_compile=True` or '
+        f"`jit_compile=False`. Received: jit_compile={value!r}"
+    )

@@ -1,0 +1,1 @@
+"""Connects the core to Keras: its optimizers, layers, data and training loops."""

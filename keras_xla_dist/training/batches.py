@@ -1,0 +1,202 @@
+"""One step's data, and how it is divided among the replicas."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.session import Layout
+from keras_xla_dist.core.tracing.trace import flat_tensors, replace_tensors
+from keras_xla_dist.training.keras_private import keras_private
+
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The global batch as one part, or this process's shards as one part for each replica."""
+
+    parts: tuple[Any, ...]
+    is_global: bool
+    rows: tuple[int, ...]  # For every replica of the job. 0 makes a replica idle.
+    starts: tuple[int, ...]  # Where each local replica's rows begin in its part.
+    can_split: bool = True
+    # Dimensions that differ between replicas, as (leaf, axis).
+    uneven_axes: frozenset[tuple[int, int]] = frozenset()
+
+    @functools.cached_property
+    def structure(self) -> str:
+        return repr(tf.nest.map_structure(lambda leaf: leaf is None, self.parts[0]))
+
+    @functools.cached_property
+    def shapes(self) -> tuple[tuple[Any, ...], ...]:
+        """Each part's type, dtype and shape for every leaf."""
+        return tuple(tuple(map(_describe, leaves(part))) for part in self.parts)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for batches that the same compiled code can run."""
+        return self.structure, self.shapes, self.rows, self.uneven_axes
+
+    def specs(self, unknown_axes: frozenset[tuple[int, int]], hides_rows: bool) -> Any:
+        """Describes one replica's shard."""
+        specs = []
+        for index, leaf in enumerate(leaves(self.parts[0])):
+            shape = [
+                None if (index, axis) in unknown_axes or (axis == 0 and hides_rows) else size
+                for axis, size in enumerate(leaf.shape)
+            ]
+            specs.append(spec_like(leaf, shape))
+        return with_leaves(self.parts[0], specs)
+
+    def whole(self) -> Any:
+        """Returns this process's rows as one structure."""
+        if self.is_global:
+            return self.parts[0]
+        return concatenate([part for part, rows in zip(self.parts, self.rows, strict=True) if rows])
+
+
+def make_batch(data: Any, replicas: Replicas) -> Batch:
+    """Divides what an iterator or a user gave among the replicas of this process."""
+    local_count = len(replicas.devices)
+    if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data)):
+        return batch_of_shards([tf_private.select_replica(i, data) for i in range(local_count)])
+    data = as_tensors(data)
+    sizes = {leaf.shape[0] for leaf in leaves(data) if leaf.shape.rank}
+    total = max(sizes, default=0)
+    rows = [total // replicas.count + (i < total % replicas.count) for i in range(replicas.count)]
+    own = range(replicas.first_id, replicas.first_id + local_count)
+    starts = tuple(sum(rows[:index]) if rows[index] else 0 for index in own)
+    return Batch((data,), True, tuple(rows), starts, can_split=len(sizes) == 1 and total > 0)
+
+
+def batch_of_shards(shards: Sequence[Any]) -> Batch:
+    shards = [as_tensors(shard) for shard in shards]
+    rows = tuple(map(count_rows, shards))
+    # An idle replica runs on a row of another, and its results are ignored.
+    filler = shards[int(np.argmax(rows))]
+    filler = take_rows(filler, 0, 1) if max(rows) else one_blank_row(filler)
+    parts = tuple(shard if count else filler for shard, count in zip(shards, rows, strict=True))
+    uneven = frozenset(
+        (index, axis)
+        for index, twins in enumerate(zip(*map(leaves, parts), strict=True))
+        for axis in range(1, twins[0].shape.rank)
+        if len({twin.shape[axis] for twin in twins}) > 1
+    )
+    return Batch(parts, False, rows, (0,) * len(parts), uneven_axes=uneven)
+
+
+def as_tensors(data: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, tf.experimental.Optional):
+            return None
+        return leaf if isinstance(leaf, _TENSORS) else tf.convert_to_tensor(leaf)
+
+    if all(isinstance(leaf, _TENSORS) for leaf in tf.nest.flatten(data)):
+        return data
+    with tf.device("CPU:0"):
+        return tf.nest.map_structure(convert, data)
+
+
+def leaves(data: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+
+
+def with_leaves(data: Any, new_leaves: Sequence[Any]) -> Any:
+    remaining = iter(new_leaves)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), data)
+
+
+def count_rows(data: Any) -> int:
+    return next((leaf.shape[0] for leaf in leaves(data) if leaf.shape.rank), 1)
+
+
+def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+    kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec
+    return kind(shape, leaf.dtype)
+
+
+def take_rows(data: Any, start: Any, count: Any) -> Any:
+    def take(leaf: Any) -> Any:
+        if leaf.shape.rank == 0:
+            return leaf
+        if not isinstance(leaf, tf.SparseTensor):
+            return leaf[start : start + count]
+        begin = tf.cast([start] + [0] * (leaf.shape.rank - 1), tf.int64)
+        size = tf.concat([tf.cast([count], tf.int64), leaf.dense_shape[1:]], 0)
+        return tf.sparse.slice(leaf, begin, size)
+
+    return with_leaves(data, [take(leaf) for leaf in leaves(data)])
+
+
+def one_blank_row(like: Any) -> Any:
+    """Returns a row of zeros with the structure of a batch, or of a dataset's element spec."""
+
+    def blank(leaf: Any) -> Any:
+        shape = [1 if axis == 0 else size or 1 for axis, size in enumerate(leaf.shape)]
+        zeros = tf.zeros(shape, leaf.dtype)
+        if isinstance(leaf, tf.RaggedTensor | tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=leaf.ragged_rank)
+        is_sparse = isinstance(leaf, tf.SparseTensor | tf.SparseTensorSpec)
+        return tf.sparse.from_dense(zeros) if is_sparse else zeros
+
+    return with_leaves(like, [blank(leaf) for leaf in leaves(like)])
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    columns = zip(*map(leaves, parts), strict=True)
+    return with_leaves(parts[0], [keras_private.concatenate(list(column)) for column in columns])
+
+
+def step_tensors(batch: Batch, replicas: Replicas, redundant: bool) -> list[tf.Tensor]:
+    """Returns the arguments of `spread`."""
+    table = _layout_table(batch.rows, batch.starts, replicas.first_id, redundant)
+    return [table, *flat_tensors(batch.parts)]
+
+
+def spread(
+    tensors: Sequence[tf.Tensor], specs: Any, splits: bool, local_count: int
+) -> tuple[list[Layout], list[list[tf.Tensor]]]:
+    """Returns each local replica's layout and inputs. Works eagerly and in a graph."""
+    table, *data = tensors
+    width = len(flat_tensors(specs))
+    layouts, inputs = [], []
+    with tf.device("CPU:0"):
+        entries = tf.unstack(table, local_count * _COLUMNS)
+        for index in range(local_count):
+            *layout, start, count = entries[index * _COLUMNS : (index + 1) * _COLUMNS]
+            layouts.append(Layout(*layout))
+            own = data[index * width : (index + 1) * width] if len(data) > width else data
+            if splits:
+                own = flat_tensors(take_rows(replace_tensors(specs, own), start, count))
+            inputs.append(own)
+    return layouts, inputs
+
+
+_COLUMNS = len(Layout._fields) + 2
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_table(
+    rows: tuple[int, ...], starts: tuple[int, ...], first_id: int, redundant: bool
+) -> tf.Tensor:
+    if redundant:
+        rows = (1,) * len(rows)
+    busy = sum(map(bool, rows))
+    table = [
+        [index, rows[index], sum(rows), busy, start, max(rows[index], 1)]
+        for index, start in enumerate(starts, first_id)
+    ]
+    with tf.device("CPU:0"):
+        return tf.constant(np.ravel(table), tf.int32)
+
+
+def _describe(leaf: Any) -> tuple[Any, ...]:
+    return type(leaf), leaf.dtype.name, tuple(leaf.shape)

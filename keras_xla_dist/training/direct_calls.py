@@ -1,0 +1,174 @@
+"""Runs a function that every replica calls from `strategy.run`, as one program."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.driver import Driver
+from keras_xla_dist.core.hooks import without_autograph
+from keras_xla_dist.core.program import Notices, Program
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.session import Layout
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors
+from keras_xla_dist.options import JitCompile
+from keras_xla_dist.training import batches, steps
+from keras_xla_dist.training.engine import Engine
+
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
+# Takes the replicas, the specs of the arguments, and whether the trace is for XLA.
+Tracer = Callable[[Replicas, Any, bool], Trace]
+
+
+class ReplicaCall:
+    """The traces of one function, by strategy and by the kind of its arguments."""
+
+    def __init__(self, tracer: Tracer, notices: Notices, hides_rows: bool = False) -> None:
+        self._tracer = tracer
+        self._notices = notices
+        self._hides_rows = hides_rows
+        self._drivers: dict[Hashable, Driver] = {}
+        self._shapes: set[Hashable] = set()
+
+    @without_autograph
+    def __call__(self, arguments: Any, jit_compile: JitCompile) -> Any:
+        context = tf.distribute.get_replica_context()
+        if context is None:
+            raise RuntimeError(
+                "This step runs on replicas. Inside `strategy.scope()`, call it as "
+                "`strategy.run(step, args=(...))`."
+            )
+        if not tf.distribute.has_strategy():
+            return self._run_all(jit_compile, context.strategy, arguments)
+        run_all = without_autograph(functools.partial(self._run_all, jit_compile))
+        return context.merge_call(run_all, args=(arguments,))
+
+    def program(self, strategy: tf.distribute.Strategy, arguments: Any, mode: JitCompile) -> Program:
+        """Returns the program for arguments that may hold one value for each replica."""
+        replicas = Replicas.of(strategy)
+        return self._driver(replicas, _by_replica(replicas, arguments), mode).program
+
+    def _run_all(self, mode: JitCompile, strategy: tf.distribute.Strategy, arguments: Any) -> Any:
+        replicas = Replicas.of(strategy)
+        parts = _by_replica(replicas, arguments)
+        tensors = flat_tensors(parts)
+        shapes = tuple(str(tensor.shape) for tensor in tensors)
+        if mode and shapes not in self._shapes:
+            if len(self._shapes) < MOST_SHAPES:
+                self._shapes.add(shapes)
+            else:
+                give_up_on_shapes(mode, self._notices, "The step's input")
+                mode = False
+        driver = self._driver(replicas, parts, mode)
+        program = driver.program
+        is_new = shapes not in driver.proven
+        if is_new:
+            program.check_strictly()
+            # In a graph no region runs now, so none can show its failure by running.
+            program.rehearse(bodies_only=tf.executing_eagerly())
+        if tf.executing_eagerly():
+            outputs = driver.run(shapes, tensors)
+        else:
+            outputs = flat_tensors(program.run(*_spread(program, tensors))[0])
+        if is_new:
+            self._notices.review(program)
+        width = len(program.trace.outputs)
+        results = [program.trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
+        return tf_private.regroup(results) if len(results) > 1 else results[0]
+
+    def _driver(self, replicas: Replicas, parts: list[Any], mode: JitCompile) -> Driver:
+        is_loose = len(self._shapes) >= MOST_SHAPES and not mode
+        specs = tf.nest.map_structure(functools.partial(self._spec, is_loose), *parts)
+        structure = repr(tf.nest.map_structure(lambda _: 0, specs))
+        key = replicas.strategy, mode, structure, tuple(map(_Leaf, tf.nest.flatten(specs)))
+        driver = self._drivers.get(key)
+        if driver is None:
+            program = Program(self._tracer(replicas, specs, bool(mode)), mode)
+            driver = Driver(program, functools.partial(_spread, program), flat_tensors)
+            if not any(map(tf.is_symbolic_tensor, program.trace.graph.external_captures)):
+                self._drivers[key] = driver
+        return driver
+
+    def _spec(self, is_loose: bool, first: Any, *others: Any) -> Any:
+        if not isinstance(first, _TENSORS):
+            if any(_Leaf(other) != _Leaf(first) for other in others):
+                raise ValueError(
+                    "The replicas were given different Python values, but they share one trace. "
+                    f"Pass tensors instead. Received: {[first, *others]!r}"
+                )
+            return first
+        spec = tf.type_spec_from_value(first)
+        spec = spec.most_specific_common_supertype([tf.type_spec_from_value(o) for o in others])
+        if isinstance(first, tf.IndexedSlices) or not spec.shape.rank:
+            return spec
+        shape = [None] * spec.shape.rank if is_loose else spec.shape.as_list()
+        if is_loose and len(shape) > 2 or is_loose and spec.dtype.is_floating and len(shape) > 1:
+            shape[-1] = spec.shape[-1]  # Layers need to know their features.
+        return batches.spec_like(first, [None, *shape[1:]] if self._hides_rows else shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Leaf:
+    """An argument as a cache key: by value if it has a plain one, else by identity."""
+
+    value: Any
+
+    def _identity(self) -> Hashable:
+        is_plain = isinstance(self.value, tf.TypeSpec | str | bytes | int | float | None)
+        return type(self.value), self.value if is_plain else id(self.value)
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Leaf) and self._identity() == other._identity()
+
+
+def _by_replica(replicas: Replicas, arguments: Any) -> list[Any]:
+    def convert(leaf: Any) -> Any:
+        return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+    def select(index: int, leaf: Any) -> Any:
+        is_variable = isinstance(leaf, tf.Variable)
+        return leaf if is_variable else convert(tf_private.select_replica(index, leaf))
+
+    return [
+        tf.nest.map_structure(functools.partial(select, index), arguments)
+        for index in range(len(replicas.devices))
+    ]
+
+
+def _spread(program: Program, tensors: Sequence[tf.Tensor]) -> tuple[list[Layout], list[list[Any]]]:
+    replicas, trace = program.replicas, program.trace
+    width = len(tensors) // len(replicas.devices)
+    inputs = [list(tensors[i * width : (i + 1) * width]) for i in range(len(replicas.devices))]
+    rows = [tf.constant(1)] * len(inputs)
+    totals = [tf.constant(replicas.count)] * len(inputs)
+    if Layout(*trace.inputs[: len(Layout._fields)]).total_rows.consumers():
+        rows = [next((tf.shape(t)[0] for t in own if t.shape.rank), rows[0]) for own in inputs]
+        sums = program.transport.sum([tf.cast(count, tf.int64) for count in rows])
+        totals = [tf.cast(total, tf.int32) for total in sums]
+    layouts = [
+        Layout(tf.constant(index), count, total, tf.constant(replicas.count))
+        for index, (count, total) in enumerate(zip(rows, totals, strict=True), replicas.first_id)
+    ]
+    return layouts, inputs
+
+
+def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> Any:
+    """Runs a model's `train_step` outside `fit`, with the meaning that it has there."""
+    if "train" not in engine.direct_calls:
+
+        def trace(replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
+            # Nothing says that these shards are alike, so their sizes are exchanged.
+            setting = dataclasses.replace(engine.setting(for_xla), uneven_inputs=True)
+            return steps.trace_model_step(engine, "train", step, specs, setting)
+
+        hides_rows = engine.replicas.count > 1
+        engine.direct_calls["train"] = ReplicaCall(trace, engine.notices, hides_rows)
+    return engine.direct_calls["train"](data, engine.effective_mode())[0]

@@ -1,0 +1,222 @@
+"""What a `DistributedXLAModel` knows beyond what Keras does."""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import calling_frames, hooked
+from keras_xla_dist.core.program import Notices
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.team import Team
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.session import Meaning, Setting
+from keras_xla_dist.options import JitCompile, Options
+from keras_xla_dist.training import checks, feed, seeds, workers
+from keras_xla_dist.training.activity import ActivityLog
+from keras_xla_dist.training.batches import Batch
+from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.optimizers import optimizers_of
+from keras_xla_dist.training.pace import Pace
+from keras_xla_dist.training.runner import Runner
+
+
+class Engine:
+    """A model's settings, traces and place in the job."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = weakref.ref(model)
+        self.mode: JitCompile = "auto"
+        self.options = Options()
+        self.pace: Pace | None = None  # Set for `steps_per_execution="auto"`.
+        self.notices = Notices()
+        self.activity_log = ActivityLog()
+        self.measures_norms = False
+        self.routes: dict[str, str] = {}  # As agreed between workers.
+        self.runners: dict[Any, Runner] = {}
+        self.made_functions: set[str] = set()
+        self.direct_calls: dict[Any, Any] = {}
+        self.unloaded_state: list[tuple[keras.Optimizer, dict[str, Any]]] = []
+
+        # About the `fit`, `evaluate` or `predict` under way.
+        self.activity: str | None = None
+        self.is_validating = False
+        self.epoch = 0
+        self.steps_to_skip = 0
+        self.must_compare_workers = False
+        self.must_align_workers = False
+        self.has_met_workers = False
+        self._epochs: Any = None
+
+    @property
+    def model(self) -> keras.Model:
+        return self._model()
+
+    @functools.cached_property
+    def replicas(self) -> Replicas:
+        strategy = self.model._distribute_strategy or tf_private.default_strategy()
+        weights = [weight.value for weight in self.model.weights if weight.dtype != "int32"]
+        return Replicas.of(strategy, getattr(weights[0], "device", "") if weights else "")
+
+    @property
+    def team(self) -> Team:
+        return Team(self.replicas.worker_count, self.replicas.worker_index, self.options.timeout)
+
+    @functools.cached_property
+    def step_generator(self) -> keras.random.SeedGenerator:
+        with tf.init_scope(), self.replicas.scope():
+            return seeds.make_step_generator()
+
+    @property
+    def is_training(self) -> bool:
+        return self.activity == "fit" and not self.is_validating
+
+    @property
+    def runs_eagerly(self) -> bool:
+        return bool(self.model.run_eagerly) or tf.config.functions_run_eagerly()
+
+    @property
+    def has_stock_train_step(self) -> bool:
+        """Whether only Keras and the mixin define `train_step`."""
+        return sum("train_step" in vars(base) for base in type(self.model).__mro__) <= 2
+
+    def effective_mode(self) -> JitCompile:
+        return checks.mode_in_force(self.mode, self.notices)
+
+    def setting(self, for_xla: bool) -> Setting:
+        meaning = Meaning.SCALED_LOSS if self.options.loss_is_scaled else Meaning.ONE_DEVICE
+        draw_seed = self.step_generator.next
+        return Setting(self.replicas, self.options, meaning, draw_seed, for_xla, routes=self.routes)
+
+    def forget_traces(self, kind: str | None = None) -> None:
+        self.runners = {key: r for key, r in self.runners.items() if kind not in (None, r.kind)}
+        self.direct_calls.clear()
+        self.made_functions -= {kind} if kind else {"train", "test", "predict"}
+
+    def runner(self, kind: str) -> Runner:
+        key = kind, self.measures_norms and kind == "train"
+        if key not in self.runners:
+            self.runners[key] = Runner(self, kind)
+        return self.runners[key]
+
+    def step_function(self, kind: str) -> Callable[[Any], Any]:
+        """Returns what Keras's loops call with their iterator, or with a list to predict on."""
+
+        def function(source: Any) -> Any:
+            if self.activity is None:
+                with self.running("batch"):
+                    return function(source)
+            if self.must_align_workers:
+                self.align_workers()
+            pace = self.pace if self.is_training else None
+            count = pace.steps_per_call if pace else self.model.steps_per_execution
+            group = list(itertools.islice(self._batches(source), count))
+            if not group:
+                raise StopIteration
+            with pace.timing() if pace else contextlib.nullcontext():
+                return self.runner(kind).run(group)
+
+        return function
+
+    def _batches(self, source: Any) -> Iterator[Batch]:
+        for item in source:
+            yield item if isinstance(item, Batch) else next(feed.Feed(self, iter([item])))
+
+    @contextlib.contextmanager
+    def running(self, activity: str) -> Iterator[None]:
+        """Surrounds `fit`, `evaluate`, `predict` or a single batch."""
+        outer = self.activity, self.is_validating
+        self.is_validating = self.activity == "fit" or self.is_validating
+        if self.activity is None:
+            checks.check_trainable_setup(self.model)
+            self.activity = activity
+        try:
+            with contextlib.ExitStack() as stack:
+                if self.replicas.worker_count > 1 and outer[0] is None:
+                    stack.enter_context(workers.meeting(self))
+                if activity != "batch":
+                    stack.enter_context(self._keras_loop_hooks(stack))
+                yield
+        finally:
+            self.activity, self.is_validating = outer
+
+    def watching_workers(self) -> contextlib.AbstractContextManager[None]:
+        return self.team.watching() if self.replicas.worker_count > 1 else contextlib.nullcontext()
+
+    def build(self, epochs: Any) -> None:
+        """Builds what Keras would have built before the first callback runs."""
+        self._epochs = epochs
+        if not self.replicas.has_strategy or self.runs_eagerly:
+            return
+        if not self.model.built:
+            self.build_by_tracing("train" if self.is_training else "test")
+        if self.is_training and self.has_stock_train_step:
+            self.build_optimizer()
+
+    def build_optimizer(self) -> None:
+        optimizer = self.model.optimizer
+        if optimizer is not None and not optimizer.built:
+            with self.replicas.scope():
+                optimizer.build(self.model.trainable_variables)
+
+    def align_workers(self) -> None:
+        self.must_align_workers = False
+        workers.align_variables(self)
+
+    def build_by_tracing(self, kind: str) -> None:
+        """Makes every variable that the step makes on its first call."""
+        batch = self._epochs.peek()
+        if batch is not None:
+            Runner(self, kind).program_for(batch)
+
+    def restore_optimizers(self) -> None:
+        """Gives optimizers that a trace has built the state that `load_weights` kept for them."""
+        for optimizer, state in self.unloaded_state:
+            if optimizer.built:
+                with tf.init_scope():
+                    optimizer.load_own_variables(state)
+        self.unloaded_state = [pair for pair in self.unloaded_state if not pair[0].built]
+
+    @contextlib.contextmanager
+    def _keras_loop_hooks(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
+        def make_epochs(original: Any, epochs: Any, **arguments: Any) -> None:
+            if next(calling_frames()).f_locals.get("self") is self.model:
+                feed.take_over(epochs, self, original, arguments)
+            else:
+                original(epochs, **arguments)
+
+        def make_callbacks(original: Any, holder: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("model") is self.model:
+                callbacks = self._arranged(keras.tree.flatten(callbacks or []), cleanup)
+                kwargs["add_progbar"] = kwargs.get("add_progbar") and self.team.is_chief
+            original(holder, callbacks, *args, **kwargs)
+
+        def read_metric(original: Any, variable: Any) -> Any:
+            return workers.read_metric(self, original, variable)
+
+        with (
+            hooked(keras_private.EpochIterator, "__init__", make_epochs),
+            hooked(keras.callbacks.CallbackList, "__init__", make_callbacks),
+            hooked(tf_private.SyncOnReadVariable, "_get_cross_replica", read_metric),
+        ):
+            yield
+
+    def _arranged(self, callbacks: list[Any], cleanup: contextlib.ExitStack) -> list[Any]:
+        if self.is_training and any(isinstance(c, keras.callbacks.BackupAndRestore) for c in callbacks):
+            self._build_for_restoring()
+        # Callbacks that add to the logs go before those that write them.
+        callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
+        if self.replicas.worker_count > 1:
+            return workers.arrange_callbacks(self, callbacks, cleanup)
+        return callbacks
+
+    def _build_for_restoring(self) -> None:
+        model = self.model
+        if not model.built or not all(optimizer.built for optimizer in optimizers_of(model)):
+            self.build_by_tracing("train")
+        self.build_optimizer()

@@ -1,0 +1,226 @@
+"""Hands Keras's loops global batches, in step with the other workers."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.trace import flat_tensors
+from keras_xla_dist.training import batches
+from keras_xla_dist.training.batches import Batch
+from keras_xla_dist.training.keras_private import keras_private
+
+if TYPE_CHECKING:
+    from keras_xla_dist.training.engine import Engine
+
+_OWN_SHARDING = (tf.data.experimental.AutoShardPolicy.FILE, tf.data.experimental.AutoShardPolicy.OFF)
+
+
+class Feed:
+    """An iterator of `Batch`. With several workers, it ends when the last has run out."""
+
+    def __init__(self, engine: "Engine", source: Iterator[Any], is_sharded: bool = False) -> None:
+        self._engine = engine
+        self._source = source
+        self._is_sharded = is_sharded
+        self._peeked: list[Batch] = []
+        self._last: Batch | None = None
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Batch:
+        if self._peeked:
+            return self._peeked.pop()
+        replicas = self._engine.replicas
+        try:
+            data = next(self._source)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            if replicas.worker_count == 1:
+                raise StopIteration from None
+            return self._agreed(None)
+        if self._is_sharded:
+            own = range(len(replicas.devices))
+            batch = batches.batch_of_shards([tf_private.select_replica(i, data) for i in own])
+        else:
+            batch = batches.make_batch(data, replicas)
+        if replicas.worker_count > 1:
+            return self._agreed(batch)
+        return batch if batch.is_global or any(batch.rows) else next(self)
+
+    def peek(self) -> Batch | None:
+        self._peeked = list(itertools.islice(self, 1))
+        return self._peeked[0] if self._peeked else None
+
+    def _agreed(self, batch: Batch | None) -> Batch:
+        """Tells the other workers this one's rows and shapes, and returns the step's batch."""
+        replicas, team = self._engine.replicas, self._engine.team
+        local_count = len(replicas.devices)
+        rows, shape_code, content_code = [0] * local_count, -1, -1
+        if batch is not None:
+            first = replicas.first_id if batch.is_global else 0
+            rows = list(batch.rows[first : first + local_count])
+            inner_shapes = sorted({str([leaf[2][1:] for leaf in part]) for part in batch.shapes})
+            shape_code = zlib.crc32(str(inner_shapes).encode()) * 2 + bool(batch.uneven_axes)
+            if self._last is None and batch.is_global:
+                content_code = _checksum(batch)
+        table = team.gather_integers([shape_code, content_code, *rows], "batch")
+        all_rows = tuple(table[:, 2:].ravel().tolist())
+        if not any(all_rows):
+            raise StopIteration
+        if len(set(table[:, 1]) - {-1}) > 1:
+            self._engine.notices.warn(
+                "The workers' first batches differ, but each worker takes its share of a global "
+                "batch that all must read alike. Seed the dataset's shuffle, or, if each worker "
+                "has its own data, pass `strategy.distribute_datasets_from_function(...)`.",
+                UserWarning,
+            )
+        if batch is None or not any(rows):
+            batch = self._last or batch or self._blank()
+        self._last = batch
+        shape_codes = set(table[table[:, 2:].any(axis=1), 0])
+        is_uneven = len(shape_codes) > 1 or any(code % 2 for code in shape_codes)
+        uneven_axes = self._unknown_axes(batch) if is_uneven else frozenset()
+        starts = tuple(start * bool(count) for start, count in zip(batch.starts, rows, strict=True))
+        if not batch.is_global and not any(rows):
+            parts = tuple(batches.take_rows(part, 0, 1) for part in batch.parts)
+            batch = dataclasses.replace(batch, parts=parts)
+        return dataclasses.replace(batch, rows=all_rows, starts=starts, uneven_axes=uneven_axes)
+
+    def _specs(self) -> Any:
+        def one_replica(spec: Any) -> Any:
+            if isinstance(spec, tf.OptionalSpec):
+                return None
+            return getattr(spec, "_value_specs", [spec])[0]
+
+        specs = getattr(self._source, "element_spec", None)
+        return None if specs is None else tf.nest.map_structure(one_replica, specs)
+
+    def _blank(self) -> Batch:
+        row = batches.one_blank_row(self._specs())
+        return batches.batch_of_shards([row] * len(self._engine.replicas.devices))
+
+    def _unknown_axes(self, batch: Batch) -> frozenset[tuple[int, int]]:
+        specs = self._specs()
+        return frozenset(
+            (index, axis)
+            for index, leaf in enumerate(batches.leaves(batch.parts[0] if specs is None else specs))
+            for axis, size in enumerate(leaf.shape)
+            if axis and (size is None or specs is None)
+        )
+
+
+def _checksum(batch: Batch) -> int:
+    serialized = (tf.io.serialize_tensor(tensor).numpy() for tensor in flat_tensors(batch.parts))
+    return zlib.crc32(b"".join(serialized))
+
+
+def take_over(epochs: Any, engine: "Engine", initialize: Any, arguments: dict[str, Any]) -> None:
+    """Initialises one of Keras's epoch iterators so that it yields from a `Feed`."""
+    epochs.__class__ = type("Epochs", (_Epochs, keras_private.EpochIterator), {})
+    initialize(epochs, **{**arguments, "distribute_strategy": tf_private.default_strategy()})
+    # Only the training data, not the validation data, comes with class weights.
+    epochs.adopt(engine, is_training="class_weight" in arguments)
+
+
+class _Epochs:
+    """Keras's bookkeeping of steps and epochs, over undistributed data."""
+
+    data_adapter: Any
+    _distributed_dataset: Any
+    _num_batches: int | None
+
+    def adopt(self, engine: "Engine", is_training: bool) -> None:
+        self._engine = engine
+        self._is_training = is_training
+        self._is_tuned = is_training and engine.pace is not None
+        self._waiting: Feed | None = None
+        self._shuffle_seed: int | None = None
+        self._agreed_length = self._num_batches
+        if self._is_tuned:
+            self.steps_per_execution = 1
+        if engine.replicas.worker_count > 1:
+            self._agree_with_workers()
+
+    def peek(self) -> Batch | None:
+        """Returns the first batch, without taking it from the epoch."""
+        if self._engine.replicas.worker_count == 1 and self.data_adapter.num_batches is not None:
+            self.data_adapter.on_epoch_begin()
+            return self._get_iterator().peek()
+        self._waiting = self._get_iterator()
+        return self._waiting.peek()
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[misc]
+        self._num_batches = self._agreed_length
+
+    def _agree_with_workers(self) -> None:
+        engine, dataset = self._engine, self._distributed_dataset
+        if isinstance(dataset, tf.data.Dataset):
+            if dataset.options().experimental_distribute.auto_shard_policy in _OWN_SHARDING:
+                dataset = engine.replicas.strategy.experimental_distribute_dataset(dataset)
+                self._distributed_dataset, self._num_batches = dataset, None
+        seed = tf_private.global_seed()
+        seed = np.random.SeedSequence(seed).generate_state(1)[0]
+        length = -1 if self._num_batches is None else self._num_batches
+        table = engine.team.gather_integers([length, int(seed)], "epochs")
+        self._num_batches = None if table[:, 0].min() < 0 else int(table[:, 0].max())
+        self._agreed_length = self._num_batches
+        if getattr(self.data_adapter, "_shuffle", False) or getattr(self.data_adapter, "shuffle", False):
+            self._shuffle_seed = int(table[0, 1])
+
+    def _get_iterator(self) -> Feed:
+        if self._waiting is not None:
+            feed, self._waiting = self._waiting, None
+            return feed
+        dataset = self._distributed_dataset
+        is_sharded = isinstance(dataset, tf.distribute.DistributedDataset)
+        source = iter(dataset) if self._shuffle_seed is None else self._shuffled()
+        return Feed(self._engine, source, is_sharded)
+
+    def _shuffled(self) -> Iterator[Any]:
+        """Yields an epoch in an order that depends only on the job's seed and the epoch."""
+        adapter, seed = self.data_adapter, [self._shuffle_seed or 0, self._engine.epoch]
+        if not isinstance(adapter, keras_private.ArrayDataAdapter):
+            for index in np.random.default_rng(seed).permutation(adapter.num_batches):
+                yield adapter._standardize_batch(adapter.py_dataset[index])
+            return
+        everything = keras_private.ArrayDataAdapter(*adapter._inputs, batch_size=adapter._num_samples)
+        rows = everything.get_tf_dataset().unbatch()
+        shuffled = rows.shuffle(adapter._num_samples, int(np.random.default_rng(seed).integers(2**31)))
+        yield from shuffled.batch(adapter.batch_size).prefetch(1)
+
+    def _enumerate_iterator(self) -> Iterator[tuple[int, int, Any]]:
+        steps = super()._enumerate_iterator()  # type: ignore[misc]
+        if self._is_training:
+            steps = self._without_finished(steps)
+        return self._in_tuned_groups(steps) if self._is_tuned else steps
+
+    def _without_finished(self, steps: Iterator[Any]) -> Iterator[Any]:
+        """Drops the steps of this epoch that a restored backup has already made."""
+        finished, self._engine.steps_to_skip = self._engine.steps_to_skip, 0
+        for first, last, feed in steps:
+            for _ in range(first, min(last + 1, finished)):
+                next(feed, None)
+            if last >= finished:
+                yield max(first, finished), last, itertools.islice(feed, last + 1 - max(first, finished))
+
+    def _in_tuned_groups(self, steps: Iterator[Any]) -> Iterator[Any]:
+        group: list[Batch] = []
+        for step, _, feed in steps:
+            batch = next(feed, None)
+            if batch is None:
+                yield from [(step - len(group), step - 1, iter(group))] if group else []
+                yield step, step, feed  # Keras learns the epoch's length from an empty step.
+                return
+            group.append(batch)
+            if len(group) >= self._engine.pace.steps_per_call:
+                yield step + 1 - len(group), step, iter(group)
+                group = []
+        if group:
+            yield step + 1 - len(group), step, iter(group)

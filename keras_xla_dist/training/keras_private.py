@@ -1,0 +1,29 @@
+"""Every private Keras name that this package relies on."""
+
+from keras_xla_dist.core.private_names import PrivateNames
+
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+_OPTIMIZER = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
+
+keras_private = PrivateNames(
+    members=[
+        "keras.callbacks:BackupAndRestore._load_model",
+        "keras.callbacks:BackupAndRestore._save_model",
+        "keras.layers:BatchNormalization._moments",
+        "keras.layers:Layer._flatten_layers",
+        "keras.src.trainers.trainer:Trainer._resolve_auto_jit_compile",
+        f"{_OPTIMIZER}._all_reduce_sum_gradients",
+        f"{_OPTIMIZER}._clip_gradients",
+        f"{_TRAINER}:TensorFlowTrainer._maybe_symbolic_build",
+        f"{_TRAINER}:TFEpochIterator._enumerate_iterator",
+        f"{_TRAINER}:TFEpochIterator._get_iterator",
+    ],
+    ArrayDataAdapter="keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter",
+    BaseOptimizer="keras.src.optimizers.base_optimizer:BaseOptimizer",
+    EpochIterator=f"{_TRAINER}:TFEpochIterator",
+    TFOptimizer=_OPTIMIZER,
+    concatenate=f"{_TRAINER}:potentially_ragged_concat",
+    data_adapter="keras.src.trainers.data_adapters:get_data_adapter",
+    model_supports_jit="keras.src.trainers.trainer:model_supports_jit",
+    seed_generator="keras.src.random.seed_generator",
+)

@@ -1,0 +1,186 @@
+"""Sums gradients on their way into an optimizer, which then runs as on one device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.tracing import exchange, gradients, row_updates, slices
+from keras_xla_dist.core.tracing.session import Meaning, Session
+from keras_xla_dist.training.keras_private import keras_private
+
+LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns the optimizers that a model holds, alone or in lists and dicts."""
+    found = {}
+    for value in vars(model).values():
+        members = value.values() if isinstance(value, dict) else value
+        for member in members if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(member, keras.Optimizer):
+                found[id(member)] = member
+    return list(found.values())
+
+
+def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
+
+
+class OptimizerWatch:
+    """Sees every `optimizer.apply` of a trace."""
+
+    def __init__(self, session: Session, measures_norms: bool) -> None:
+        self._session = session
+        self._measures_norms = measures_norms
+        self._depth = 0
+        self._already_clipped = False
+        self.applied: list[keras.Optimizer] = []
+        self._squares: dict[str, list[tf.Tensor]] = {"gradient_norm": [], "weight_norm": []}
+        self._skipped: list[tf.Tensor] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def check_finite(original: Any, optimizer: Any, grads: list[Any]) -> Any:
+            return original(optimizer, [_values(gradient) for gradient in grads])
+
+        def clip(original: Any, optimizer: Any, grads: list[Any]) -> Any:
+            return grads if self._already_clipped else original(optimizer, grads)
+
+        with (
+            hooked(keras_private.BaseOptimizer, "apply", self._apply),
+            hooked(keras_private.BaseOptimizer, "_clip_gradients", clip),
+            hooked(keras_private.TFOptimizer, "_all_reduce_sum_gradients", lambda _, __, p: p),
+            hooked(LossScaleOptimizer, "apply", self._apply),
+            hooked(LossScaleOptimizer, "check_finite", check_finite),
+        ):
+            yield
+
+    def norms(self) -> dict[str, tf.Tensor]:
+        """Returns what `GradientNorms` logs, over all the optimizers of the step."""
+        if not self._skipped:
+            return {}
+        norms = {name: tf.sqrt(tf.add_n(squares)) for name, squares in self._squares.items()}
+        return {**norms, "skipped": tf.reduce_any(self._skipped)}
+
+    def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        grads = list(grads)
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        variables = trainable_variables or optimizer._trainable_variables
+        if len(grads) != len(variables):
+            return original(optimizer, grads, trainable_variables)  # Keras explains.
+        is_outermost = not self._depth
+        if is_outermost:
+            self.applied.append(optimizer)
+            grads = self._summed(optimizer, grads, variables)
+            if self._measures_norms and tf.compat.v1.get_default_graph() is self._session.graph:
+                self._measure(optimizer, grads, variables)
+        if not isinstance(optimizer, LossScaleOptimizer):
+            grads = list(map(self._as_dense, grads, variables))
+        self._depth += 1
+        try:
+            return original(optimizer, grads, trainable_variables)
+        finally:
+            self._depth -= 1
+            self._already_clipped &= not is_outermost
+
+    def _summed(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        session = self._session
+        if session.replicas.count == 1:
+            for index, (gradient, variable) in enumerate(zip(grads, variables, strict=True)):
+                if gradient is not None:
+                    route = gradients.choose_route(session, gradient, variable).route
+                    grads[index] = tf.convert_to_tensor(gradient) if route == "dense" else gradient
+        else:
+            shares = [None if g is None or gradients.is_summed(session, g) else g for g in grads]
+            if session.setting.meaning is Meaning.ONE_DEVICE:
+                # These came from no tape that we saw, so each is that of a replica's own mean.
+                shares = [self._times_row_fraction(share) for share in shares]
+            if session.options.clip == "before_sum":
+                shares = self._clipped_shares(optimizer, grads, shares)
+            totals = gradients.sum_gradients(session, shares, variables)
+            grads = [old if new is None else new for old, new in zip(grads, totals, strict=True)]
+        with session.paused():
+            return [slices.pad_to_bucket(session, gradient) for gradient in grads]
+
+    def _clipped_shares(
+        self, optimizer: Any, grads: list[Any], shares: list[Any]
+    ) -> list[Any]:
+        session, inner = self._session, innermost(optimizer)
+        if not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue):
+            return shares
+        own = [
+            session.local_gradients.get(id(gradient), (None, share))[1]
+            for gradient, share in zip(grads, shares, strict=True)
+        ]
+        if any((part is None) != (gradient is None) for part, gradient in zip(own, grads, strict=True)):
+            session.warn(
+                '`Options(clip="before_sum")` has no effect, because the step changes its '
+                "gradients after they are summed. They are clipped after the sum."
+            )
+            return shares
+        present = [index for index, part in enumerate(own) if part is not None]
+        with session.paused():
+            scale = tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))
+            parts = [_merged(own[index]) for index in present]
+            unscaled = [_values(part) / tf.cast(scale, part.dtype) for part in parts]
+            for index, part, values in zip(present, parts, inner._clip_gradients(unscaled), strict=True):
+                # Clipping must not hide an overflow from the loss scale.
+                values = tf.where(tf.math.is_finite(_values(part)), values, _values(part))
+                own[index] = _with_values(part, values * tf.cast(scale, part.dtype))
+        self._already_clipped = True
+        return own
+
+    def _times_row_fraction(self, gradient: Any) -> Any:
+        if gradient is None:
+            return None
+        fraction = exchange.row_fraction(self._session, gradient.dtype)
+        return _with_values(gradient, _values(gradient) * fraction)
+
+    def _as_dense(self, gradient: Any, variable: Any) -> Any:
+        # Keras squares repeated slices before it sums them, so it never sees slices.
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        return row_updates.as_dense(self._session, gradient, tf.TensorShape(variable.shape))
+
+    def _measure(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> None:
+        def squared(tensors: list[Any]) -> tf.Tensor:
+            return tf.add_n([tf.reduce_sum(tf.square(tf.cast(t, tf.float32))) for t in tensors])
+
+        with self._session.paused():
+            scale = tf.cast(optimizer.scale_loss(tf.constant(1.0)), tf.float32)
+            values = [_values(_merged(gradient)) for gradient in grads if gradient is not None]
+            self._squares["gradient_norm"].append(
+                squared([tf.cast(value, tf.float32) / scale for value in values])
+            )
+            self._squares["weight_norm"].append(squared([tf.convert_to_tensor(v) for v in variables]))
+            is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
+            self._skipped.append(~is_finite & isinstance(optimizer, LossScaleOptimizer))
+
+
+def with_dense_gradients(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+    """A hook for `apply` in eager steps, where speed does not matter."""
+    dense = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
+    return original(optimizer, dense, *args, **kwargs)
+
+
+def _values(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _with_values(gradient: Any, values: tf.Tensor) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values
+
+
+def _merged(gradient: Any) -> Any:
+    """Returns `gradient` with at most one nonzero slice for an index, as norms need."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    indices, totals, is_first = slices.sum_repeats(gradient.indices, gradient.values)
+    return tf.IndexedSlices(slices.only_rows(is_first, totals), indices, gradient.dense_shape)

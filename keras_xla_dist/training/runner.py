@@ -1,0 +1,203 @@
+"""Runs a model's train, test or predict step on batches, tracing it when needed."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.driver import Driver
+from keras_xla_dist.core.program import Program
+from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
+from keras_xla_dist.core.tracing.trace import flat_tensors
+from keras_xla_dist.options import JitCompile
+from keras_xla_dist.training import batches, eager, steps
+from keras_xla_dist.training.batches import Batch
+
+if TYPE_CHECKING:
+    from keras_xla_dist.training.engine import Engine
+
+
+class Runner:
+    """Holds the traces of one kind of step."""
+
+    def __init__(self, engine: "Engine", kind: str) -> None:
+        self._engine = engine
+        self.kind = kind
+        self._by_batch: dict[Hashable, Driver] = {}
+        self._by_trace: dict[Hashable, Driver] = {}
+        self._first_shapes: dict[str, Any] = {}
+        self._changing_axes: dict[str, frozenset[tuple[int, int]]] = {}
+        self._sizes_change_inside = False
+        self._previous: Batch | None = None
+
+    def run(self, group: Sequence[Batch]) -> Any:
+        """Runs a step for each batch. Returns the last logs, or all the predictions."""
+        engine = self._engine
+        if engine.runs_eagerly:
+            results = [eager.run_step(engine, self.kind, batch) for batch in group]
+        else:
+            results = []
+            for _, alike in itertools.groupby(group, lambda batch: batch.key):
+                results += self._run_alike(list(alike))
+        return batches.concatenate(results) if self.kind == "predict" else results[-1]
+
+    def program_for(self, batch: Batch) -> Program:
+        return self._driver(batch).program
+
+    def _run_alike(self, group: list[Batch]) -> list[Any]:
+        engine, results = self._engine, []
+        while group:
+            batch = group[0]
+            driver = self._driver(batch)
+            if engine.must_compare_workers:
+                driver = self._agreed_driver(driver, batch)
+            program = driver.program
+            is_new = batch.key not in driver.proven
+            if is_new:
+                program.check_strictly()
+                program.rehearse(bodies_only=True)
+                engine.activity_log.compiling(self.kind, program, self._change(batch))
+            together = len(group) if not is_new and self._can_loop(driver, batch) else 1
+            tensors = [self._tensors(program, member) for member in group[:together]]
+            with engine.watching_workers():
+                if together > 1:
+                    outputs = driver.run_many(tensors)
+                else:
+                    outputs = driver.run(batch.key, tensors[0])
+            if is_new:
+                engine.notices.review(program)
+            if len(driver.inner_shapes) > MOST_SHAPES and program.jit_compile:
+                give_up_on_shapes(program.jit_compile, engine.notices, "A tensor inside the step")
+                self._sizes_change_inside = True
+                self._by_batch.clear()
+            results.append(self._result(program, batch, outputs, together))
+            self._previous, group = batch, group[together:]
+        return results
+
+    def _can_loop(self, driver: Driver, batch: Batch) -> bool:
+        return (
+            self.kind != "predict"
+            and self._engine.replicas.worker_count == 1
+            and not driver.program.trace.ragged_inputs
+            and len(driver.inner_shapes) <= 1
+        )
+
+    def _tensors(self, program: Program, batch: Batch) -> list[tf.Tensor]:
+        redundant = program.trace.setting.redundant
+        if redundant:
+            batch = dataclasses.replace(batch, parts=(batch.whole(),))
+        return batches.step_tensors(batch, program.replicas, redundant)
+
+    def _result(self, program: Program, batch: Batch, outputs: list[tf.Tensor], count: int) -> Any:
+        if self.kind == "predict":
+            return self._predictions(program, batch, outputs)
+        logs, norms = program.trace.pack(outputs)
+        if self.kind == "train":
+            self._engine.activity_log.stepped(program, sum(batch.rows) * count, count, norms)
+        return logs
+
+    def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:
+        trace, engine = program.trace, self._engine
+        if engine.replicas.worker_count > 1:
+            outputs = list(itertools.chain(*engine.team.gather_tensors(outputs, "predictions")))
+        width = len(trace.outputs)
+        shards = [
+            tf.nest.flatten(trace.pack(outputs[index * width : (index + 1) * width])[0])
+            for index, rows in enumerate(batch.rows)
+            if rows or (index == 0 and not any(batch.rows))
+        ]
+        with tf.device("CPU:0"):
+            joined = [
+                batches.concatenate(column) if varies else column[0]
+                for column, varies in zip(zip(*shards, strict=True), trace.varying_results, strict=True)
+            ]
+        return tf.nest.pack_sequence_as(trace.result[0], joined)
+
+    def _driver(self, batch: Batch) -> Driver:
+        driver = self._by_batch.get(batch.key)
+        if driver is None:
+            driver = self._make_driver(batch)
+            if len(self._by_batch) < 4 * MOST_SHAPES:
+                self._by_batch[batch.key] = driver
+        return driver
+
+    def _make_driver(self, batch: Batch) -> Driver:
+        engine = self._engine
+        jit_compile: JitCompile = False if self._sizes_change_inside else engine.effective_mode()
+        changing = self._note_changes(batch)
+        unknown_axes = batch.uneven_axes
+        if jit_compile and len(self._by_batch) >= MOST_SHAPES:
+            give_up_on_shapes(jit_compile, engine.notices, f"The batch ({self._change(batch)})")
+            jit_compile = False
+        if not jit_compile:
+            unknown_axes |= changing
+        specs = batch.specs(unknown_axes, hides_rows=True)
+        traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile
+        key: Hashable = batch.structure, tuple(batches.leaves(specs)), traits
+        if key in self._by_trace and batch.can_split:
+            return self._by_trace[key]
+
+        trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
+        local_count = len(engine.replicas.devices)
+        splits = batch.is_global and engine.replicas.count > 1 and not trace.setting.redundant
+        driver = Driver(
+            Program(trace, jit_compile),
+            functools.partial(batches.spread, specs=specs, splits=splits, local_count=local_count),
+            flat_tensors if self.kind == "predict" else lambda outputs: outputs[0],
+        )
+        if all(not spec.shape.rank or spec.shape[0] is None for spec in batches.leaves(specs)):
+            self._by_trace[key] = driver
+        return driver
+
+    def _agreed_driver(self, driver: Driver, batch: Batch) -> Driver:
+        """Takes the chief's routes, and checks that all workers will exchange the same."""
+        engine = self._engine
+        engine.must_compare_workers = False
+        routes = {route.variable: route.route for route in driver.program.trace.routes}
+        chief_routes = engine.team.gather_json(list(routes.values()), "routes")[0]
+        agreed = dict(zip(routes, chief_routes, strict=False))
+        engine.routes.update(agreed)
+        if agreed != routes:
+            self._by_batch.clear()
+            self._by_trace.clear()
+            driver = self._driver(batch)
+        engine.team.require_same({"models' steps": driver.program.exchange_signature()})
+        return driver
+
+    def _note_changes(self, batch: Batch) -> frozenset[tuple[int, int]]:
+        """Returns the axes whose size has not been the same in all batches so far."""
+        first = self._first_shapes.setdefault(batch.structure, batch.shapes[0])
+        changed = {
+            (index, axis)
+            for index, (old, new) in enumerate(zip(first, batch.shapes[0], strict=True))
+            for axis, sizes in enumerate(zip(old[2], new[2], strict=False))
+            if sizes[0] != sizes[1]
+        }
+        known = self._changing_axes.get(batch.structure, frozenset())
+        self._changing_axes[batch.structure] = known | changed
+        return known | changed
+
+    def _change(self, batch: Batch) -> str | None:
+        """Names the input whose shape differs from that in the previous batch."""
+        if self._previous is None or self._previous.structure != batch.structure:
+            return None
+        pairs = zip(self._previous.shapes[0], batch.shapes[0], strict=True)
+        for name, (old, new) in zip(_input_names(batch), pairs, strict=True):
+            if old != new:
+                return f"input {name} changed from {old[1]}{list(old[2])} to {new[1]}{list(new[2])}"
+        return f"the replicas' rows changed to {list(batch.rows)}"
+
+
+def _input_names(batch: Batch) -> list[str]:
+    data = batch.parts[0]
+    parts = data if isinstance(data, tuple) and len(data) <= 3 else (data,)
+    return [
+        name + "".join(f"[{key!r}]" for key in path)
+        for name, part in zip(("x", "y", "sample_weight"), parts, strict=False)
+        for path, leaf in keras.tree.flatten_with_path(part)
+        if leaf is not None
+    ]

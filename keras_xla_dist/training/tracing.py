@@ -1,0 +1,52 @@
+"""Traces a step that uses Keras layers and optimizers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.optimizers import OptimizerWatch
+
+
+@contextlib.contextmanager
+def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[OptimizerWatch]:
+    def draw_seed(original: Any) -> Any:
+        return _StepSeeds(session)
+
+    def moments(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if layer.synchronized else session.paused():
+            return original(layer, *args, **kwargs)
+
+    def call(original: Any, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, keras.Layer):
+            scope = tf.compat.v1.get_default_graph().get_name_scope()
+            session.layer_scopes.setdefault(scope, operation.name)
+        result = original(operation, *args, **kwargs)
+        if isinstance(operation, keras.layers.RNN) and operation.stateful:
+            for state in tf.nest.flatten(operation.states):
+                session.private_variables.add(id(state.value.handle))
+        return result
+
+    watch = OptimizerWatch(session, measures_norms)
+    with (
+        watch.watching(),
+        hooked(keras_private.seed_generator, "global_seed_generator", draw_seed),
+        hooked(keras.layers.BatchNormalization, "_moments", moments),
+        hooked(keras.Operation, "__call__", call),
+    ):
+        yield watch
+
+
+class _StepSeeds:
+    """Stands in for Keras's global generator, which belongs to no strategy."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def next(self, ordered: bool = True) -> tf.Tensor:
+        return self._session.setting.draw_seed()

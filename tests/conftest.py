@@ -1,0 +1,24 @@
+"""Four logical CPUs. `CPU:0` is the host, so a misplaced resource fails as it does on GPUs."""
+
+import gc
+
+import keras
+import pytest
+import tensorflow as tf
+
+tf.config.set_visible_devices([], "GPU")
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+
+@pytest.fixture(autouse=True)
+def _default_policy():
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_graphs():
+    yield
+    gc.collect()

@@ -1,0 +1,78 @@
+"""Runs the matrix against stock Keras on one device with dense gradients."""
+
+import contextlib
+import functools
+import warnings
+
+import keras
+import pytest
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from tests import support
+from tests.matrix import CASES
+
+slow = pytest.mark.slow
+# Replicas, jit_compile, and whether to take the routes of GPUs.
+SETUPS = [
+    pytest.param(2, "auto", False, id="2 replicas"),
+    pytest.param(3, "auto", True, id="3 GPU-like replicas", marks=slow),
+    pytest.param(3, False, False, id="3 replicas, no XLA", marks=slow),
+    pytest.param(0, "auto", False, id="no strategy", marks=slow),
+]
+
+
+def compiled(case, wrap=lambda model: model, **settings):
+    keras.utils.set_random_seed(0)
+    model = wrap(case.model())
+    arguments = case.compile()
+    if case.optimizer:
+        arguments.update(optimizer=case.optimizer(), loss=case.loss)
+    model.compile(**arguments, **settings)
+    return model
+
+
+def outcome(model, case):
+    """Trains, and returns everything that a user could look at."""
+    batch_logs = []
+    recorder = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: batch_logs.append(dict(logs))
+    )
+    arguments = {"epochs": 2, "shuffle": False, "verbose": 0, **case.data(), **case.fit()}
+    arguments["callbacks"] = [*arguments.get("callbacks", []), recorder]
+    history = model.fit(**arguments).history
+    results = {"history": history, "batches": batch_logs, "state": support.state_of(model)}
+    if case.infers:
+        results["evaluate"] = model.evaluate(**case.data(), verbose=0, return_dict=True)
+        data = case.data()
+        results["predict"] = model.predict(data["x"], data.get("batch_size"), verbose=0)
+    return results
+
+
+@functools.cache
+def oracle(name):
+    with support.dense_gradients(), warnings.catch_warnings(action="ignore"):
+        return outcome(compiled(CASES[name]), CASES[name])
+
+
+@pytest.mark.parametrize(("replicas", "jit_compile", "gpu_like"), SETUPS)
+@pytest.mark.parametrize("name", CASES)
+def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
+    case, expected = CASES[name], oracle(name)
+    options = kxd.Options(**case.options, collective="ring" if gpu_like else "auto")
+    strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
+    with (
+        support.gpu_routes() if gpu_like else contextlib.nullcontext(),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        with strategy.scope():
+            model = compiled(case, kxd.accelerate, jit_compile=jit_compile, distribute_options=options)
+        actual = outcome(model, case)
+
+    for part in expected:
+        support.assert_close(actual[part], expected[part])
+    support.assert_replicas_identical(model)
+    ours = [str(w.message) for w in caught if "keras_xla_dist" in w.filename]
+    assert [message for message in ours if not case.warns or case.warns not in message] == []
+    if case.warns and replicas and jit_compile:
+        assert any(case.warns in str(warning.message) for warning in caught)

@@ -36,7 +36,7 @@ def outcome(model, case):
     """Trains, and returns everything that a user could look at."""
     batch_logs = []
     recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda _, logs: batch_logs.append(dict(logs))
+        on_train_batch_end=lambda batch, logs: batch_logs.append(dict(logs))
     )
     arguments = {"epochs": 2, "shuffle": False, "verbose": 0, **case.data(), **case.fit()}
     arguments["callbacks"] = [*arguments.get("callbacks", []), recorder]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import threading
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -30,6 +32,9 @@ class Feed:
         self._is_sharded = is_sharded
         self._peeked: list[Batch] = []
         self._last: Batch | None = None
+        if isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator):
+            self._source = weakref.proxy(source)
+            weakref.finalize(self, _release_in_background, [source]).atexit = False
 
     def __iter__(self) -> "Feed":
         return self
@@ -113,6 +118,11 @@ class Feed:
             for axis, size in enumerate(leaf.shape)
             if axis and (size is None or specs is None)
         )
+
+
+def _release_in_background(holder: list[Any]) -> None:
+    """Freeing a `tf.data` iterator waits for its autotuner to wake, which can take seconds."""
+    threading.Thread(target=holder.clear).start()
 
 
 def _checksum(batch: Batch) -> int:

@@ -53,9 +53,21 @@ class RegionFunction:
             config=tf_private.context().function_call_options.config_proto_serialized,
             xla_compile_attr=tf.compat.v1.AttrValue(b=True) if self._is_compiled else None,
         )
+        if self._is_compiled:
+            op._set_attr("f", self._as_called_eagerly())
         for result, traced in zip(op.outputs, outputs, strict=True):
             result.set_shape(traced.shape)
         return list(op.outputs), op
+
+    def _as_called_eagerly(self) -> tf.compat.v1.AttrValue:
+        """XLA finds compiled code by a function's name and attributes. An eager call adds these."""
+        options = tf_private.context().function_call_options
+        reference = tf.compat.v1.AttrValue()
+        reference.func.name = self.name
+        reference.func.attr[_MUST_COMPILE].b = True
+        reference.func.attr["config_proto"].s = options.config_proto_serialized
+        reference.func.attr["executor_type"].s = (options.executor_type or "").encode()
+        return reference
 
 
 def _function_definition(region: Region, name: str) -> Any:

@@ -74,7 +74,8 @@ class DistributedXLAModel(_Base):
             kwargs["steps_per_execution"] = 1
         engine = engine_of(self)
         if engine is None:
-            _report_unsupported_version(self, kwargs.get("jit_compile", "auto"))
+            if _is_for_tensorflow(self):
+                checks.report_version_problem(kwargs.get("jit_compile", "auto"))
             return super().compile(*args, **kwargs)
 
         mode = checked_jit_compile(kwargs.pop("jit_compile")) if "jit_compile" in kwargs else None
@@ -213,10 +214,10 @@ def accelerate(
     mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
     if _is_our_job(model):
         checks.check_scope(model, optimizers_of(model))
-    else:
-        _report_unsupported_version(model, mode)
+    elif _is_for_tensorflow(model):
+        checks.report_version_problem(mode)
     if not isinstance(model, DistributedXLAModel):
-        object.__setattr__(model, "__class__", _accelerated_class(type(model)))
+        object.__setattr__(model, "__class__", saving.saved_as_stock(DistributedXLAModel, type(model)))
     if engine := engine_of(model):
         model.jit_compile = mode
         if distribute_options is not None:
@@ -245,14 +246,6 @@ def _is_our_job(model: keras.Model) -> bool:
     return _is_for_tensorflow(model) and checks.version_problem() is None
 
 
-def _report_unsupported_version(model: keras.Model, mode: Any) -> None:
-    if _is_for_tensorflow(model):
-        if mode is True:
-            raise NotCompilableError(checks.version_problem())
-        message = f"{checks.version_problem()} Until then, the model trains as in stock Keras."
-        warnings.warn(message, FallbackWarning, stacklevel=3)
-
-
 @contextlib.contextmanager
 def _running(model: keras.Model, activity: str) -> Iterator[None]:
     engine = engine_of(model)
@@ -271,8 +264,3 @@ def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:
     return True
 
 
-@functools.cache
-def _accelerated_class(stock: type) -> type:
-    # Keras saves a model as its `__class__`, which therefore stays the stock one.
-    namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
-    return type(stock)(stock.__name__, (DistributedXLAModel, stock), namespace)

@@ -1,6 +1,10 @@
 """Four logical CPUs. `CPU:0` is the host, so a misplaced resource fails as it does on GPUs."""
 
 import gc
+import os
+
+# The tests compile hundreds of tiny steps, and run each a few times.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import keras
 import pytest

@@ -36,6 +36,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     infers: bool = True  # Whether `evaluate` and `predict` work.
     warns: str | None = None
+    oracle_data: Callable | None = None
 
 
 def arrays(x=X, y=Y, batch_size=BATCH, **more):
@@ -61,6 +62,17 @@ class Batches(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         return self.batches[index]
+
+
+def generated(*sizes, **kwargs):
+    """Stock Keras counts a step for the batch that a generator fails to give, so it gets none."""
+    return Case(
+        data=lambda: {"x": (batch for batch in batches_of(*sizes))},
+        oracle_data=lambda: {"x": Batches(*sizes)},
+        fit=lambda: {"epochs": 1},
+        warns="ran out of data",
+        **kwargs,
+    )
 
 
 def adam(**kwargs):
@@ -209,8 +221,8 @@ CASES = {
     "own largest error": Case(lambda: with_loss(lambda *ys: 0.1 * ops.max(squared_errors(*ys))), loss=None),
     "own selection": Case(lambda: with_loss(lambda y, p: ops.mean(tf.boolean_mask(y - p, y > -0.5) ** 2)), loss=None, warns="size depends on the data"),
 
-    "AUC, F1 and R2": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.AUC(), metrics.AUC(multi_label=True, name="each"), metrics.F1Score("macro"), metrics.R2Score()]}),
-    "counting metrics": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.TruePositives(), metrics.Precision(thresholds=[0.2, 0.7]), metrics.OneHotMeanIoU(3)]}),
+    "AUC, F1 and R2": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.AUC(name="auc"), metrics.AUC(multi_label=True, name="each"), metrics.F1Score("macro"), metrics.R2Score()]}),
+    "counting metrics": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.TruePositives(name="tp"), metrics.Precision([0.2, 0.7], name="p"), metrics.OneHotMeanIoU(3, name="iou")]}),
 
     "GAN": gan(),
     "gradient penalty": gan(penalty=2.0),
@@ -241,8 +253,8 @@ CASES = {
     "pandas": Case(data=arrays(pd.DataFrame(X), pd.DataFrame(Y))),
     "tf.data": Case(data=dataset(X, Y, WEIGHTS)),
     "PyDataset with workers": Case(data=lambda: {"x": Batches(6, 6, 5, workers=2)}),
-    "generator": Case(data=lambda: {"x": (batch for batch in batches_of(2, 2, 3, 2, 2, 3, 3))}, fit=lambda: {"epochs": 1}, warns="ran out of data"),
-    "generator, unbuilt model": Case(models.Lazy, lambda: {"x": (batch for batch in batches_of(3, 3, 3, 3, 3))}, fit=lambda: {"epochs": 1}, warns="ran out of data"),
+    "generator": generated(2, 2, 3, 2, 2, 3, 3),
+    "generator, unbuilt model": generated(3, 3, 3, 3, 3, model=models.Lazy),
     "strings": Case(text_model, dataset(WORDS, Y), adam(), options={"sparse": "gather"}),
     "ragged": Case(lambda: keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), models.RaggedBag(), layers.Dense(2)]), dataset(RAGGED, Y), adam(), options={"sparse": "gather"}, warns="outside XLA"),
     "sparse": Case(lambda: keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(3), layers.Dense(2)]), dataset(SPARSE_X, Y), warns="outside XLA"),

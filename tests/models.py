@@ -156,6 +156,7 @@ class GAN(keras.Model):
     def compile(self, d_optimizer, g_optimizer):
         super().compile()
         self.d_optimizer, self.g_optimizer = d_optimizer, g_optimizer
+        d_optimizer.build(self.critic.trainable_weights)
         self.loss_fn = keras.losses.BinaryCrossentropy(from_logits=True)
 
     @property
@@ -183,7 +184,6 @@ class GAN(keras.Model):
         if self.critic_steps == 1:
             self.train_critic(real, noise)
         else:
-            self.d_optimizer.built or self.train_critic(real, noise)
             tf.while_loop(
                 lambda index: index < self.critic_steps,
                 lambda index: (self.train_critic(real, noise), [index + 1])[1],

@@ -1,6 +1,7 @@
 """Runs the matrix against stock Keras on one device with dense gradients."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 
@@ -51,8 +52,12 @@ def outcome(model, case):
 
 @functools.cache
 def oracle(name):
+    case = dataclasses.replace(CASES[name], data=CASES[name].oracle_data or CASES[name].data)
     with support.dense_gradients(), warnings.catch_warnings(action="ignore"):
-        return outcome(compiled(CASES[name]), CASES[name])
+        model = compiled(case)
+        if "schedule free" in name:  # Built during a trace, it would lose its first momenta.
+            model.optimizer.build(model.trainable_weights)
+        return outcome(model, case)
 
 
 @pytest.mark.parametrize(("replicas", "jit_compile", "gpu_like"), SETUPS)

@@ -50,8 +50,10 @@ def picks_known_dimensions(op: tf.Operation) -> bool:
     """Whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
     if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
         return False
-    if op.outputs[0].shape.rank != 0:
+    if op.outputs[0].shape.rank == 1:
         return tf_private.value_as_shape(op.outputs[0]).is_fully_defined()
+    if op.outputs[0].shape.rank != 0:
+        return False
     shape, index = op.inputs[0].op.inputs[0].shape, tf.get_static_value(op.inputs[1])
     return index is not None and shape.rank is not None and shape[int(index[0])] is not None
 

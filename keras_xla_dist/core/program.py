@@ -60,6 +60,10 @@ class Program:
             for body in step.bodies if isinstance(step, Control) else ():
                 yield from self.steps(body.steps)
 
+    def outermost(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """Yields `steps` as they run now, without those of their bodies."""
+        return self._regions.current(steps)
+
     def fallbacks(self) -> list[findings.Finding]:
         """Returns the arithmetic that was meant to be compiled and is not."""
         return self._fallbacks_in(self.plan.steps)

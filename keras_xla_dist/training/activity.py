@@ -1,13 +1,16 @@
 """What a model's steps have done, for callbacks to read."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from keras_xla_dist.core.program import Program
 
-# Takes the kind of step, its program, and what made it compile again, if it is not the first time.
-CompileListener = Callable[[str, Program, str | None], None]
+Norms = Mapping[str, tf.Tensor]
+# Takes the kind of step, its program, why it compiles again, and an event for when it is done.
+CompileListener = Callable[[str, Program, str | None, threading.Event], None]
 
 
 class ActivityLog:
@@ -16,16 +19,29 @@ class ActivityLog:
         self.steps = 0
         self.rows = 0
         self.program: Program | None = None  # Of the last training step.
-        self.norms: Mapping[str, tf.Tensor] = {}
         self.compile_listeners: list[CompileListener] = []
+        self._norms: list[Norms] = []
 
-    def compiling(self, kind: str, program: Program, change: str | None) -> None:
+    @contextlib.contextmanager
+    def compiling(self, kind: str, program: Program, change: str | None) -> Iterator[None]:
+        done = threading.Event()
         if program.jit_compile:
             self.compilations += 1
             for listener in self.compile_listeners:
-                listener(kind, program, change)
+                listener(kind, program, change, done)
+        try:
+            yield
+        finally:
+            done.set()
 
-    def stepped(self, program: Program, rows: int, steps: int, norms: Mapping[str, tf.Tensor]) -> None:
-        self.program, self.norms = program, norms
-        self.rows += rows
-        self.steps += steps
+    def stepped(self, program: Program | None, rows: int, norms: Sequence[Norms]) -> None:
+        """Counts a step of `rows` rows for each entry of `norms`."""
+        self.program = program
+        self.steps += len(norms)
+        self.rows += rows * len(norms)
+        self._norms += filter(None, norms)
+
+    def take_norms(self) -> list[Norms]:
+        """Returns the norms of the steps made since the last call."""
+        norms, self._norms = self._norms, []
+        return norms

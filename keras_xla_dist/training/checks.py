@@ -1,6 +1,7 @@
 """Mistakes in setting a model up, caught before anything changes."""
 
 import functools
+import warnings
 from collections.abc import Iterable
 
 import keras
@@ -30,6 +31,14 @@ def version_problem() -> str | None:
         f"{keras.__version__}, which lack {', '.join(moved)}. Install versions from the range "
         "in its README."
     )
+
+
+def report_version_problem(mode: object) -> None:
+    if mode is True:
+        raise NotCompilableError(version_problem())
+    if mode:
+        message = f"{version_problem()} Until then, steps run as they do in stock Keras."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
 def mode_in_force(mode: JitCompile, notices: Notices) -> JitCompile:

@@ -37,7 +37,9 @@ def run_step(engine: "Engine", kind: str, batch: Batch) -> Any:
             generators = [engine.step_generator, *seeds.generators_of(model)]
             seeds.restart_from_step(generators, optimizers)
         result = getattr(model, f"{kind}_step")(batch.whole())
-        return tf.nest.map_structure(as_tensor, result)
+    if kind == "train":
+        engine.activity_log.stepped(None, sum(batch.rows), [{}])
+    return tf.nest.map_structure(as_tensor, result)
 
 
 @contextlib.contextmanager

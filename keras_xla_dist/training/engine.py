@@ -144,9 +144,9 @@ class Engine:
                 yield
         finally:
             self.activity, self.is_validating = outer
-
-    def watching_workers(self) -> contextlib.AbstractContextManager[None]:
-        return self.team.watching() if self.replicas.worker_count > 1 else contextlib.nullcontext()
+            if self.activity is None:
+                self._epochs, self.measures_norms, self.steps_to_skip = None, False, 0
+                self.activity_log.compile_listeners.clear()
 
     def build(self, epochs: Any) -> None:
         """Builds what Keras would have built before the first callback runs."""

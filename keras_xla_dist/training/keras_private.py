@@ -20,6 +20,8 @@ keras_private = PrivateNames(
     ],
     ArrayDataAdapter="keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter",
     BaseOptimizer="keras.src.optimizers.base_optimizer:BaseOptimizer",
+    CompileLoss="keras.src.trainers.compile_utils:CompileLoss",
+    CompileMetrics="keras.src.trainers.compile_utils:CompileMetrics",
     EpochIterator=f"{_TRAINER}:TFEpochIterator",
     TFOptimizer=_OPTIMIZER,
     concatenate=f"{_TRAINER}:potentially_ragged_concat",

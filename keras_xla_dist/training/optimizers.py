@@ -71,8 +71,11 @@ class OptimizerWatch:
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or optimizer._trainable_variables
-        if len(grads) != len(variables):
+        if not grads or len(grads) != len(variables):
             return original(optimizer, grads, trainable_variables)  # Keras explains.
+        if not optimizer.built:
+            with self._session.eagerly(), keras.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(variables)
         is_outermost = not self._depth
         if is_outermost:
             self.applied.append(optimizer)

@@ -57,19 +57,18 @@ class Runner:
                 driver = self._agreed_driver(driver, batch)
             program = driver.program
             is_new = batch.key not in driver.proven
+            together = len(group) if not is_new and self._can_loop(driver) else 1
+            tensors = [self._tensors(program, member) for member in group[:together]]
             if is_new:
                 program.check_strictly()
                 program.rehearse(bodies_only=True)
-                engine.activity_log.compiling(self.kind, program, self._change(batch))
-            together = len(group) if not is_new and self._can_loop(driver, batch) else 1
-            tensors = [self._tensors(program, member) for member in group[:together]]
-            with engine.watching_workers():
-                if together > 1:
-                    outputs = driver.run_many(tensors)
-                else:
+                with engine.activity_log.compiling(self.kind, program, self._change(batch)):
                     outputs = driver.run(batch.key, tensors[0])
-            if is_new:
                 engine.notices.review(program)
+            elif together > 1:
+                outputs = driver.run_many(tensors)
+            else:
+                outputs = driver.run(batch.key, tensors[0])
             if len(driver.inner_shapes) > MOST_SHAPES and program.jit_compile:
                 give_up_on_shapes(program.jit_compile, engine.notices, "A tensor inside the step")
                 self._sizes_change_inside = True
@@ -78,10 +77,11 @@ class Runner:
             self._previous, group = batch, group[together:]
         return results
 
-    def _can_loop(self, driver: Driver, batch: Batch) -> bool:
+    def _can_loop(self, driver: Driver) -> bool:
         return (
             self.kind != "predict"
             and self._engine.replicas.worker_count == 1
+            and not self._engine.measures_norms
             and not driver.program.trace.ragged_inputs
             and len(driver.inner_shapes) <= 1
         )
@@ -97,7 +97,7 @@ class Runner:
             return self._predictions(program, batch, outputs)
         logs, norms = program.trace.pack(outputs)
         if self.kind == "train":
-            self._engine.activity_log.stepped(program, sum(batch.rows) * count, count, norms)
+            self._engine.activity_log.stepped(program, sum(batch.rows), [norms] * count)
         return logs
 
     def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:

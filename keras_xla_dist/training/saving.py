@@ -1,6 +1,7 @@
 """Saves and loads under a strategy, in Keras's own formats."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,13 @@ from keras_xla_dist.training import workers
 from keras_xla_dist.training.backups import appearing_whole
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
+
+
+@functools.cache
+def saved_as_stock(mixin: type, stock: type) -> type:
+    """Returns `stock` with a mixin. Keras saves objects by `__class__`, which stays `stock`."""
+    namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
+    return type(stock)(stock.__name__, (mixin, stock), namespace)
 
 
 @contextlib.contextmanager

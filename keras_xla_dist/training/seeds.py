@@ -1,6 +1,7 @@
 """Random state that follows from what Keras saves, so that a resumed run draws the same."""
 
 import random
+import zlib
 from collections.abc import Sequence
 
 import keras
@@ -13,13 +14,13 @@ from keras_xla_dist.training.optimizers import LossScaleOptimizer, innermost
 _STEP_STRIDE = 1_000_003
 
 
-def make_step_generator() -> keras.random.SeedGenerator:
+def make_step_generator(name: str = "") -> keras.random.SeedGenerator:
     """Returns the source for draws that name no generator. Call it in the strategy's scope."""
     seed = tf_private.global_seed()
     if seed is None:
         seed = random.SystemRandom().randrange(2**30)
-    # A layer that was given the global seed must not repeat these draws.
-    return keras.random.SeedGenerator((seed * 7919 + 104_729) % 2**30, name="step_seed")
+    # Neither a layer that was given the global seed, nor another step, may repeat these draws.
+    return keras.random.SeedGenerator(zlib.crc32(f"{seed} {name}".encode()) % 2**30, name="step_seed")
 
 
 def generators_of(model: keras.Model) -> list[keras.random.SeedGenerator]:

@@ -1,6 +1,7 @@
 """Traces a model's own `train_step`, `test_step` or `predict_step`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,12 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.tracing.replica_context import whole_value
-from keras_xla_dist.core.tracing.session import Session, Setting
+from keras_xla_dist.core.tracing.session import Meaning, Session, Setting
 from keras_xla_dist.core.tracing.trace import Trace, as_tensor, trace_step
-from keras_xla_dist.training import batches, seeds
+from keras_xla_dist.training import seeds
 from keras_xla_dist.training.batches import Batch
 from keras_xla_dist.training.optimizers import optimizers_of
-from keras_xla_dist.training.tracing import keras_hooks
+from keras_xla_dist.training.tracing import gathering_inputs, keras_hooks
 
 if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
@@ -68,31 +69,39 @@ def trace_model_step(
 ) -> Trace:
     """Traces `step`. Its result is what `step` returns, and the norms if they are wanted."""
     model = engine.model
-    optimizers = optimizers_of(model) if kind == "train" else []
-    counts_steps = []
+    guess = _Guess(restarts_seeds=kind == "train")
+    found = guess
 
     def run(session: Session, data: Any) -> Any:
-        with keras_hooks(session, engine.measures_norms) as watch:
-            if optimizers:
-                seeds.restart_from_step(generators, optimizers)
+        nonlocal found
+        optimizers = optimizers_of(model)
+        metrics = model.metrics if guess.gathers_for_metrics else []
+        with keras_hooks(session, engine.measures_norms) as watch, gathering_inputs(session, metrics):
+            if guess.restarts_seeds:
+                seeds.restart_from_step([engine.step_generator, *seeds.generators_of(model)], optimizers)
             result = tf.nest.map_structure(as_tensor, step(data))
-        counts_steps.append(any(a is b for a in watch.applied for b in optimizers))
+        found = _Guess(
+            restarts_seeds=kind == "train" and any(one in optimizers for one in watch.applied),
+            gathers_for_metrics=session.has_inexact_metrics and setting.meaning is Meaning.ONE_DEVICE,
+        )
         if kind != "predict":
-            result = batches.with_leaves(
-                result,
-                [whole_value(session, v) if isinstance(v, tf.Tensor) else v for v in batches.leaves(result)],
-            )
+            result = tf.nest.map_structure(functools.partial(whole_value, session), result)
         return result, watch.norms()
 
-    generators = [engine.step_generator, *seeds.generators_of(model)]
     trace = trace_step(run, specs, setting)
-    all_generators = [engine.step_generator, *seeds.generators_of(model)]
-    if optimizers and (not counts_steps[0] or len(all_generators) > len(generators)):
-        # The trace built more layers, or showed that no known optimizer counts the steps.
-        generators, optimizers = all_generators, optimizers if counts_steps[0] else []
+    if found != guess:
+        guess = found
         trace = trace_step(run, specs, setting)
     engine.restore_optimizers()
     return trace
+
+
+@dataclasses.dataclass(frozen=True)
+class _Guess:
+    """What a trace must know at its start, and can only show by its end."""
+
+    restarts_seeds: bool  # Needs an optimizer of the model's that counts the steps.
+    gathers_for_metrics: bool = False
 
 
 def _has_state_for_whole_batch(model: keras.Model, batch: Batch) -> bool:

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.tracing import exchange
 from keras_xla_dist.core.tracing.session import Session
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import OptimizerWatch
@@ -32,14 +33,43 @@ def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[Opti
                 session.private_variables.add(id(state.value.handle))
         return result
 
+    def build(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # Variables that are made eagerly do not cost a second trace.
+        with session.eagerly():
+            return original(*args, **kwargs)
+
     watch = OptimizerWatch(session, measures_norms)
     with (
         watch.watching(),
         hooked(keras_private.seed_generator, "global_seed_generator", draw_seed),
         hooked(keras.layers.BatchNormalization, "_moments", moments),
         hooked(keras.Operation, "__call__", call),
+        hooked(keras_private.CompileLoss, "build", build),
+        hooked(keras_private.CompileMetrics, "build", build),
     ):
         yield watch
+
+
+@contextlib.contextmanager
+def gathering_inputs(session: Session, metrics: list[keras.Metric]) -> Iterator[None]:
+    """Updates `metrics` from the whole batch, for those whose reductions cannot be followed."""
+
+    def whole(value: Any) -> Any:
+        if not tf.is_symbolic_tensor(value) or not session.lineage.has_rows(value):
+            return value
+        gathered = exchange.all_gather(session, value, "inputs of metrics")
+        if (mask := getattr(value, "_keras_mask", None)) is not None:
+            gathered._keras_mask = whole(mask)
+        return gathered
+
+    def update(original: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = keras.tree.map_structure(whole, (args, kwargs))
+        return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for metric in metrics:
+            stack.enter_context(hooked(metric, "update_state", update))
+        yield
 
 
 class _StepSeeds:

@@ -1,7 +1,8 @@
 """Packs the tensors that are summed at the same time into a few flat buffers."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,29 +32,34 @@ def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dic
         parts = [tensor for node in sums for tensor in node.op.inputs]
         labels = dict.fromkeys(markers.label_of(node.definition) for node in sums)
         with graph.as_default(), tf.name_scope("exchange"):
-            totals = _sum_in_buckets(parts, packing, ", ".join(labels))
+            move = functools.partial(_mark_sums, readers=packing.readers, label=", ".join(labels))
+            totals = through_buckets(parts, packing.bucket_bytes, move)
         replaced = (tensor for node in sums for tensor in node.op.outputs)
         aliases.update(zip(map(id, replaced), totals, strict=True))
     return aliases
 
 
-def _sum_in_buckets(parts: list[tf.Tensor], packing: Packing, label: str) -> list[tf.Tensor]:
-    buckets = _fill_buckets(parts, packing.bucket_bytes)
+def _mark_sums(buffers: list[tf.Tensor], readers: int, label: str) -> list[tf.Tensor]:
+    if not readers:
+        return markers.mark_exchange(buffers, "sum", label)
+    blocks = markers.mark_exchange(buffers * readers, "blocks", label)
+    copies = (blocks[index :: len(buffers)] for index in range(len(buffers)))
+    return [sum(others, first) for first, *others in copies]  # In one order, to round alike.
+
+
+def through_buckets(
+    parts: list[tf.Tensor], bucket_bytes: int, move: Callable[[list[tf.Tensor]], list[tf.Tensor]]
+) -> list[tf.Tensor]:
+    """Packs `parts` into buffers, passes those through `move`, and unpacks the results."""
+    buckets = _fill_buckets(parts, bucket_bytes)
     buffers = [
         tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
         if len(bucket) > 1
         else parts[bucket[0]]
         for bucket in buckets
     ]
-    if packing.readers:
-        blocks = markers.mark_exchange(buffers * packing.readers, "blocks", label)
-        received = [blocks[index :: len(buffers)] for index in range(len(buffers))]
-    else:
-        received = [[total] for total in markers.mark_exchange(buffers, "sum", label)]
-
     totals = list(parts)
-    for bucket, copies in zip(buckets, received, strict=True):
-        total = sum(copies[1:], copies[0])  # In one order, so that replicas round alike.
+    for bucket, total in zip(buckets, move(buffers), strict=True):
         if len(bucket) == 1:
             totals[bucket[0]] = total
             continue

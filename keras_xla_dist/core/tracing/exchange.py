@@ -103,7 +103,7 @@ def zero_if_idle(session: Session, tensor: tf.Tensor) -> tf.Tensor:
 def _through(
     session: Session, tensors: Sequence[tf.Tensor], exchange: markers.Exchange, label: str
 ) -> list[tf.Tensor]:
-    sent = [tf.cast(tensor, _wire_dtype(tensor.dtype)) for tensor in tensors]
+    sent = [tf.cast(tensor, wire_dtype(tensor.dtype)) for tensor in tensors]
     results = []
     for tensor, received in zip(tensors, markers.mark_exchange(sent, exchange, label), strict=True):
         uneven = exchange == "gather" and session.lineage.origin(tensor).uneven
@@ -111,7 +111,7 @@ def _through(
     return results
 
 
-def _wire_dtype(dtype: tf.DType) -> tf.DType:
+def wire_dtype(dtype: tf.DType) -> tf.DType:
     """NCCL takes neither bfloat16 nor booleans, and int32 lives on the host."""
     if dtype == tf.bfloat16:
         return tf.float32

@@ -125,7 +125,7 @@ def _as_share(session: Session, gradient: Any) -> Any:
 def _seed(session: Session, target: tf.Tensor, given: Any) -> Any:
     is_share = session.setting.meaning is Meaning.SCALED_LOSS and not session.setting.redundant
     if is_share or session.lineage.has_rows(target):
-        return given
+        return tf.ones_like(target) if given is None else given
     if session.lineage.varies(target):
         share = exchange.row_fraction(session, target.dtype)
     else:

@@ -14,6 +14,7 @@ from keras_xla_dist.core.tracing.lineage import Kind
 from keras_xla_dist.core.tracing.session import Meaning, Session
 
 _LABEL = "batch reductions"
+_SIZES = "batch sizes"
 _ADDITIVE = frozenset(
     "Sum L2Loss MatMul BatchMatMulV2 BatchMatMulV3 Einsum UnsortedSegmentSum ScatterNd "
     "Bincount DenseBincount SparseToDense".split()
@@ -29,14 +30,21 @@ _COMBINED_BY = {
     "UnsortedSegmentMin": tf.reduce_min,
 }
 _REDUCTIONS = _ADDITIVE | {*_COMBINED_BY, "Mean"}
+_SELECTIONS = frozenset({"StridedSlice", "Slice", "GatherV2", "GatherNd", "TopKV2"})
 
 
 def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
     """Returns what computes the global result of a new operation, if that is not its own."""
-    if op.type != "Cast" and op.type not in _REDUCTIONS:
+    if session.is_paused or not op.outputs or not op_facts.is_real(op.outputs[0].dtype):
         return None
     output = op.outputs[0]
-    if not op_facts.is_real(output.dtype) or session.is_paused or not session.in_lockstep():
+    if op.type in _SELECTIONS and _drops_batch(session, op) and not session.is_in_scaled_loss:
+        session.warn(
+            f"'{op.name}' takes a fixed number of values from the batch. Each replica takes them "
+            "from its own rows, so the result differs from one device's. Gather the rows first, "
+            "with `tf.distribute.get_replica_context().all_gather`."
+        )
+    if (op.type != "Cast" and op.type not in _REDUCTIONS) or not session.in_lockstep():
         return None
     if session.is_in_scaled_loss:
         if output.shape.rank == 0 and _reduces_batch(session, op):
@@ -73,6 +81,10 @@ def global_count(session: Session, tensor: tf.Tensor) -> tf.Tensor:
             return tf.cast(tf.reduce_prod(shape) if op.type == "Size" else shape, value.dtype)
         if _reduces_batch(session, op):
             return _global_result(session, op)
+        if id(value) in session.sparse_shapes:
+            return _combined_shape(session, value, [True] + [False] * (value.shape[0] - 1))
+        if _counts_ragged_rows(session, op):
+            return exchange.all_sum(session, [value], _SIZES)[0]
         inputs = [rebuilt(tensor) for tensor in op.inputs]
         unchanged = all(new is old for new, old in zip(inputs, op.inputs, strict=True))
         if unchanged or op.op_def.is_stateful or op.type in op_facts.CONTROL_FLOW:
@@ -142,9 +154,12 @@ def _is_loss_share(session: Session, tensor: tf.Tensor) -> bool:
 
 
 def _reduces_batch(session: Session, op: tf.Operation) -> bool:
+    return op.type in _REDUCTIONS and _drops_batch(session, op)
+
+
+def _drops_batch(session: Session, op: tf.Operation) -> bool:
     return (
-        op.type in _REDUCTIONS
-        and op_facts.is_static(op.outputs[0])
+        op_facts.is_static(op.outputs[0])
         and session.lineage.kind(op.outputs[0]) == Kind.VARYING
         and any(map(session.lineage.has_rows, op.inputs))
     )
@@ -189,8 +204,23 @@ def _global_shape(session: Session, tensor: tf.Tensor) -> tf.Tensor:
     batch_axis = tensor.shape.as_list().index(None)
     is_batch_axis = [axis == batch_axis for axis in range(tensor.shape.rank)]
     if session.lineage.origin(tensor).uneven:
-        shapes = exchange.stack_replicas(session, shape, "batch sizes")
-        return tf.where(is_batch_axis, tf.reduce_sum(shapes, 0), tf.reduce_max(shapes, 0))
+        return _combined_shape(session, shape, is_batch_axis)
     rows = tf.cast(tf.maximum(session.layout.rows, 1), tf.int64)
     scaled = shape * tf.cast(session.layout.total_rows, tf.int64) // rows
     return session.lineage.declare(tf.where(is_batch_axis, scaled, shape), Kind.GLOBAL)
+
+
+def _combined_shape(session: Session, shape: tf.Tensor, is_batch_axis: list[bool]) -> tf.Tensor:
+    shapes = exchange.stack_replicas(session, shape, _SIZES)
+    return tf.where(is_batch_axis, tf.reduce_sum(shapes, 0), tf.reduce_max(shapes, 0))
+
+
+def _counts_ragged_rows(session: Session, op: tf.Operation) -> bool:
+    """Whether `op` is `len(row_splits) - 1`, where every replica has its own extra split."""
+    if op.type != "Sub" or op.inputs[0].op.type != "StridedSlice":
+        return False
+    shape = op.inputs[0].op.inputs[0].op
+    if shape.type != "Shape" or shape.inputs[0].shape.rank != 1:
+        return False
+    splits, one = shape.inputs[0], tf.get_static_value(op.inputs[1])
+    return splits.dtype.is_integer and session.lineage.origin(splits).uneven and one == 1

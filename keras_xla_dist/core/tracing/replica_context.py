@@ -138,9 +138,9 @@ def local_writes(
         yield
 
 
-def whole_value(session: Session, value: tf.Tensor) -> tf.Tensor:
+def whole_value(session: Session, value: Any) -> Any:
     """Returns the one-device value of something that the step logs."""
-    if not session.is_like_one_device:
+    if not session.is_like_one_device or not isinstance(value, tf.Tensor):
         return value
     if session.lineage.has_rows(value) and value.shape.rank:
         return exchange.all_gather(session, value, "logs")

@@ -90,9 +90,12 @@ class Session:
         self.private_variables: set[int] = set()  # Handles of state that each replica owns.
         self.layer_scopes: dict[str, str] = {}
         self.local_gradients: dict[int, tuple[Any, Any]] = {}  # By the id of their sum.
+        self.sparse_shapes: set[int] = set()  # The `dense_shape` of each sparse input.
         self.loss_shares: set[int] = set()
         self.row_updates: dict[int, Any] = {}
         self.replica_count_was_read = False
+        self.made_variables = False
+        self.has_inexact_metrics = False
         self.warnings: list[str] = []
 
     @contextlib.contextmanager
@@ -111,6 +114,14 @@ class Session:
             yield
         finally:
             self.is_paused = was_paused
+
+    @contextlib.contextmanager
+    def eagerly(self) -> Iterator[None]:
+        """Leaves the trace, to do something once and for all replicas."""
+        with tf.init_scope():
+            is_in_scope = tf.distribute.has_strategy()
+            with contextlib.nullcontext() if is_in_scope else self.replicas.scope():
+                yield
 
     @property
     def is_like_one_device(self) -> bool:

@@ -1,6 +1,8 @@
 """Exchanges `tf.IndexedSlices` with shapes that XLA knows and an order that replicas share."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,16 +20,22 @@ def gather_slices(session: Session, gradient: tf.IndexedSlices) -> tf.IndexedSli
     """Returns the slices of all replicas. Like one device's, they may repeat an index."""
     if session.replicas.count == 1:
         return gradient
-    indices, values = gradient.indices, gradient.values
-    in_order = session.replicas.scatters_in_order
-    if not in_order:
-        # Each replica adds its own repeats, once. What is left is added in a fixed order.
-        indices, totals, is_first = sum_repeats(indices, values)
-        indices, values = tf.where(is_first, indices, -1), only_rows(is_first, totals)
-    indices = exchange.all_gather(session, indices, _LABEL)
-    values = exchange.all_gather(session, values, _LABEL)
-    if not in_order:
-        indices, values = _add_in_order(indices, values, session.replicas.count)
+    gather = functools.partial(exchange.all_gather, session, label=_LABEL)
+    if not session.replicas.scatters_in_order:
+        return combine(gradient, gather, session.replicas.count)
+    return tf.IndexedSlices(gather(gradient.values), gather(gradient.indices), gradient.dense_shape)
+
+
+def combine(
+    gradient: tf.IndexedSlices, gather: Callable[[tf.Tensor], tf.Tensor], replicas: int
+) -> tf.IndexedSlices:
+    """Gathers slices, and leaves one nonzero slice for each index, equal on all replicas.
+
+    Each replica adds up its own repeats, once. What is left is added in a fixed order.
+    """
+    indices, totals, is_first = sum_repeats(gradient.indices, gradient.values)
+    indices, values = gather(tf.where(is_first, indices, -1)), gather(only_rows(is_first, totals))
+    indices, values = _add_in_order(indices, values, replicas)
     return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -71,6 +72,8 @@ def trace_step(step: Callable[[Session, Any], Any], specs: Any, setting: Setting
             result = tf.nest.map_structure(as_tensor, step(session, arguments))
             result = replace_tensors(result, [tf.identity(t) for t in flat_tensors(result)])
             watch.finish()
+        if session.made_variables:
+            return
         leaves = tf.nest.flatten(result)
         traces.append(
             Trace(
@@ -92,8 +95,12 @@ def trace_step(step: Callable[[Session, Any], Any], specs: Any, setting: Setting
     layout = Layout(*[tf.TensorSpec((), tf.int32)] * len(Layout._fields))
     with setting.replicas.scope(), _xla_context() if setting.for_xla else contextlib.nullcontext():
         signature = layout, flat_tensors(specs)
-        tf_private.graph_from_function("step", record, None, None, signature=signature)
-    return traces[0]
+        # As in `tf.function`, a trace that makes variables is dropped with what it wrote to them.
+        for _ in range(2):
+            tf_private.graph_from_function("step", record, None, None, signature=signature)
+            if traces:
+                return traces[0]
+    raise ValueError("The step makes new variables on every call. Make them once, outside it.")
 
 
 def _declare_inputs(session: Session, specs: Any, placeholders: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -108,6 +115,8 @@ def _declare_inputs(session: Session, specs: Any, placeholders: list[tf.Tensor])
             session.lineage.declare(tensor, kind, is_composite or session.setting.uneven_inputs)
             if is_composite and not op_facts.is_static(tensor):
                 ragged.append(tensor)
+            elif isinstance(spec, tf.SparseTensorSpec):
+                session.sparse_shapes.add(id(tensor))
     return ragged
 
 
@@ -184,7 +193,7 @@ def _recording(session: Session, watch: variables.VariableWatch) -> Iterator[Non
     replicas = session.replicas
     with (
         replica_context.recording(session) if replicas.has_strategy else contextlib.nullcontext(),
-        tf.variable_creator_scope(variables.create_outside_trace),
+        tf.variable_creator_scope(functools.partial(variables.create_outside_trace, session)),
         hooked(tf_private.Function, "__call__", inline),
         hooked(tf.GradientTape, "gradient", tape_gradient),
         hooked(tf.GradientTape, "_push_tape", open_tape),

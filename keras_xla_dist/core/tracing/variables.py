@@ -40,6 +40,7 @@ class VariableWatch:
             return arguments
         value = reductions.global_count(session, tf.convert_to_tensor(arguments["value"]))
         if session.lineage.varies(value) and (is_summed_on_read or session.replicas.share(handle)):
+            session.has_inexact_metrics = True
             before = None
             if op_type == "AssignVariableOp":
                 before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
@@ -113,10 +114,11 @@ def aggregated(session: Session, variable: tf.Variable, value: Any) -> Any:
     return tf.reduce_mean(stacked, 0) if aggregation == tf.VariableAggregation.MEAN else stacked[0]
 
 
-def create_outside_trace(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+def create_outside_trace(session: Session, create: Callable[..., Any], **arguments: Any) -> Any:
     """A variable creator that makes a step's new variables at once, as eager code would."""
     value = arguments["initial_value"]
-    with tf.init_scope():
+    session.made_variables |= not tf.executing_eagerly()
+    with session.eagerly():
         if tf.is_symbolic_tensor(value):
             arguments["initial_value"] = _evaluate(value)
         return create(**arguments)

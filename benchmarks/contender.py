@@ -1,0 +1,162 @@
+"""Trains one workload in one way, in this process, and prints the measurements as JSON."""
+
+import argparse
+import json
+import os
+import resource
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from workloads import SCALED, WORKLOADS, Workload
+
+EPOCHS = 3
+STEPS_PER_EXECUTION = 16
+CONTENDERS = {
+    "kxd": "This package",
+    "kxd-spe": f"This package, steps_per_execution={STEPS_PER_EXECUTION}",
+    "kxd-function": "`kxd.function` in a custom loop",
+    "stock": "Stock Keras 3",
+    "autocluster": "Stock Keras 3 with XLA auto-clustering",
+    "tf-keras": "tf-keras, with XLA on GPUs",
+    "hand-split": "Custom loop, forward and backward compiled",
+    "jax": "Keras on JAX, DataParallel",
+    "jax-spe": f"Keras on JAX, steps_per_execution={STEPS_PER_EXECUTION}",
+    "one-device": "One device with XLA, the whole batch",
+}
+WORKER_CONTENDERS = {"kxd-workers": "This package, two workers", "tf-keras-workers": "tf-keras, two workers"}
+# Called with the number of steps that have just ended.
+Tick = Callable[[int], None]
+
+
+def tensorflow_strategy(name: str, replicas: int) -> Any:
+    import tensorflow as tf
+
+    if name.endswith("workers"):
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if name == "one-device":
+        return tf.distribute.get_strategy()
+    gpus = tf.config.list_physical_devices("GPU")
+    if len(gpus) > 1:
+        return tf.distribute.MirroredStrategy()
+    device = (gpus or tf.config.list_physical_devices("CPU"))[0]
+    part = tf.config.LogicalDeviceConfiguration(memory_limit=4096 if gpus else None)
+    tf.config.set_logical_device_configuration(device, [part] * replicas)
+    return tf.distribute.MirroredStrategy([f"{device.device_type}:{i}" for i in range(replicas)])
+
+
+def fit(keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: int) -> Callable[[], float]:
+    x, y = workload.data()
+    settings = {"batch_size": workload.batch, "epochs": EPOCHS, "shuffle": False, "verbose": 0}
+
+    class Clock(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            tick(min(steps_per_call, workload.steps))
+
+    return lambda: model.fit(x, y, callbacks=[Clock()], **settings).history["loss"][-1]
+
+
+def custom_loop(name: str, strategy: Any, model: Any, workload: Workload, tick: Tick) -> Callable[[], float]:
+    import tensorflow as tf
+
+    def gradients(x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
+            loss = tf.reduce_sum(losses) / workload.batch
+        return loss, tape.gradient(loss, model.trainable_weights)
+
+    def step(x: Any, y: Any) -> Any:
+        # A compiled function is tied to one device's variables, so each replica needs its own.
+        compute = tf.function(gradients, jit_compile=True) if name == "hand-split" else gradients
+        loss, grads = compute(x, y)
+        model.optimizer.apply(grads, model.trainable_weights)
+        return loss
+
+    if name == "kxd-function":
+        import keras_xla_dist as kxd
+
+        step = kxd.function(step)
+    with strategy.scope():
+        model.optimizer.build(model.trainable_weights)
+    dataset = tf.data.Dataset.from_tensor_slices(workload.data()).batch(workload.batch, True)
+    batches = list(strategy.experimental_distribute_dataset(dataset))
+    run = tf.function(lambda batch: tf.add_n(strategy.experimental_local_results(strategy.run(step, batch))))
+
+    def train() -> float:
+        for _ in range(EPOCHS):
+            losses = []
+            for batch in batches:
+                losses.append(float(run(batch)))
+                tick(1)
+        return float(np.mean(losses))
+
+    return train
+
+
+def prepare(name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any]) -> Callable[[], float]:
+    """Builds a contender. Returns what trains it, and gives the last epoch's loss."""
+    steps_per_call = STEPS_PER_EXECUTION if name.endswith("-spe") else 1
+    settings: dict[str, Any] = {"steps_per_execution": steps_per_call}
+    os.environ["KERAS_BACKEND"] = "jax" if name.startswith("jax") else "tensorflow"
+    if name == "autocluster":
+        os.environ["TF_XLA_FLAGS"] = "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"
+    if name.startswith("jax"):
+        os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
+    keras = __import__("tf_keras" if name.startswith("tf-keras") else "keras")
+    keras.utils.set_random_seed(0)
+
+    if name.startswith("jax"):
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        strategy, scope = None, keras.distribution.distribution().scope()
+    else:
+        strategy = tensorflow_strategy(name, replicas)
+        scope = strategy.scope()
+    with scope:
+        model = workload.model(keras)
+        clipping = {"global_clipnorm": options.pop("global_clipnorm")} if "global_clipnorm" in options else {}
+        if name.startswith("kxd") and name != "kxd-function":
+            import keras_xla_dist as kxd
+
+            settings["jit_compile"] = options.pop("jit_compile", "auto")
+            kxd.accelerate(model, distribute_options=kxd.Options(**options))
+        elif name.startswith("tf-keras"):
+            settings["jit_compile"] = "GPU" in strategy.extended.worker_devices[0] and not workload.vocabulary
+        elif name == "one-device":
+            settings["jit_compile"] = True
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(workload.make_optimizer(keras, **clipping), loss, metrics=[], **settings)
+    if name in ("hand-split", "kxd-function"):
+        return custom_loop(name, strategy, model, workload, tick)
+    return fit(keras, model, workload, tick, steps_per_call)
+
+
+def measure(name: str, workload: Workload, replicas: int, options: dict[str, Any]) -> dict[str, Any]:
+    ticks: list[tuple[float, int]] = []
+    train = prepare(name, workload, lambda steps: ticks.append((time.perf_counter(), steps)), replicas, options)
+    start = time.perf_counter()
+    loss = train()
+    times, counts = np.array(ticks).T
+    seconds = np.diff(times, prepend=start)
+    # The first epoch warms up. The first call of a later one includes the epoch's fixed cost.
+    later = seconds.reshape(EPOCHS, -1)[1:]
+    calls = later[:, 1:] if later.shape[1] > 1 else later
+    return {
+        "step_ms": (1000 * calls.ravel() / counts[0]).tolist(),
+        "epoch_ms": 1000 * float(np.mean(later[:, 0]) - np.median(calls)),
+        "first_step_s": float(seconds[0]),
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "loss": float(loss),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender", choices=CONTENDERS | WORKER_CONTENDERS)
+    parser.add_argument("workload", choices=WORKLOADS | SCALED)
+    parser.add_argument("--replicas", type=int, default=2, help="logical devices, without several GPUs")
+    parser.add_argument("--options", type=json.loads, default={}, help="arguments of Options, as JSON")
+    arguments = parser.parse_args()
+    chosen = (WORKLOADS | SCALED)[arguments.workload]
+    result = measure(arguments.contender, chosen, arguments.replicas, arguments.options)
+    print("RESULT", json.dumps(result), flush=True)

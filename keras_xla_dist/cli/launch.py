@@ -1,0 +1,123 @@
+"""Starts a script as several workers on this machine, and looks after them."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import IO
+
+from keras_xla_dist.cli.gpus import gpu_environments, visible_gpus
+
+# Seconds from SIGTERM to SIGKILL. When all workers are well, they first write a backup.
+_GRACE_AFTER_FAILURE = 5.0
+_GRACE_AFTER_SIGNAL = 60.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Stopped(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
+    """Runs `python *command` in `workers` processes. Returns the first failure's status, or 0."""
+    environments = gpu_environments(visible_gpus(), workers)
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise _Stopped(number)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    try:
+        for attempt in range(max_restarts + 1):
+            if attempt:
+                _say(f"restarting the job ({attempt} of {max_restarts})")
+            status = _run_once(command, environments)
+            if status == 0:
+                break
+    except _Stopped as stopped:
+        return 128 + stopped.number
+    return status
+
+
+def _run_once(command: Sequence[str], environments: list[dict[str, str]]) -> int:
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(environments))]}
+    processes: list[subprocess.Popen[bytes]] = []
+    relays: list[threading.Thread] = []
+    endings: queue.Queue[tuple[int, int]] = queue.Queue()
+    grace = _GRACE_AFTER_FAILURE
+    try:
+        for index, environment in enumerate(environments):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            process = subprocess.Popen(
+                [sys.executable, *command],
+                env={**os.environ, **environment, "TF_CONFIG": config, "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # A group of its own, so that stopping a worker stops its children too.
+                start_new_session=True,
+            )
+            processes.append(process)
+            for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+                relays.append(_in_background(_relay, source, target.buffer, index))
+            _in_background(lambda p, i: endings.put((i, p.wait())), process, index)
+        for _ in processes:
+            index, status = endings.get()
+            if status:
+                how = f"signal {-status}" if status < 0 else f"status {status}"
+                _say(f"worker {index} ended with {how}; stopping the others")
+                return 128 - status if status < 0 else status
+        return 0
+    except _Stopped:
+        grace = _GRACE_AFTER_SIGNAL
+        _say("stopping the workers; interrupt again to kill them")
+        raise
+    finally:
+        _stop_all(processes, grace)
+        for relay in relays:
+            relay.join(_GRACE_AFTER_FAILURE)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _stop_all(processes: list[subprocess.Popen[bytes]], grace: float) -> None:
+    try:
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + grace
+        while time.monotonic() < deadline and any(p.returncode is None for p in processes):
+            time.sleep(0.05)
+    finally:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _relay(source: IO[bytes], target: IO[bytes], index: int) -> None:
+    for line in source:
+        target.write(b"[%d] %s\n" % (index, line.rstrip(b"\n")))
+        target.flush()
+
+
+def _in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _say(text: str) -> None:
+    print(f"[launch] {text}", file=sys.stderr, flush=True)

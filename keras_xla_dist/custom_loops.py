@@ -1,0 +1,143 @@
+"""`function`: the engine of `fit`, for the step of a custom training loop."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import without_autograph
+from keras_xla_dist.core.program import Notices
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.tracing import session
+from keras_xla_dist.core.tracing.session import Meaning, Session, Setting
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step, with_autograph
+from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
+from keras_xla_dist.report import Report, report_on
+from keras_xla_dist.training import checks, seeds
+from keras_xla_dist.training.direct_calls import ReplicaCall
+from keras_xla_dist.training.tracing import keras_hooks
+
+_GUESSED_ROWS = 32  # For a replica whose rows are unknown. Only a route can depend on it.
+
+
+class Function:
+    """A step that is compiled around its collectives. Made by `function`."""
+
+    def __init__(self, step: Callable[..., Any], jit_compile: JitCompile, options: Options) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._step = step
+        self._name = getattr(step, "__qualname__", "step")
+        self._jit_compile = jit_compile
+        self._options = options
+        self._notices = Notices()
+        self._call = ReplicaCall(self._trace, self._notices)
+        self._generators: dict[tf.distribute.Strategy, keras.random.SeedGenerator] = {}
+        self._last_strategy: tf.distribute.Strategy | None = None
+        without_autograph(self)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Function":
+        if instance is None:
+            return self
+        # Kept on the instance, so that its traces go when it does.
+        key = f"_kxd_function_{id(self)}"
+        if key not in vars(instance):
+            method = types.MethodType(self._step, instance)
+            vars(instance)[key] = Function(method, self._jit_compile, self._options)
+        return vars(instance)[key]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if session.current() is not None:
+            return with_autograph(self._step)(*args, **kwargs)
+        if checks.version_problem():
+            checks.report_version_problem(self._jit_compile)
+            return with_autograph(self._step)(*args, **kwargs)
+        if tf.config.functions_run_eagerly():
+            return self._step(*args, **kwargs)
+        self._last_strategy = tf.distribute.get_strategy()
+        return self._call((args, kwargs), checks.mode_in_force(self._jit_compile, self._notices))
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """Traces and plans the step for these arguments, without running it.
+
+        Pass what you pass to `strategy.run`. The strategy is that of the current scope, or else
+        the one under which the step last ran.
+        """
+        strategy = tf.distribute.get_strategy()
+        if not tf.distribute.has_strategy():
+            strategy = self._last_strategy or _strategy_of(self._step, args, kwargs) or strategy
+        mode = checks.mode_in_force(self._jit_compile, self._notices)
+        program = self._call.program(strategy, (args, kwargs), mode)
+        program.rehearse()
+        return report_on(program, self._name)
+
+    def _trace(self, replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
+        def run(trace: Session, arguments: Any) -> Any:
+            with keras_hooks(trace):
+                return with_autograph(self._step)(*arguments[0], **arguments[1])
+
+        def draw_seed() -> tf.Tensor:
+            if replicas.strategy not in self._generators:
+                with session.current().eagerly():
+                    self._generators[replicas.strategy] = seeds.make_step_generator(self._name)
+            return self._generators[replicas.strategy].next()
+
+        rows = next((spec.shape[0] for spec in flat_tensors(specs) if spec.shape.rank), None)
+        typical_rows = (rows or _GUESSED_ROWS) * replicas.count
+        setting = Setting(replicas, self._options, Meaning.REPLICA, draw_seed, for_xla, typical_rows)
+        return trace_step(run, specs, setting)
+
+
+def function(
+    step: Callable[..., Any] | None = None,
+    jit_compile: JitCompile = "auto",
+    distribute_options: Options | None = None,
+) -> Any:
+    """Compiles the function given to `strategy.run`, all but its communication.
+
+    As always under `tf.distribute`, the step scales its own loss, and the optimizer sums the
+    replicas' gradients.
+
+    ```python
+    @kxd.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            losses = keras.losses.mean_squared_error(y, model(x, training=True))
+            loss = tf.nn.compute_average_loss(losses, global_batch_size=64)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    for x, y in strategy.experimental_distribute_dataset(dataset):
+        strategy.run(step, args=(x, y))
+    ```
+
+    Args:
+        step: A function or method. Omit it to get a decorator with the other arguments.
+        jit_compile: As in `DistributedXLAModel.compile`.
+        distribute_options: An `Options`.
+    """
+    mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
+    if step is None:
+        return lambda step: function(step, mode, options)
+    if not callable(step):
+        raise TypeError(
+            "`function` takes the step to compile. Use `@kxd.function` or "
+            f"`@kxd.function(jit_compile=...)`. Received: step={step!r}"
+        )
+    return Function(step, mode, options)
+
+
+def _strategy_of(step: Any, args: Any, kwargs: Any) -> tf.distribute.Strategy | None:
+    """Finds the strategy of a model or variable that a step names."""
+    names = inspect.getclosurevars(step) if inspect.isroutine(step) else None
+    values = [*names.nonlocals.values(), *names.globals.values()] if names else []
+    owner = getattr(step, "__self__", None)
+    for value in [*values, owner, *getattr(owner, "__dict__", {}).values(), *args, *kwargs.values()]:
+        if isinstance(value, tf.distribute.Strategy):
+            return value
+        if isinstance(value, keras.Model | tf.Variable) and value._distribute_strategy:
+            return value._distribute_strategy
+    return None

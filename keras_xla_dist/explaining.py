@@ -1,0 +1,76 @@
+"""`explain`: how a model's step would run on a batch."""
+
+from typing import Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.model import engine_of
+from keras_xla_dist.report import Report, report_on
+from keras_xla_dist.training import batches, checks
+from keras_xla_dist.training.keras_private import keras_private
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+def explain(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+    step: Literal["train", "test", "predict"] = "train",
+) -> Report:
+    """Traces and plans a step for the first batch of the data, without running it.
+
+    No weight, optimizer state or metric changes. Whatever the step builds on its first call,
+    such as the optimizer's slots, is built.
+
+    Args:
+        model: A `DistributedXLAModel`, or a model given to `accelerate`.
+        x, y, sample_weight, batch_size: As in `fit`. A generator loses its first batches.
+        step: The step of `fit`, of `evaluate` or of `predict`.
+    """
+    if step not in ("train", "test", "predict"):
+        raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
+    engine = engine_of(model)
+    if engine is None:
+        raise ValueError(
+            "`explain` needs a model that this package runs, on the TensorFlow backend. Use "
+            "`kxd.explain(kxd.accelerate(model), x, y)`."
+        )
+    if step != "predict" and not model.compiled:
+        raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
+    checks.check_trainable_setup(model)
+    data = _first_batch(model, x, y, sample_weight, batch_size)
+    program = engine.runner(step).program_for(batches.make_batch(data, engine.replicas))
+    program.rehearse()
+    return report_on(program, f"{step} step of '{model.name}'")
+
+
+def _first_batch(model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Any:
+    preprocess = getattr(model, "preprocess_samples", None)  # keras-hub's tasks have it.
+    if preprocess is None or isinstance(x, tf.data.Dataset):
+        adapter = keras_private.data_adapter(x, y, sample_weight, batch_size)
+        dataset = adapter.get_tf_dataset()
+    else:
+        size = batch_size or _DEFAULT_BATCH_SIZE
+        data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        dataset = tf.data.Dataset.from_tensors(_first_rows(data, size))
+    if preprocess is not None:
+        dataset = dataset.map(preprocess)
+    for data in dataset:
+        return data
+    raise ValueError("`explain` needs at least one batch, but the data is empty.")
+
+
+def _first_rows(data: Any, count: int) -> Any:
+    """Takes lists as rows, as keras-hub does."""
+    if isinstance(data, tuple):
+        return tuple(_first_rows(part, count) for part in data)
+    if isinstance(data, dict):
+        return {name: _first_rows(part, count) for name, part in data.items()}
+    if data is None:
+        return None
+    return data[:count] if tf.is_tensor(data) else tf.constant(np.asarray(data[:count]))

@@ -1,0 +1,182 @@
+"""Horovod's collectives, with its meanings and its gradients."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import markers
+from keras_xla_dist.core.planning import buckets
+from keras_xla_dist.core.tracing import slices
+from keras_xla_dist.core.tracing.exchange import wire_dtype
+from keras_xla_dist.horovod import world
+from keras_xla_dist.options import Options
+
+
+class ReduceOp(enum.Enum):
+    AVERAGE = "average"
+    SUM = "sum"
+
+
+Average, Sum = ReduceOp.AVERAGE, ReduceOp.SUM
+
+
+class Compression(enum.Enum):
+    """`fp16` sends floats as float16, with no scaling: larger values become infinite."""
+
+    none = None
+    fp16 = "float16"
+
+
+def allreduce(
+    tensor: Any,
+    *positional: Any,
+    average: bool | None = None,
+    compression: Compression = Compression.none,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    param_index: int | None = None,
+    num_params: int | None = None,
+) -> Any:
+    """Averages a tensor over the processes, or with `op=Sum` adds it up.
+
+    By position it takes Horovod's `average`, or SageMaker's `param_index, num_params,
+    compression, op`. `name`, `param_index` and `num_params` have no effect.
+    """
+    if len(positional) == 1 and isinstance(positional[0], bool | None):
+        average = positional[0]
+    elif positional:
+        compression, op = (*positional[2:], *(compression, op)[len(positional[2:]) :])
+    if average is not None:
+        if op is not None:
+            raise ValueError("Pass either `op` or `average`, not both.")
+        op = Average if average else Sum
+    return reduce_together([tensor], compression, op or Average, prescale_factor, postscale_factor)[0]
+
+
+def oob_allreduce(
+    tensor: Any, compression: Compression = Compression.none, op: ReduceOp = Average
+) -> Any:
+    """SageMaker's name for `allreduce` of anything but a gradient."""
+    return allreduce(tensor, compression=compression, op=op)
+
+
+def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
+    """Concatenates the processes' tensors by rank. Their first dimensions may differ."""
+    job, tensor = world.current(), tf.convert_to_tensor(tensor)
+    if job.size == 1:
+        return tensor
+
+    @tf.custom_gradient
+    def gathered(part: tf.Tensor) -> Any:
+        length = tf.shape(part, tf.int64)[0]
+        ranks, lengths = tf.unstack(job.stack(tf.stack([tf.cast(job.rank, tf.int64), length])), 2, 1)
+        longest = tf.maximum(tf.reduce_max(lengths), 1)
+        padding = tf.pad([[0, longest - length]], [[0, tf.rank(part) - 1], [0, 0]])
+        blocks = job.stack(tf.pad(tf.cast(part, wire_dtype(part.dtype)), padding))
+        by_rank = tf.argsort(tf.cast(ranks, tf.int32))
+        block, row = tf.unstack(tf.where(tf.sequence_mask(tf.gather(lengths, by_rank))), 2, 1)
+        rows = tf.gather_nd(blocks, tf.stack([tf.gather(tf.cast(by_rank, tf.int64), block), row], 1))
+        rows.set_shape(tf.TensorShape([None]).concatenate(part.shape[1:]))
+        if not tf.executing_eagerly():
+            rows = markers.mark_bucketed(rows)
+
+        def own_rows(upstream: tf.Tensor) -> tf.Tensor:
+            start = tf.reduce_sum(tf.where(ranks < job.rank, lengths, tf.zeros_like(lengths)))
+            return tf.gather(allreduce(tf.convert_to_tensor(upstream)), start + tf.range(length))
+
+        return tf.cast(rows, part.dtype), own_rows
+
+    return gathered(tensor[None] if tensor.shape.rank == 0 else tensor)
+
+
+def broadcast(tensor: Any, root_rank: int = 0, name: str | None = None) -> tf.Tensor:
+    """Returns the root's tensor on every process."""
+    job, tensor = _job_with_root(root_rank), tf.convert_to_tensor(tensor)
+    if job.size == 1:
+        return tensor
+
+    @tf.custom_gradient
+    def from_root(value: tf.Tensor) -> Any:
+        (result,) = _sum([value if job.rank == root_rank else tf.zeros_like(value)])
+        return result, lambda upstream: allreduce(upstream) * float(job.rank == root_rank)
+
+    return from_root(tensor)
+
+
+def broadcast_variables(variables: Iterable[Any], root_rank: int = 0) -> None:
+    """Gives every process the root's values of `variables`."""
+    job = _job_with_root(root_rank)
+    if callable(variables):
+        raise TypeError("`variables` must be a list. In Keras 3, use `optimizer.variables`.")
+    variables = list(variables)
+    if job.size == 1:
+        return
+    values = [tf.convert_to_tensor(variable) for variable in variables]
+    totals = _sum(values if job.rank == root_rank else [tf.zeros_like(value) for value in values])
+    for variable, total in zip(variables, totals, strict=True):
+        variable.assign(total)
+
+
+def reduce_together(
+    tensors: Sequence[Any],
+    compression: Compression,
+    op: ReduceOp,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+) -> list[Any]:
+    """Reduces tensors, the small dense ones in shared buffers. None stays None."""
+    if not isinstance(op, ReduceOp) or not isinstance(compression, Compression):
+        raise ValueError(
+            "Use `op=hvd.Average` or `hvd.Sum`, and `compression=hvd.Compression.none` or "
+            f"`hvd.Compression.fp16`. Received: op={op!r}, compression={compression!r}"
+        )
+    job = world.current()
+    divisor = job.size if op is Average else 1
+
+    def scaled(value: tf.Tensor, factor: float, divisor: int = 1) -> tf.Tensor:
+        value = value if factor == 1 else value * tf.cast(factor, value.dtype)
+        if divisor == 1:
+            return value
+        return value // divisor if value.dtype.is_integer else value / divisor
+
+    @tf.custom_gradient
+    def reduced(*parts: tf.Tensor) -> Any:
+        totals = _sum([scaled(part, prescale) for part in parts], compression)
+        results = [scaled(total, postscale, divisor) for total in totals]
+        return results, lambda *upstream: reduce_together(upstream, compression, op, prescale, postscale)
+
+    results, dense = list(tensors), {}
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, tf.IndexedSlices):
+            whole = slices.combine(tensor, allgather, job.size) if job.size > 1 else tensor
+            values = scaled(whole.values, prescale * postscale, divisor)
+            results[index] = tf.IndexedSlices(values, whole.indices, tensor.dense_shape)
+        elif tensor is not None:
+            dense[index] = tf.convert_to_tensor(tensor)
+    for index, total in zip(dense, reduced(*dense.values()) if dense else [], strict=True):
+        results[index] = total
+    return results
+
+
+def _sum(tensors: list[tf.Tensor], compression: Compression = Compression.none) -> list[tf.Tensor]:
+    job = world.current()
+    if job.size == 1:
+        return tensors
+
+    def sent_as(dtype: tf.DType) -> tf.DType:
+        return tf.float16 if compression.value and dtype.is_floating else wire_dtype(dtype)
+
+    sent = [tf.cast(tensor, sent_as(tensor.dtype)) for tensor in tensors]
+    totals = buckets.through_buckets(sent, Options.bucket_bytes, lambda flat: list(map(job.sum, flat)))
+    return [tf.cast(total, tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
+
+
+def _job_with_root(root_rank: int) -> world.World:
+    job = world.current()
+    if root_rank not in range(job.size):
+        raise ValueError(f"`root_rank` must be from 0 to {job.size - 1}. Received: {root_rank!r}")
+    return job

@@ -1,0 +1,253 @@
+"""What `explain` returns: a step's regions, cuts and routes, as text, a picture or a dict."""
+
+import dataclasses
+import html
+import textwrap
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import findings, markers, op_facts
+from keras_xla_dist.core.findings import Finding
+from keras_xla_dist.core.planning import placement
+from keras_xla_dist.core.planning.placement import Lane
+from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
+from keras_xla_dist.core.program import Program
+from keras_xla_dist.core.tracing.session import Route
+
+_WIDTH = 100
+_MOST_NAMES = 6
+_COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
+_TITLES = {"xla": "XLA", "host": "host", "exchange": "exchange", "control": "control flow"}
+_ADVICE = {
+    "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset's `map`.",
+    "its size depends on the data": "Pad ragged values, and mask values instead of selecting them.",
+    "it uses a variable on another": "Make the variable inside `strategy.scope()`.",
+    "XLA is slower": "`jit_compile=True` compiles these operations anyway. Time both.",
+    "XLA failed to compile": "Avoid shapes that depend on the values of tensors.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A region, an exchange, or control flow whose bodies follow it."""
+
+    kind: str  # "xla", "host", "exchange" or "control"
+    depth: int  # How many control-flow parts it lies in.
+    summary: str
+    operations: dict[str, int]
+    layers: tuple[str, ...] = ()
+    cuts: tuple[Finding, ...] = ()
+    bytes: int = 0  # Of the tensors of known size that a replica contributes.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """How a step runs. Print it, show it in a notebook, or read `to_dict()`."""
+
+    name: str
+    strategy: str
+    replicas: int
+    device_type: str
+    jit_compile: bool | str
+    parts: tuple[Part, ...]
+    gradients: tuple[Route, ...]
+    fallbacks: tuple[Finding, ...]
+    bytes_per_step: int  # That one replica receives. Slices are estimated from the batch.
+    advice: tuple[str, ...]
+
+    @property
+    def headline(self) -> str:
+        def count(kind: str, noun: str) -> str:
+            return _plural(sum(part.kind == kind for part in self.parts), noun)
+
+        return (
+            f"{self.name} on {_plural(self.replicas, f'{self.device_type} replica')} "
+            f"({self.strategy}): {count('xla', 'XLA region')}, {count('exchange', 'exchange')}, "
+            f"{_plural(len(self.fallbacks), 'fallback')}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the report as values that `json` can write."""
+        fields = dataclasses.asdict(self)
+        parts = fields["parts"]
+        return {
+            **fields,
+            "regions": [part for part in parts if part["kind"] == "xla"],
+            "exchanges": [part for part in parts if part["kind"] == "exchange"],
+            "cuts": [cut for part in parts for cut in part["cuts"]],
+        }
+
+    def __repr__(self) -> str:
+        lines = [self.headline, ""]
+        for number, part in enumerate(self.parts, start=1):
+            margin = "  " * part.depth
+            lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)
+            for detail in _details(part):
+                lines += _wrapped(margin + " " * 14, detail)
+        if self.gradients:
+            lines += ["", f"Gradients (a replica receives about {_size(self.bytes_per_step)} a step)"]
+            lines += [line for text in self._routes() for line in _wrapped("  ", text)]
+        if self.advice:
+            lines += ["", "Advice", *(line for text in self.advice for line in _wrapped("  - ", text))]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        def items(texts: Any) -> str:
+            return "".join(f"<li>{html.escape(text)}</li>" for text in texts)
+
+        boxes = [
+            f'<div style="background:{_COLOURS[part.kind]};color:#111;border-radius:6px;'
+            f'padding:8px 12px;max-width:22em;margin-top:{part.depth}em">'
+            f"<b>{_TITLES[part.kind]}</b><br>{html.escape(part.summary)}"
+            f'<ul style="font-size:85%;padding-left:1.2em;margin:0">{items(_details(part))}</ul></div>'
+            for part in self.parts
+        ]
+        return (
+            f"<p><b>{html.escape(self.headline)}</b></p>"
+            '<div style="display:flex;flex-wrap:wrap;gap:6px;align-items:center">'
+            f"{'<span>&rarr;</span>'.join(boxes)}</div>"
+            f"<ul>{items([*self._routes(), *self.advice])}</ul>"
+        )
+
+    def _routes(self) -> list[str]:
+        dense = [route for route in self.gradients if not route.sparse]
+        total = _size(sum(route.dense_bytes for route in dense))
+        return [
+            *([f"{_plural(len(dense), 'dense gradient')}: all-reduce, {total}"] if dense else []),
+            *(
+                f"{route.variable}: sparse, route {route.route!r} (gather "
+                f"{_size(route.gather_bytes or 0)}, dense {_size(route.dense_bytes)})"
+                for route in self.gradients
+                if route.sparse
+            ),
+        ]
+
+
+def report_on(program: Program, name: str) -> Report:
+    replicas = program.replicas
+    parts = tuple(_parts(program, program.plan.steps, 0))
+    return Report(
+        name=name,
+        strategy=type(replicas.strategy).__name__ if replicas.has_strategy else "no strategy",
+        replicas=replicas.count,
+        device_type=replicas.device_type,
+        jit_compile=program.jit_compile,
+        parts=parts,
+        gradients=program.trace.routes,
+        fallbacks=tuple(program.fallbacks()),
+        bytes_per_step=bytes_per_step(program),
+        advice=tuple(_advice(program, parts)),
+    )
+
+
+def bytes_per_step(program: Program) -> int:
+    """Returns what one replica receives in a step, with sums taken as ring all-reduces."""
+    count = program.replicas.count
+    summed = sum(
+        _known_bytes(step, count, ("sum", "blocks"))
+        for step in program.steps()
+        if isinstance(step, Exchange)
+    )
+    slices = sum(r.gather_bytes or 0 for r in program.trace.routes if r.route == "gather")
+    return 2 * summed * (count - 1) // count + slices
+
+
+def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
+    parts = []
+    scopes = program.trace.layer_scopes
+    for step in program.outermost(steps):
+        if isinstance(step, Control):
+            summary = f"{step.node.op.type}, cut open because {step.place.reason}"
+            parts.append(Part("control", depth, summary, {step.node.op.type: 1}))
+            parts += [part for body in step.bodies for part in _parts(program, body.steps, depth + 1)]
+        elif isinstance(step, Exchange):
+            labels = (markers.label_of(node.definition).split(", ") for node in step.nodes)
+            summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
+            size = _known_bytes(step, program.replicas.count, ("sum", "blocks", "gather"))
+            parts.append(Part("exchange", depth, summary, {}, bytes=size))
+        else:
+            parts.append(_region_part(step, depth, scopes))
+    return parts
+
+
+def _region_part(region: Region, depth: int, scopes: Any) -> Part:
+    operations: dict[str, int] = {}
+    for node in region.nodes:
+        for definition in placement.definitions_within(node):
+            operations[definition.op] = operations.get(definition.op, 0) + 1
+    layers = dict.fromkeys(findings.layer_of(node, scopes) for node in region.nodes)
+    written = {id(handle) for node in region.nodes for handle in node.writes}
+    summary = _plural(sum(operations.values()), "operation")
+    return Part(
+        "xla" if region.lane is Lane.XLA else "host",
+        depth,
+        f"{summary}, writing {_plural(len(written), 'variable')}" if written else summary,
+        operations,
+        tuple(name for name in layers if name),
+        tuple(findings.findings_of([region], scopes)),
+    )
+
+
+def _known_bytes(exchange: Exchange, replicas: int, kinds: tuple[str, ...]) -> int:
+    return sum(
+        sum(op_facts.byte_size(tensor) for tensor in node.inputs if op_facts.is_static(tensor))
+        // (replicas if node.exchange == "blocks" else 1)
+        for node in exchange.nodes
+        if node.exchange in kinds
+    )
+
+
+def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
+    advice = list(program.trace.warnings)
+    if not program.jit_compile:
+        advice.append('XLA is off. Use `jit_compile="auto"`, without `run_eagerly`, to turn it on.')
+    for finding in program.fallbacks():
+        if "Cudnn" in finding.operation:
+            advice.append("`use_cudnn=False` lets XLA compile an RNN. cuDNN is often faster: time both.")
+        advice += [text for reason, text in _ADVICE.items() if finding.reason.startswith(reason)]
+    for route in program.trace.routes:
+        if route.sparse and program.replicas.count > 1:
+            costs = {"gather": route.gather_bytes or 0, "dense": route.dense_bytes}
+            if costs[route.route] > 2 * min(costs.values()):
+                advice.append(f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.')
+    if sum(part.kind == "exchange" for part in parts) > 4:
+        advice.append(
+            "Every exchange makes the replicas wait for each other. Synchronised batch norm needs "
+            "two for each layer. Plain batch norm and layer norm need none."
+        )
+    if program.trace.setting.redundant and program.replicas.count > 1:
+        advice.append("Every replica computes the whole batch. Let the step take any batch size.")
+    return list(dict.fromkeys(advice))
+
+
+def _details(part: Part) -> list[str]:
+    details = [f"{'FALLBACK ' if cut.is_arithmetic else ''}{cut}" for cut in part.cuts]
+    if len(details) > _MOST_NAMES:
+        # Every fallback is shown. Harmless host work is cut short.
+        quiet = [text for text in details if not text.startswith("FALLBACK")]
+        details = [text for text in details if text not in quiet[_MOST_NAMES:]]
+        details += [f"and {len(quiet) - _MOST_NAMES} more"] if len(quiet) > _MOST_NAMES else []
+    if part.layers and part.kind == "xla":
+        more = len(part.layers) - _MOST_NAMES
+        details.append(f"layers: {', '.join(part.layers[:_MOST_NAMES])}{f' and {more} more' if more > 0 else ''}")
+    if part.bytes:
+        details.append(f"{_size(part.bytes)} of fixed size from each replica")
+    return details
+
+
+def _wrapped(prefix: str, text: str) -> list[str]:
+    indent = " " * len(prefix)
+    return textwrap.wrap(text, _WIDTH, initial_indent=prefix, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

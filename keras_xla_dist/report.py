@@ -23,7 +23,6 @@ _ADVICE = {
     "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset's `map`.",
     "its size depends on the data": "Pad ragged values, and mask values instead of selecting them.",
     "it uses a variable on another": "Make the variable inside `strategy.scope()`.",
-    "XLA is slower": "`jit_compile=True` compiles these operations anyway. Time both.",
     "XLA failed to compile": "Avoid shapes that depend on the values of tensors.",
 }
 
@@ -54,6 +53,7 @@ class Report:
     gradients: tuple[Route, ...]
     fallbacks: tuple[Finding, ...]
     bytes_per_step: int  # That one replica receives. Slices are estimated from the batch.
+    rewrites: tuple[str, ...]  # What is computed in another way, because XLA runs that faster.
     advice: tuple[str, ...]
 
     @property
@@ -88,6 +88,8 @@ class Report:
         if self.gradients:
             lines += ["", f"Gradients (a replica receives about {_size(self.bytes_per_step)} a step)"]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
+        if self.rewrites:
+            lines += ["", *_wrapped("", self._rewrites()[0])]
         if self.advice:
             lines += ["", "Advice", *(line for text in self.advice for line in _wrapped("  - ", text))]
         return "\n".join(lines)
@@ -107,8 +109,11 @@ class Report:
             f"<p><b>{html.escape(self.headline)}</b></p>"
             '<div style="display:flex;flex-wrap:wrap;gap:6px;align-items:center">'
             f"{'<span>&rarr;</span>'.join(boxes)}</div>"
-            f"<ul>{items([*self._routes(), *self.advice])}</ul>"
+            f"<ul>{items([*self._routes(), *self._rewrites(), *self.advice])}</ul>"
         )
+
+    def _rewrites(self) -> list[str]:
+        return [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
 
     def _routes(self) -> list[str]:
         dense = [route for route in self.gradients if not route.sparse]
@@ -137,6 +142,7 @@ def report_on(program: Program, name: str) -> Report:
         gradients=program.trace.routes,
         fallbacks=tuple(program.fallbacks()),
         bytes_per_step=bytes_per_step(program),
+        rewrites=program.trace.rewrites,
         advice=tuple(_advice(program, parts)),
     )
 

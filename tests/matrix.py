@@ -127,6 +127,14 @@ def text_model():
     return sequential(*middle, shape=(1,), dtype="string")
 
 
+def convnet(**depthwise):
+    def model():
+        middle = layers.DepthwiseConv2D(**depthwise), layers.ReLU(), layers.MaxPooling2D(), layers.Flatten()
+        return sequential(layers.Conv2D(2, 1), *middle, shape=(8, 8, 1))
+
+    return Case(model, arrays(regression_data(17, 64)[0].reshape(17, 8, 8, 1).round()), sgd(learning_rate=0.02))
+
+
 def frozen():
     model = mlp()
     model.layers[0].trainable = False
@@ -246,6 +254,8 @@ CASES = {
     "synchronised batch norm, one row": Case(around(lambda: layers.BatchNormalization(synchronized=True, epsilon=0.1)), arrays(batch_size=8)),
     "own state": Case(around(models.CountsRows)),
     "LSTM": tagger(lambda: layers.Bidirectional(layers.LSTM(2, return_sequences=True))),
+    "depthwise and pooling": convnet(kernel_size=3, padding="same", strides=2, depth_multiplier=2),
+    "depthwise, no padding": convnet(kernel_size=(3, 5)),
     "stateful RNN": Case(stateful, arrays(X[:12].reshape(12, 2, 2), Y[:12]), warns=REDUNDANT),
     "static batch size": Case(lambda: with_loss(lambda y, p: ops.sum((y - p) ** 2) / y.shape[0]), arrays(X[:12], Y[:12]), loss=None, warns=REDUNDANT),
 

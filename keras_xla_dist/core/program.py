@@ -11,7 +11,6 @@ from keras_xla_dist.core.planning import plan as planning
 from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
-from keras_xla_dist.core.planning.xla_support import slow_ops
 from keras_xla_dist.core.replicas import is_variable
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
@@ -37,7 +36,6 @@ class Program:
             resources={id(i): outer for outer, i in graph.captures if i.dtype == tf.resource},
             ragged_inputs=trace.ragged_inputs,
             compiles=bool(jit_compile),
-            slow_ops=slow_ops(self.replicas.device_type) if jit_compile == "auto" else {},
         )
         packing = Packing(setting.options.bucket_bytes, self.transport.readers)
         self.plan = planning.make_plan(graph, trace.inputs, trace.outputs, around, packing)

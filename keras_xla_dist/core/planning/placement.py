@@ -43,8 +43,6 @@ class Surroundings:
     resources: Mapping[int, tf.Tensor]  # Eager handles, by the id of their placeholder.
     ragged_inputs: Sequence[tf.Tensor]
     compiles: bool
-    # Operations that XLA runs more slowly than TensorFlow does, with the reasons.
-    slow_ops: Mapping[str, str]
 
 
 def place_nodes(
@@ -114,8 +112,7 @@ def _obstacle(
     """Returns why XLA should not run `node`, and the type of the operation to blame."""
     replicas, op = around.replicas, node.op
     for definition in definitions:
-        reason = xla_support.refusal(definition, replicas.device_type)
-        if reason := reason or around.slow_ops.get(definition.op):
+        if reason := xla_support.refusal(definition, replicas.device_type):
             return reason, definition.op
     if any(tensor.dtype == tf.string for tensor in (*node.inputs, *op.outputs)):
         return "it works on strings", op.type

@@ -42,11 +42,6 @@ def refusal(definition: tf.compat.v1.NodeDef, device_type: str) -> str | None:
     return "XLA has no kernel for it with these dtypes"
 
 
-def slow_ops(device_type: str) -> dict[str, str]:
-    """Returns the operations that `"auto"` keeps out of XLA for speed, with the reasons."""
-    return {}
-
-
 def is_collective(definition: tf.compat.v1.NodeDef) -> bool:
     return definition.op.startswith(("Collective", "Nccl"))
 

@@ -80,8 +80,9 @@ class Interpreter:
                 call(frame)
 
     def _try_region(self, region: Region, frames: list[Frame], call: Callable[[Frame], None]) -> None:
-        # Each device compiles for itself, so let them do it at the same time.
-        with concurrent.futures.ThreadPoolExecutor(len(frames)) as pool:
+        # Each device compiles for itself. For a CPU, XLA already uses every core to do so.
+        at_once = 1 if region.around.replicas.device_type == "CPU" else len(frames)
+        with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
             errors = [attempt.exception() for attempt in [pool.submit(call, f) for f in frames]]
         failed = [frame for frame, error in zip(frames, errors, strict=True) if error]
         if error := next(filter(None, errors), None):

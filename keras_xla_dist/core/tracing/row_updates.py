@@ -6,6 +6,7 @@ variable takes the result in that form, and the dense operations end up unused.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ class Rows:
     values: tf.Tensor  # Equal wherever an index repeats.
     is_first: tf.Tensor
     background: tf.Tensor | None = None
+    # While the table is linear in the gradient: slices that add up to it, which need no sorting.
+    addends: tf.IndexedSlices | None = None
 
 
 def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
@@ -40,7 +43,9 @@ def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape
         values.set_shape([None, *shape[1:]])
         dense = tf.math.unsorted_segment_sum(values, indices, shape[0])
         dense.set_shape(shape)
-        session.row_updates[id(dense)] = Rows(dense, *slices.sum_repeats(indices, values))
+        addends = gradient if session.replicas.scatters_in_order else None
+        rows = Rows(dense, *slices.sum_repeats(indices, values), addends=addends)
+        session.row_updates[id(dense)] = rows
     return dense
 
 
@@ -79,13 +84,18 @@ def write(session: Session, op_type: str, handle: tf.Tensor, value: Any) -> tf.O
     elif background is None:
         is_add = op_type == "AssignAddVariableOp"
         scatter = tf.raw_ops.ResourceScatterAdd if is_add else tf.raw_ops.ResourceScatterSub
+        if rows.addends is not None:
+            return scatter(resource=handle, indices=rows.addends.indices, updates=rows.addends.values)
         updates = slices.only_rows(rows.is_first, values)
         return scatter(resource=handle, indices=rows.indices, updates=updates)
     else:
         combine = tf.add if op_type == "AssignAddVariableOp" else tf.subtract
         old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
         values, background = combine(tf.gather(old, rows.indices), values), combine(old, background)
-    background = tf.broadcast_to(background, value.shape)
+    # Always true. It makes XLA read the old rows before the pass over the table, which can then
+    # work in place.
+    rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)
+    background = tf.where(rows_are_read, tf.broadcast_to(background, value.shape), tf.zeros((), value.dtype))
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
 
@@ -104,7 +114,19 @@ def _repeat_on_rows(op: tf.Operation, operands: list[Rows | None], first: Rows) 
     deciding = (operands[index] for index in _ZERO_IF_ANY.get(op.type, ()))
     is_zero = any(rows and rows.background is None for rows in deciding)
     background = None if is_zero else copy_op(op, backgrounds)[0]
-    return Rows(op.outputs[0], first.indices, copy_op(op, values)[0], first.is_first, background)
+    results = copy_op(op, values)[0]
+    return Rows(op.outputs[0], first.indices, results, first.is_first, background, _addends(op, operands))
+
+
+def _addends(op: tf.Operation, operands: list[Rows | None]) -> tf.IndexedSlices | None:
+    """Applies `op` to each slice, if it only scales its one table."""
+    (index, rows), *others = [(index, rows) for index, rows in enumerate(operands) if rows]
+    factors = [tensor for tensor, table in zip(op.inputs, operands, strict=True) if not table]
+    is_scaling = op.type in ("Mul", "RealDiv", "Neg", "Identity") and index in _ZERO_IF_ANY[op.type]
+    if not is_scaling or others or rows.addends is None or any(t.shape.rank for t in factors):
+        return None
+    inputs = [*factors[:index], rows.addends.values, *factors[index:]]
+    return tf.IndexedSlices(copy_op(op, inputs)[0], rows.addends.indices)
 
 
 def _total(session: Session, rows: Rows, shape: tf.TensorShape) -> tf.Tensor:

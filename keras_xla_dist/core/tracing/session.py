@@ -96,6 +96,7 @@ class Session:
         self.replica_count_was_read = False
         self.made_variables = False
         self.has_inexact_metrics = False
+        self.rewrites: set[str] = set()
         self.warnings: list[str] = []
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import (
+    cpu_rewrites,
     gradients,
     randomness,
     reductions,
@@ -36,6 +37,7 @@ class Trace:
     varying_results: tuple[bool, ...]  # For each leaf of `result`.
     routes: tuple[Route, ...]
     layer_scopes: Mapping[str, str]
+    rewrites: tuple[str, ...]
     warnings: tuple[str, ...]
 
     def pack(self, tensors: list[tf.Tensor]) -> Any:
@@ -88,6 +90,7 @@ def trace_step(step: Callable[[Session, Any], Any], specs: Any, setting: Setting
                 ),
                 routes=tuple(session.routes.values()),
                 layer_scopes=session.layer_scopes,
+                rewrites=tuple(sorted(session.rewrites)),
                 warnings=tuple(session.warnings),
             )
         )
@@ -246,7 +249,7 @@ class _OpRewriter:
         session.lineage.visit(op)
         if is_one_of_many:
             self._watch.after_op(op)
-        replace = randomness.replacement(session, op)
+        replace = randomness.replacement(session, op) or cpu_rewrites.replacement(session, op)
         if session.row_updates:
             replace = replace or row_updates.follow(session, op)
         if session.is_like_one_device:

@@ -1,0 +1,131 @@
+"""Other spellings of a few operations, for which XLA's CPU code is several times too slow."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.tracing.session import Session
+
+_LARGEST_DEPTHWISE_WINDOW = 49
+
+
+def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
+    """Returns what computes the result of a new operation more quickly, if anything does."""
+    if op.type not in _REWRITES or not session.setting.for_xla:
+        return None
+    applies, rewrite, note = _REWRITES[op.type]
+    if session.replicas.device_type != "CPU" or not applies(op):
+        return None
+    session.rewrites.add(note)
+
+    def result() -> tf.Tensor:
+        with session.paused():
+            value = rewrite(op)
+        value.set_shape(op.outputs[0].shape)
+        return value
+
+    return result
+
+
+def _has_known_image(op: tf.Operation) -> bool:
+    shape = op.inputs[0].shape
+    return op.get_attr("data_format") == b"NHWC" and shape.rank == 4 and shape[1:].is_fully_defined()
+
+
+def _pools_whole_tiles(op: tf.Operation) -> bool:
+    window = op.get_attr("ksize")
+    return (
+        _has_known_image(op)
+        and op.get_attr("padding") != b"EXPLICIT"
+        and window == op.get_attr("strides")
+        and window[0] == window[3] == 1
+        and all(op.inputs[0].shape[axis] % window[axis] == 0 for axis in (1, 2))
+    )
+
+
+def _max_pool_gradient(op: tf.Operation) -> tf.Tensor:
+    """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
+    images, maxima, upstream = op.inputs
+    _, height, width, channels = images.shape
+    _, down, across, _ = op.get_attr("ksize")
+    tiles = tf.reshape(images, [-1, height // down, down, width // across, across, channels])
+    first = tf.constant(down * across)
+    for place, (row, column) in reversed(list(enumerate(np.ndindex(down, across)))):
+        first = tf.where(tf.equal(tiles[:, :, row, :, column], maxima), place, first)
+    places = np.arange(down * across, dtype="int32").reshape(down, 1, across, 1)
+    is_first = tf.equal(places, first[:, :, None, :, None])
+    spread = tf.where(is_first, upstream[:, :, None, :, None], tf.zeros((), upstream.dtype))
+    return tf.reshape(spread, [-1, height, width, channels])
+
+
+def _is_small_depthwise(op: tf.Operation) -> bool:
+    kernel = op.inputs[1].shape
+    return (
+        _has_known_image(op)
+        and op.get_attr("padding") != b"EXPLICIT"
+        and set(op.get_attr("dilations")) == {1}
+        and op.outputs[0].dtype in (tf.float32, tf.float64)
+        and kernel.is_fully_defined()
+        and kernel[0] * kernel[1] <= _LARGEST_DEPTHWISE_WINDOW
+    )
+
+
+def _depthwise_convolution(op: tf.Operation) -> tf.Tensor:
+    """Adds up shifted copies of the image, each times one tap of the kernel."""
+    images, kernel = op.inputs
+    strides, sizes = op.get_attr("strides")[1:3], op.outputs[0].shape[1:3]
+    spans = [(size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True)]
+    missing = [max(spans[i] + kernel.shape[i] - 1 - images.shape[i + 1], 0) for i in (0, 1)]
+    images = tf.pad(images, [[0, 0], *([gap // 2, gap - gap // 2] for gap in missing), [0, 0]])
+    if kernel.shape[3] > 1:
+        images = tf.repeat(images, kernel.shape[3], axis=3)
+    taps = tf.unstack(tf.reshape(kernel, [kernel.shape[0] * kernel.shape[1], -1]))
+    offsets = itertools.product(range(kernel.shape[0]), range(kernel.shape[1]))
+    terms = [
+        images[:, y : y + spans[0] : strides[0], x : x + spans[1] : strides[1]] * tap
+        for (y, x), tap in zip(offsets, taps, strict=True)
+    ]
+    return tf.add_n(terms)
+
+
+def _is_dropout_noise(op: tf.Operation) -> bool:
+    return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32
+
+
+def _dropout_noise(op: tf.Operation) -> tf.Tensor:
+    """Hashes each position with the key, which XLA fuses into the mask's use."""
+    shape, key, counter = op.inputs[:3]
+    keys = tf.bitcast(key[0], tf.uint32) + _scramble(tf.bitcast(counter[-1], tf.uint32))
+    bits = tf.cast(tf.range(tf.reduce_prod(shape)), tf.uint32)
+    for word in tf.unstack(_scramble(keys), 2):
+        bits = _scramble(tf.bitwise.bitwise_xor(bits, word))
+    uniform = tf.cast(tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32), tf.float32) * 2.0**-24
+    return tf.reshape(uniform, shape)
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """MurmurHash3's finaliser: a permutation in which every bit changes every other."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift)) * np.uint32(factor)
+    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, 16))
+
+
+_REWRITES = {
+    "MaxPoolGrad": (
+        _pools_whole_tiles,
+        _max_pool_gradient,
+        "the gradient of max pooling is computed by comparisons",
+    ),
+    "DepthwiseConv2dNative": (
+        _is_small_depthwise,
+        _depthwise_convolution,
+        "depthwise convolutions are computed as shifted products",
+    ),
+    "StatelessRandomUniformV2": (
+        _is_dropout_noise,
+        _dropout_noise,
+        "dropout masks come from a hash",
+    ),
+}

@@ -63,7 +63,7 @@ def _bert(layers: Any, ids: Any) -> Any:
     return layers.GlobalAveragePooling1D()(x)
 
 
-def _mlp(layers: Any, x: Any, blocks: int = 12) -> Any:
+def mlp(layers: Any, x: Any, blocks: int = 12) -> Any:
     for _ in range(blocks):
         x = layers.LayerNormalization()(x + layers.Dense(64, "gelu")(x))
     return x
@@ -93,7 +93,7 @@ def _table(rows: int, optimizer: str, steps: int) -> Workload:
 
 WORKLOADS = {
     "bert": Workload(_bert, (64,), 32, 16, 30_522),
-    "mlp": Workload(_mlp, (64,), 64, 128),
+    "mlp": Workload(mlp, (64,), 64, 128),
     "cnn": Workload(_cnn, (32, 32, 3), 32, 32),
     "rec": _table(1_000_000, "Adam", 8),
     "rec-sgd": _table(1_000_000, "SGD", 32),
@@ -107,5 +107,5 @@ WORKLOADS = {
 SCALED = {
     "rec-x10": _table(10_000_000, "Adam", 2),
     "rec-sgd-x10": _table(10_000_000, "SGD", 32),
-    "mlp-x10": Workload(functools.partial(_mlp, blocks=120), (64,), 64, 16),
+    "mlp-x10": Workload(functools.partial(mlp, blocks=120), (64,), 64, 16),
 }

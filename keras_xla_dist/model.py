@@ -124,6 +124,13 @@ class DistributedXLAModel(_Base):
             engine.mode = checked_jit_compile(value)
             engine.forget_traces()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # TensorFlow skips a write of the value that it reads, and `jit_compile` reads another.
+        if name == "jit_compile":
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _resolve_auto_jit_compile(self) -> Any:
         return "auto" if engine_of(self) else super()._resolve_auto_jit_compile()
 

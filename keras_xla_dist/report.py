@@ -79,7 +79,7 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        lines = [self.headline, ""]
+        lines = [*_wrapped("", self.headline), ""]
         for number, part in enumerate(self.parts, start=1):
             margin = "  " * part.depth
             lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)

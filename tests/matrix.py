@@ -151,6 +151,15 @@ def masked_mean(y, y_pred):
     return ops.sum(ops.square(y - y_pred) * mask) / ops.sum(mask)
 
 
+def first_columns(y, y_pred):
+    count = ops.cast(ops.max(ops.cast(y > 1.5, "float32")), "int32")
+    return ops.mean(ops.sum(ops.square(y - y_pred)[:, : count + 1], axis=1, keepdims=True) * y[:, :1] ** 2)
+
+
+def python_tanh(x):
+    return tf.ensure_shape(tf.py_function(tf.tanh, [x], x.dtype), x.shape)
+
+
 def schedule():
     return optimizers.schedules.ExponentialDecay(0.2, 2, 0.5)
 
@@ -187,8 +196,6 @@ if hasattr(optimizers, "ScheduleFreeAdamW"):
 
 L2, MAX_NORM = keras.regularizers.L2(0.1), keras.constraints.MaxNorm(0.05)
 ONE_HOT = np.eye(3, dtype="float32")[CLASSES]
-RAGGED = tf.RaggedTensor.from_tensor(IDS, padding=0)
-SPARSE_X = tf.sparse.from_dense(X * (X > 0))
 TWO_X, TWO_Y = {"a": X, "b": Y > 0}, {"u": Y, "v": X[:, :1]}
 REDUNDANT = "Every replica computes the whole batch"
 
@@ -229,6 +236,9 @@ CASES = {
     "own largest error": Case(lambda: with_loss(lambda *ys: 0.1 * ops.max(squared_errors(*ys))), loss=None),
     "own selection": Case(lambda: with_loss(lambda y, p: ops.mean(tf.boolean_mask(y - p, y > -0.5) ** 2)), loss=None, warns="size depends on the data"),
 
+    "a size from the data": Case(lambda: with_loss(first_columns), loss=None, warns="size depends on the data"),
+    "py_function": Case(around(lambda: layers.Lambda(python_tanh, (5,))), warns="it calls Python"),
+
     "AUC, F1 and R2": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.AUC(name="auc"), metrics.AUC(multi_label=True, name="each"), metrics.F1Score("macro"), metrics.R2Score()]}),
     "counting metrics": classifier("binary_crossentropy", ONE_HOT, "sigmoid", compile=lambda: {"metrics": [metrics.TruePositives(name="tp"), metrics.Precision([0.2, 0.7], name="p"), metrics.OneHotMeanIoU(3, name="iou")]}),
 
@@ -266,8 +276,8 @@ CASES = {
     "generator": generated(2, 2, 3, 2, 2, 3, 3),
     "generator, unbuilt model": generated(3, 3, 3, 3, 3, model=models.Lazy),
     "strings": Case(text_model, dataset(WORDS, Y), adam(), options={"sparse": "gather"}),
-    "ragged": Case(lambda: keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), models.RaggedBag(), layers.Dense(2)]), dataset(RAGGED, Y), adam(), options={"sparse": "gather"}, warns="outside XLA"),
-    "sparse": Case(lambda: keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(3), layers.Dense(2)]), dataset(SPARSE_X, Y), warns="outside XLA"),
+    "ragged": Case(lambda: keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), models.RaggedBag(), layers.Dense(2)]), lambda: dataset(tf.RaggedTensor.from_tensor(IDS, padding=0), Y)(), adam(), options={"sparse": "gather"}, warns="outside XLA"),
+    "sparse": Case(lambda: keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(3), layers.Dense(2)]), lambda: dataset(tf.sparse.from_dense(X * (X > 0)), Y)(), warns="outside XLA"),
     "validation_split": Case(fit=lambda: {"validation_split": 0.3}),
     "steps_per_epoch": Case(data=lambda: {"x": dataset(X, Y)()["x"].repeat()}, fit=lambda: {"steps_per_epoch": 2}, infers=False),
 

@@ -19,6 +19,7 @@ from tensorflow.python.distribute import (
     mirrored_strategy,
 )
 
+import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
 
 ROOT = Path(__file__).parent.parent
@@ -36,7 +37,8 @@ def fresh_collective_keys():
 @functools.cache
 def mirrored(count=2):
     fresh_collective_keys()
-    return tf.distribute.MirroredStrategy([f"CPU:{index + 1}" for index in range(count)])
+    kind = os.environ["KXD_TEST_DEVICE"]
+    return tf.distribute.MirroredStrategy([f"{kind}:{index + 1}" for index in range(count)])
 
 
 @contextlib.contextmanager
@@ -125,3 +127,20 @@ def run_python(*arguments, timeout=600, cwd=ROOT, python=sys.executable, **envir
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def pair(build=mlp, optimizer=lambda: keras.optimizers.SGD(0.1), loss="mse", strategy=None, metrics=None, **settings):
+    """Returns an accelerated model on replicas, and its stock twin on one device."""
+    with (strategy or mirrored()).scope():
+        keras.utils.set_random_seed(0)
+        model = kxd.accelerate(build())
+        model.compile(optimizer(), loss, metrics=metrics, **settings)
+    keras.utils.set_random_seed(0)
+    oracle = build()
+    oracle.compile(optimizer(), loss, metrics=metrics)
+    return model, oracle
+
+
+def train(model, data=None, **arguments):
+    arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0, **arguments}
+    return model.fit(*(data or regression_data()), **arguments).history

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -76,6 +77,12 @@ def distributed_variable(handle: tf.Tensor) -> Any:
     """Returns the variable of which `handle` is one replica's copy, or None."""
     reference = getattr(handle, "_distributed_container", None)
     return reference and reference()
+
+
+def link_copies(variable: Any) -> None:
+    """Lets `distributed_variable` find one that was made inside a `tf.function`, too."""
+    if isinstance(variable, tf_private.DistributedVariable):
+        variable.values[0].handle._distributed_container = weakref.ref(variable)
 
 
 def is_variable(handle: tf.Tensor) -> bool:

@@ -26,15 +26,15 @@ def run_step(engine: "Engine", kind: str, batch: Batch) -> Any:
             "`run_eagerly=True` does not work across workers. Debug in one process, or use "
             "`jit_compile=False` to train without XLA."
         )
-    model = engine.model
+    model, step_generator = engine.model, engine.step_generator
     with (
         _as_first_replica(engine.replicas),
         hooked(keras_private.BaseOptimizer, "apply", with_dense_gradients),
-        hooked(keras_private.seed_generator, "global_seed_generator", lambda _: engine.step_generator),
+        hooked(keras_private.seed_generator, "global_seed_generator", lambda _: step_generator),
     ):
         optimizers = optimizers_of(model) if kind == "train" else []
         if any(optimizer.built for optimizer in optimizers):
-            generators = [engine.step_generator, *seeds.generators_of(model)]
+            generators = [step_generator, *seeds.generators_of(model)]
             seeds.restart_from_step(generators, optimizers)
         result = getattr(model, f"{kind}_step")(batch.whole())
     if kind == "train":

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import flat_tensors
-from keras_xla_dist.training import batches
+from keras_xla_dist.training import arrays, batches
 from keras_xla_dist.training.batches import Batch
 from keras_xla_dist.training.keras_private import keras_private
 
@@ -154,6 +154,8 @@ class _Epochs:
         self._agreed_length = self._num_batches
         if self._is_tuned:
             self.steps_per_execution = 1
+        if arrays.SmallBatches.suit(self.data_adapter):
+            self._distributed_dataset = arrays.SmallBatches(self.data_adapter)
         if engine.replicas.worker_count > 1:
             self._agree_with_workers()
 
@@ -181,7 +183,8 @@ class _Epochs:
         table = engine.team.gather_integers([length, int(seed)], "epochs")
         self._num_batches = None if table[:, 0].min() < 0 else int(table[:, 0].max())
         self._agreed_length = self._num_batches
-        if getattr(self.data_adapter, "_shuffle", False) or getattr(self.data_adapter, "shuffle", False):
+        adapter = self.data_adapter
+        if adapter.num_batches and getattr(adapter, "_shuffle", getattr(adapter, "shuffle", False)):
             self._shuffle_seed = int(table[0, 1])
 
     def _get_iterator(self) -> Feed:
@@ -190,20 +193,13 @@ class _Epochs:
             return feed
         dataset = self._distributed_dataset
         is_sharded = isinstance(dataset, tf.distribute.DistributedDataset)
-        source = iter(dataset) if self._shuffle_seed is None else self._shuffled()
-        return Feed(self._engine, source, is_sharded)
+        if self._shuffle_seed is None:
+            return Feed(self._engine, iter(dataset), is_sharded)
+        return Feed(self._engine, self._shuffled(self._shuffle_seed))
 
-    def _shuffled(self) -> Iterator[Any]:
-        """Yields an epoch in an order that depends only on the job's seed and the epoch."""
-        adapter, seed = self.data_adapter, [self._shuffle_seed or 0, self._engine.epoch]
-        if not isinstance(adapter, keras_private.ArrayDataAdapter):
-            for index in np.random.default_rng(seed).permutation(adapter.num_batches):
-                yield adapter._standardize_batch(adapter.py_dataset[index])
-            return
-        everything = keras_private.ArrayDataAdapter(*adapter._inputs, batch_size=adapter._num_samples)
-        rows = everything.get_tf_dataset().unbatch()
-        shuffled = rows.shuffle(adapter._num_samples, int(np.random.default_rng(seed).integers(2**31)))
-        yield from shuffled.batch(adapter.batch_size).prefetch(1)
+    def _shuffled(self, seed: int) -> Iterator[Any]:
+        # A generator, because Keras asks for an epoch's iterator before that epoch begins.
+        yield from arrays.shuffled_alike(self.data_adapter, [seed, self._engine.epoch])
 
     def _enumerate_iterator(self) -> Iterator[tuple[int, int, Any]]:
         steps = super()._enumerate_iterator()  # type: ignore[misc]

@@ -116,7 +116,7 @@ class Interpreter:
                 choice = arguments[0][0]
                 if node.op.type.endswith("If"):
                     choice = tf.cast(tf.reshape(choice, []), tf.bool)
-                    results, done = tf.cond(choice, branches[1], branches[0], strict=True)
+                    results, done = tf.cond(choice, branches[1], branches[0])
                 else:
                     results, done = tf.switch_case(choice, branches)
             else:

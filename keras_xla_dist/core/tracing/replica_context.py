@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import calling_frames, hooked, without_autograph
+from keras_xla_dist.core.replicas import link_copies
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import exchange, gradients, reductions, variables
 from keras_xla_dist.core.tracing.lineage import Kind
@@ -100,9 +101,19 @@ def recording(session: Session) -> Iterator[None]:
         return original(strategy)
 
     def prepare(variable: tf.Variable, value: Any) -> Any:
+        link_copies(variable)
         return variables.aggregated(session, variable, value)
 
-    with local_writes(session.replicas.strategy, prepare, replica_count), RecordingContext(session):
+    def use(original: Any, variable: Any, *args: Any) -> Any:
+        link_copies(variable)
+        return original(variable, *args)
+
+    with (
+        local_writes(session.replicas.strategy, prepare, replica_count),
+        hooked(tf_private.DistributedVariable, "_get_replica", use),
+        hooked(tf_private.DistributedVariable, "handle", use),
+        RecordingContext(session),
+    ):
         yield
 
 

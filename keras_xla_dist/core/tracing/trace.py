@@ -14,6 +14,7 @@ from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import (
     cpu_rewrites,
     gradients,
+    python_calls,
     randomness,
     reductions,
     replica_context,
@@ -149,7 +150,7 @@ def _recording(session: Session, watch: variables.VariableWatch) -> Iterator[Non
         graph = tf.compat.v1.get_default_graph()
         while getattr(graph, "is_control_flow_graph", False):
             graph = graph.outer_graph
-        return graph is session.graph
+        return graph is session.graph and not tf.executing_eagerly()
 
     def inline(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         # A nested `tf.function` would hide its reductions, and be cached with our markers.
@@ -192,6 +193,13 @@ def _recording(session: Session, watch: variables.VariableWatch) -> Iterator[Non
         with session.paused():
             return original(*args, **kwargs)
 
+    def call_python(original: Any, func: Any, inp: Any, Tout: Any, **kwargs: Any) -> Any:
+        call = functools.partial(original, **kwargs)
+        is_differentiable = kwargs.get("use_eager_py_func") and tf_private.tape_is_recording()
+        if is_tracing() and is_differentiable and python_calls.needs_own_tape(session, inp, Tout):
+            return python_calls.call_with_own_tape(session, call, func, inp, Tout)
+        return call(func, inp, Tout)
+
     rewriter = _OpRewriter(session, watch, is_tracing)
     replicas = session.replicas
     with (
@@ -202,6 +210,7 @@ def _recording(session: Session, watch: variables.VariableWatch) -> Iterator[Non
         hooked(tf.GradientTape, "_push_tape", open_tape),
         hooked(tf_private.gradients_util, "_GradientsHelper", graph_gradient),
         hooked(tf_private.parallel_for, "_pfor_impl", per_row),
+        hooked(tf_private.script_ops, "_internal_py_func", call_python),
         hooked(tf_private.op_def_library, "_apply_op_helper", rewriter.make_op),
         hooked(tf_private.execute, "must_record_gradient", rewriter.wants_result),
         hooked(tf_private.execute, "record_gradient", rewriter.replace_result),

@@ -1,0 +1,49 @@
+"""Measures what must not grow: memory over steps and fits, and planning time with the model."""
+
+import functools
+import time
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+from workloads import WORKLOADS, Workload, mlp
+
+import keras_xla_dist as kxd
+
+
+def resident_mb() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+
+def compiled(workload: Workload, replicas: int) -> keras.Model:
+    with tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)]).scope():
+        model = kxd.accelerate(workload.model(keras))
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.optimizer.build(model.trainable_weights)
+    return model
+
+
+def memory() -> None:
+    workload = WORKLOADS["tiny"]
+    model, readings = compiled(workload, 2), []
+    for _ in range(21):
+        model.fit(*workload.data(), batch_size=workload.batch, verbose=0)
+        readings.append(resident_mb())
+    steps = 20 * workload.steps
+    print(f"Resident MB after 1 fit, and after 20 more ({steps} steps): {readings[0]:.0f}, {readings[-1]:.0f}")
+
+
+def planning() -> None:
+    for blocks, replicas in ((6, 2), (60, 2), (6, 4), (6, 8)):
+        workload = Workload(functools.partial(mlp, blocks=blocks), (64,), 64, 1)
+        model = compiled(workload, replicas)
+        start = time.perf_counter()
+        kxd.explain(model, *workload.data(), batch_size=workload.batch)
+        print(f"Tracing and planning {blocks} blocks on {replicas} replicas: {time.perf_counter() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 8)
+    memory()
+    planning()

@@ -1,0 +1,1 @@
+"""Scripts that the tests run as the workers of a job."""

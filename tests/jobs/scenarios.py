@@ -1,0 +1,165 @@
+"""Trains in many ways under `MultiWorkerMirroredStrategy`, and saves the outcomes."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from tests import matrix, models, support, test_conformance
+from tests.cluster import save_result
+from tests.matrix import X, Y
+from tests.support import state_of, train
+
+SHARD_ENDS = [0, 11, 13, 17]
+
+
+def in_scope(strategy, build=support.mlp, optimizer=lambda: keras.optimizers.SGD(0.1), **settings):
+    return support.pair(build, optimizer, strategy=strategy, **settings)[0]
+
+
+def shuffling(strategy, index, folder):
+    seen = []
+
+    def loss(y, y_pred):
+        tf.numpy_function(lambda rows: seen.extend(rows[:, 0].tolist()), [y], [])
+        return models.mean_error(y, y_pred)
+
+    model = in_scope(strategy, lambda: models.with_loss(loss))
+    keras.utils.set_random_seed(index)
+    model.set_weights([weight + index for weight in model.get_weights()])
+    rows = np.arange(24, dtype="float32")[:, None].repeat(2, 1)
+    x = support.regression_data()[0]
+    train(model, (x, rows), batch_size=12, shuffle=True)
+    train(model, (tf.constant(x), rows), batch_size=12, shuffle=True)
+    return {"seen": seen, "state": state_of(model)}
+
+
+def unequal_shards(strategy, index, folder):
+    def own_shard(context):
+        rows = slice(*SHARD_ENDS[index : index + 2])
+        return tf.data.Dataset.from_tensor_slices((X[rows], Y[rows])).batch(2)
+
+    model = in_scope(strategy)
+    dataset = strategy.distribute_datasets_from_function(own_shard)
+    history = model.fit(dataset, epochs=2, shuffle=False, verbose=0).history
+    return {"history": history, "state": state_of(model)}
+
+
+def overflow(strategy, index, folder):
+    keras.config.set_dtype_policy("mixed_float16")
+    model = in_scope(strategy)
+    keras.config.set_dtype_policy("float32")
+    before, y = model.get_weights(), 0.01 * Y[:12]
+    y[-1] = 1e4
+    model.train_on_batch(0.01 * X[:12], y)
+    return {"before": before, "after": model.get_weights(), "scale": model.optimizer.dynamic_scale.numpy()}
+
+
+def lone_fallback_and_retrace(strategy, index, folder):
+    def retrace(epoch, logs):
+        if index == 0:
+            model.make_train_function(force=True)
+
+    model = in_scope(strategy, lambda: doubling_model(pinned=index == 1))
+    history = train(model, (X, Y), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=retrace)])
+    return {"history": history, "state": state_of(model)}
+
+
+class HostOn(keras.layers.Layer):
+    """Doubles its input, outside XLA if `pinned`."""
+
+    def __init__(self, pinned):
+        super().__init__()
+        self.pinned = pinned
+
+    def call(self, x):
+        with tf.device("CPU:0" if self.pinned else None):
+            return x * 2
+
+
+def doubling_model(pinned):
+    return support.sequential(keras.layers.Dense(6, "tanh"), HostOn(pinned))
+
+
+def callbacks(strategy, index, folder):
+    own = folder / f"worker{index}"
+    own.mkdir()
+
+    def stop_alone(batch, logs):
+        model.stop_training |= index == 1 and model.optimizer.iterations.numpy() == 11
+
+    model = in_scope(strategy)
+    chosen = [
+        keras.callbacks.ModelCheckpoint(own / "model.keras"),
+        keras.callbacks.CSVLogger(own / "log.csv"),
+        keras.callbacks.TensorBoard(own / "board"),
+        keras.callbacks.ReduceLROnPlateau("val_loss", 0.5, patience=1, min_delta=10),
+        keras.callbacks.LambdaCallback(on_train_batch_end=stop_alone),
+        kxd.callbacks.XLAMonitor(),
+        kxd.callbacks.ReplicaCheck(every=2),
+        kxd.callbacks.GradientNorms(),
+    ]
+    history = train(model, epochs=9, validation_data=(X[:8], Y[:8]), callbacks=chosen, verbose=2)
+    model.save_weights(folder / "shared.weights.h5")
+    return {"history": history, "state": state_of(model), "files": sorted(p.name for p in own.iterdir())}
+
+
+def mismatches(strategy, index, folder):
+    messages = []
+    for settings in (
+        {"distribute_options": kxd.Options(sparse="dense" if index else "gather")},
+        {"build": lambda: support.sequential(keras.layers.Dense(3, "relu" if index else "tanh"))},
+    ):
+        try:
+            train(in_scope(strategy, **settings))
+        except kxd.WorkerError as error:
+            messages.append(str(error))
+    return messages
+
+
+def text(strategy, index, folder):
+    from tests import test_keras_nlp as nlp
+
+    with strategy.scope():
+        keras.utils.set_random_seed(0)
+        model = kxd.accelerate(nlp.classifier())
+        model.compile(optimizer=keras.optimizers.SGD(0.1))
+    return {"history": nlp.fit(model, nlp.TEXTS, nlp.LABELS), "state": model.get_weights()}
+
+
+def conformance(name, strategy):
+    case = matrix.CASES[name]
+    with strategy.scope():
+        model = test_conformance.compiled(case, kxd.accelerate, distribute_options=kxd.Options(**case.options))
+    return test_conformance.outcome(model, case)
+
+
+def main(folder, replicas, *names):
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+    extended = support.collective_all_reduce_strategy.CollectiveAllReduceExtended
+    # TensorFlow gives a worker without GPUs one replica, on the host's device.
+    extended._initialize_local_devices = lambda self, resolver, worker: (
+        tuple(f"{worker}/device:CPU:{i + 1}" for i in range(int(replicas))),
+        "CPU",
+    )
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    results = {}
+    for name in names:
+        print("running", name, flush=True)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            if name in matrix.CASES:
+                results[name] = conformance(name, strategy)
+            else:
+                results[name] = globals()[name](strategy, resolver.task_id, Path(folder))
+        results[f"warnings of {name}"] = [str(w.message) for w in caught if "keras_xla" in w.filename]
+    save_result(Path(folder), resolver.task_id, results)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

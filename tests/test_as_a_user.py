@@ -1,0 +1,127 @@
+"""Installs the package, and runs its commands, examples, notebooks and documented code."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.slow
+
+TRAIN = """
+import keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd, pathlib, sys
+assert pathlib.Path(kxd.__file__).is_relative_to(sys.prefix)
+assert pathlib.Path(kxd.__file__).with_name("py.typed").exists()
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    model = kxd.accelerate(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
+    model.compile("sgd", "mse", jit_compile=True)
+print(*model.fit(np.ones((8, 2)), np.full(8, 9.0), epochs=2, verbose=0).history["loss"])
+"""
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
+    if source == "wheel":
+        ignored = shutil.ignore_patterns(".*", "build", "*.egg-info")
+        shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+        run_python("-m", "uv", "build", "--wheel", "--out-dir", tmp_path, tmp_path / "source")
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        requirement = f"keras-xla-dist @ git+{ROOT.as_uri()}"
+    python = tmp_path / "environment" / "bin" / "python"
+    run_python("-m", "uv", "venv", "--python", sys.executable, tmp_path / "environment")
+    run_python("-m", "uv", "pip", "install", "--python", python, requirement)
+    first, second = map(float, run_python("-c", TRAIN, python=python, cwd=tmp_path).split())
+    assert second < first
+    shutil.rmtree(tmp_path / "environment")
+
+
+def test_check_passes_here():
+    report = json.loads(run_python("-m", "keras_xla_dist", "check", "--json"))
+    assert report["passed"] and len(report["devices"]) >= 2
+    assert [check["name"] for check in report["checks"]] == ["dense", "sparse", "mixed precision"]
+    assert all(check["xla_modules"] >= 4 and check["stock_step_ms"] > 0 for check in report["checks"])
+
+
+def test_check_fails_when_the_exchange_is_wrong():
+    script = """
+import sys
+from keras_xla_dist.cli import check
+from keras_xla_dist.core.planning import buckets
+buckets._mark_sums = lambda buffers, **_: buffers
+check._TRIALS = check._TRIALS[:1]
+sys.exit(check.check(as_json=False))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 1 and "The weights differ from one device's" in result.stdout
+
+
+def test_the_pretrained_preset_learns():
+    output = run_python("examples/fine_tune.py")
+    assert "0 fallbacks" in output
+    assert float(re.search(r"accuracy: ([\d.]+) \(chance is 0.25\)", output)[1]) > 0.5
+
+
+def test_the_horovod_example_learns():
+    script = "examples/horovod_pretraining.py"
+    output = run_python("-m", "keras_xla_dist", "launch", "-n", 2, script, "--steps", 40, PYTHONWARNINGS="error:Part of this step")
+    losses = [float(loss) for loss in re.findall(r"\[0\] step \d+: loss ([\d.]+), gradient", output)]
+    assert len(losses) == 5 and losses[-1] < 0.7 * losses[0]
+
+
+def test_the_ray_example_trains_on_a_local_cluster():
+    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+    script = """
+import ray, runpy
+ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
+runpy.run_path("examples/ray_train.py", run_name="__main__")
+"""
+    output = run_python("-c", script, **local)
+    chief, other = re.findall(r"2 replicas: loss went from ([\d.]+) to ([\d.]+)", output)
+    assert chief == other and float(chief[1]) < float(chief[0]) / 4
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("XLA region" in output.get("data", {}).get("text/html", "") for output in outputs)
+
+
+def python_blocks(path):
+    """Returns a page's code. Blocks marked `py` show code for other libraries or machines."""
+    return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(path)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_documented_code_runs(page, tmp_path):
+    two_cpus = """
+import warnings, tensorflow as tf
+warnings.filterwarnings("error", "Part of this step")
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+"""
+    (tmp_path / "page.py").write_text("\n".join([two_cpus, *python_blocks(page), "print('the end')"]))
+    assert run_python("page.py", cwd=tmp_path).endswith("the end\n")

@@ -1,0 +1,174 @@
+"""What XLA cannot run runs outside it, and never silently."""
+
+import inspect
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from keras_xla_dist.core.tf_private import tf_private
+from tests import models, support
+from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
+
+X, Y = regression_data()
+
+
+class CallsPython(keras.layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return tf.ensure_shape(tf.py_function(tf.tanh, [x], x.dtype), x.shape)
+
+
+class FailsLate(keras.layers.Layer):
+    """XLA has a kernel for this operation, which rejects these arguments when it compiles."""
+
+    def build(self, shape):
+        self.axis = self.add_weight(shape=(), initializer="ones", trainable=False)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return tf.cumsum(x, tf.cast(self.axis, tf.int32))
+
+
+def late_constraint(weight):
+    """Fails in the optimizer's region, after the first region has written."""
+    return 0.5 * tf.cumsum(weight, tf.cast(weight[0, 0] > 1e9, tf.int32))
+
+
+def with_layer(layer_class):
+    return lambda: support.sequential(keras.layers.Dense(3), layer_class(name="odd_one"))
+
+
+def with_late_constraint():
+    middle = models.CountsRows(), keras.layers.Dense(3, kernel_constraint=late_constraint)
+    return support.sequential(keras.layers.BatchNormalization(synchronized=True), *middle)
+
+
+def train_and_catch(model, **arguments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        history = train(model, **arguments)
+    return history, [str(w.message) for w in caught if w.category is kxd.FallbackWarning]
+
+
+def test_one_warning_names_the_operation_the_layer_and_the_line():
+    model, oracle = pair(with_layer(CallsPython))
+    history, (message,) = train_and_catch(model, batch_size=7, validation_data=(X, Y))
+    line = inspect.getsourcelines(CallsPython.call)[1] + 1
+    assert f"EagerPyFunc in layer 'odd_one' at {__file__}:{line}: it calls Python" in message
+    assert_close(history, train(oracle, batch_size=7, validation_data=(X, Y)))
+    compiled = [region["operations"] for region in kxd.explain(model, X, Y).to_dict()["regions"]]
+    assert sum(operations.get("MatMul", 0) for operations in compiled) == 5
+
+
+@pytest.mark.parametrize("build", [with_layer(FailsLate), with_late_constraint])
+def test_a_failure_at_compile_time_loses_no_batch_and_repeats_no_write(build):
+    model, oracle = pair(build)
+    history, (message,) = train_and_catch(model, batch_size=7)
+    assert "Cumsum" in message and "XLA failed to compile" in message and __file__ in message
+    assert_close(history, train(oracle, batch_size=7))
+    assert_close(state_of(model), state_of(oracle))
+
+
+@pytest.mark.parametrize("build", [with_layer(CallsPython), with_layer(FailsLate), with_late_constraint])
+def test_true_raises_with_the_same_facts_and_changes_no_weight(build):
+    model, _ = pair(build, jit_compile=True)
+    before = model.get_weights()
+    with pytest.raises(kxd.NotCompilableError, match=rf'(?s){__file__}.*jit_compile="auto"'):
+        train(model)
+    assert_close(model.get_weights(), before, 0)
+    assert model.optimizer.iterations.numpy() == 0
+
+
+def test_false_is_quiet():
+    assert train_and_catch(pair(with_layer(CallsPython), jit_compile=False)[0])[1] == []
+
+
+def test_a_frozen_layer_on_another_device_is_read_on_the_host():
+    def build():
+        return keras.Sequential([keras.Input((4,)), frozen, keras.layers.Dense(2)])
+
+    frozen = keras.layers.Dense(3, trainable=False)
+    frozen.build((None, 4))
+    model, oracle = pair(build, jit_compile=True)
+    assert_close(train(model), train(oracle))
+    assert "variable on another device" in str(kxd.explain(model, X, Y))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda x: (tf.debugging.assert_less(x, 100.0, message="too large"), x)[1],
+        lambda x: tf.debugging.check_numerics(x * 1e37, "too large") / 1e37,
+    ],
+)
+def test_checks_stay_alive_and_stop_the_step_before_its_writes(check):
+    def build():
+        return support.sequential(keras.layers.Dense(3), keras.layers.Lambda(check, (3,)))
+
+    model, _ = pair(build, jit_compile=True)
+    train(model)
+    assert len(kxd.explain(model, X, Y).to_dict()["regions"]) == 2
+    before = state_of(model)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        train(model, (X * 1e4, Y))
+    assert_close(state_of(model), before, 0)
+
+
+def test_prints_stay_alive(capfd):
+    def loss(y, y_pred):
+        tf.print("rows:", tf.shape(y)[0])
+        return models.mean_error(y, y_pred)
+
+    train(pair(lambda: models.with_loss(loss), jit_compile=True)[0], epochs=1)
+    assert capfd.readouterr().err.count("rows: 4") == 6
+
+
+def test_op_determinism_turns_xla_off_and_says_so():
+    with mock.patch.object(tf_private, "is_op_determinism_enabled", return_value=True):
+        model, _ = pair()
+        (message,) = train_and_catch(model)[1]
+        assert "enable_op_determinism" in message
+        assert kxd.explain(model, X, Y).to_dict()["regions"] == []
+        with pytest.raises(kxd.NotCompilableError, match="enable_op_determinism"):
+            train(pair(jit_compile=True)[0])
+
+
+def test_ever_changing_lengths_are_not_compiled_for_ever():
+    def build():
+        return support.sequential(keras.layers.GlobalAveragePooling1D(), shape=(None, 1))
+
+    model, oracle = pair(build, strategy=mirrored(1))
+    batches = [(np.full((2, length, 1), length / 9, "float32"), Y[:2]) for length in range(1, 9)]
+    monitor = kxd.callbacks.XLAMonitor()
+    with (
+        mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 3),
+        pytest.warns(kxd.FallbackWarning, match="bucket_by_sequence_length"),
+    ):
+        history = model.fit((batch for batch in batches), steps_per_epoch=8, callbacks=[monitor], shuffle=False, verbose=0).history
+    for batch in batches:
+        oracle.train_on_batch(*batch)
+    assert history["compilations"] == [3]
+    assert_close(state_of(model), state_of(oracle))
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_scaled", "advice"),
+    [
+        (models.over_replica_count, False, r"loss_is_scaled=True"),
+        (models.mean_error, True, "Remove the option"),
+        (lambda y, p: tf.reduce_sum((y - p)[0] ** 2), False, "fixed number of values"),
+    ],
+)
+def test_a_step_that_cannot_match_one_device_gets_a_warning(loss, is_scaled, advice):
+    options = kxd.Options(loss_is_scaled=is_scaled)
+    model, _ = pair(lambda: models.with_step(loss), distribute_options=options)
+    with pytest.warns(UserWarning, match=advice):
+        train(model)

@@ -1,0 +1,211 @@
+"""Randomness, batch norm, mixed precision, saving and resuming."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from tests import models, support
+from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
+
+X, Y = regression_data()
+ONES = np.ones((4, 64), "float32")
+
+
+class Draws(keras.Model):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+        self.dropout = keras.layers.Dropout(0.5)
+        self.generator = tf.random.Generator.from_seed(5)
+        self.seeds = keras.random.SeedGenerator(5)
+
+    def call(self, x):
+        return self.draw(self, x)
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda self, x: self.dropout(x, training=True),
+        lambda self, x: keras.random.normal(keras.ops.shape(x)),
+        lambda self, x: x * keras.random.uniform((64,), seed=self.seeds),
+        lambda self, x: self.generator.normal(tf.shape(x)),
+        lambda self, x: tf.random.uniform(tf.shape(x)),
+    ],
+    ids=["dropout", "keras.random", "seed generator", "tf.random.Generator", "tf.random"],
+)
+def test_draws_differ_by_replica_and_step_and_follow_the_seed(draw, jit_compile):
+    def run():
+        keras.utils.set_random_seed(1)
+        with mirrored().scope():
+            model = kxd.accelerate(Draws(draw), jit_compile)
+        return model.predict(np.ones((6, 64), "float32"), batch_size=2, verbose=0)
+
+    first = run()
+    assert len(np.unique(first, axis=0)) == 6
+    np.testing.assert_array_equal(run(), first)
+
+
+def test_dropout_masks_have_the_right_rate_and_no_pattern():
+    with mirrored().scope():
+        model = kxd.accelerate(Draws(lambda self, x: self.dropout(x, training=True)))
+    kept = model.predict(np.ones((8, 50_000), "float32"), batch_size=4, verbose=0) > 0
+    limit = 5 / np.sqrt(50_000)  # Five standard deviations of a correlation.
+    assert np.abs(kept.mean(axis=1) - 0.5).max() < limit / 2
+    shifted = [np.roll(kept[0], shift) for shift in (1, 2, 3, 64, 256, 4096)]
+    assert np.abs(np.corrcoef([*kept, *shifted]) - np.eye(14)).max() < limit
+
+
+def test_a_fixed_seed_for_a_fixed_shape_is_the_same_on_all_replicas():
+    with mirrored().scope():
+        model = kxd.accelerate(Draws(lambda self, x: x * keras.random.normal((64,), seed=3)))
+    assert len(np.unique(model.predict(ONES, verbose=0), axis=0)) == 1
+
+
+def test_plain_batch_norm_has_local_batch_statistics_and_shared_moving_ones():
+    def build():
+        return keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(momentum=0.5)])
+
+    model, _ = pair(build, lambda: keras.optimizers.SGD(0.0))
+    x, zeros = X[:5, :2], np.zeros((5, 2), "float32")
+    shards = x[:3], x[3:]
+    normalized = np.concatenate([(s - s.mean(0)) / np.sqrt(s.var(0) + 1e-3) for s in shards])
+    assert_close(model.train_on_batch(x, zeros), np.mean(normalized**2))
+    variance = 0.6 * shards[0].var(0) + 0.4 * shards[1].var(0)
+    assert_close(model.get_weights()[2:], [0.5 * x.mean(0), 0.5 + 0.5 * variance])
+    model.train_on_batch(x[:1], zeros[:1])
+    assert all(np.isfinite(value).all() for value in state_of(model))
+    support.assert_replicas_identical(model)
+
+
+@pytest.mark.parametrize(("policy", "bits"), [("mixed_float16", 11), ("mixed_bfloat16", 8)])
+@pytest.mark.parametrize("route", ["dense", "gather"])
+def test_mixed_precision_matches_one_device_to_its_rounding(policy, bits, route):
+    keras.config.set_dtype_policy(policy)
+    model, oracle = pair(support.embedding_model, distribute_options=kxd.Options(sparse=route))
+    start = oracle.get_weights()
+    with support.dense_gradients():
+        for each in (model, oracle):
+            train(each, support.token_data())
+    for ours, theirs, first in zip(model.get_weights(), oracle.get_weights(), start, strict=True):
+        # A few roundings at the policy's precision, relative to the update.
+        assert np.abs(ours - theirs).max() < 8 * 2.0**-bits * np.abs(theirs - first).max()
+    support.assert_replicas_identical(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "float16"}, {"clip": "before_sum"}])
+def test_an_overflow_on_one_replica_skips_the_step_on_all(options):
+    keras.config.set_dtype_policy("mixed_float16")
+    model, _ = pair(optimizer=lambda: keras.optimizers.SGD(0.1, clipvalue=1.0), distribute_options=kxd.Options(**options))
+    y = 0.01 * Y[:8]
+    y[-1] = 1e4
+    before = model.get_weights()
+    history = train(model, (0.01 * X[:8], y), epochs=1, callbacks=[kxd.callbacks.GradientNorms()])
+    assert history["skipped_steps"] == [1]
+    assert_close(model.get_weights(), before, 0)
+    assert model.optimizer.dynamic_scale.numpy() == 2**14
+    support.assert_replicas_identical(model)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_float16_compression_neither_overflows_nor_underflows(scale):
+    def loss(y, y_pred):
+        return scale * keras.losses.mean_squared_error(y, y_pred)
+
+    options = kxd.Options(compression="float16")
+    model, oracle = pair(optimizer=lambda: keras.optimizers.SGD(0.1 / scale), loss=loss, distribute_options=options)
+    train(model), train(oracle)
+    assert_close(model.get_weights(), oracle.get_weights(), 2.0**-11)
+    assert max(np.abs(a - b).max() for a, b in zip(model.get_weights(), oracle.get_weights(), strict=True)) > 1e-6
+
+
+def test_clipping_before_the_sum_clips_each_replicas_share():
+    options = kxd.Options(clip="before_sum")
+    model, oracle = pair(optimizer=lambda: keras.optimizers.SGD(1.0, global_clipnorm=0.1), distribute_options=options)
+    expected = oracle.get_weights()
+    for rows in (slice(0, 4), slice(4, 8)):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((oracle(X[rows]) - Y[rows]) ** 2) / 2
+        clipped = tf.clip_by_global_norm(tape.gradient(loss, oracle.weights), 0.1)[0]
+        expected = [weight - step for weight, step in zip(expected, clipped, strict=True)]
+    model.train_on_batch(X[:8], Y[:8])
+    assert_close(model.get_weights(), expected)
+
+
+def dropout_model():
+    return support.sequential(keras.layers.Dense(8), keras.layers.Dropout(0.5))
+
+
+def adam():
+    return keras.optimizers.Adam(0.05, epsilon=0.01)
+
+
+@pytest.mark.parametrize(
+    ("build", "replicas"),
+    [
+        (dropout_model, 2),
+        (lambda: models.with_step(models.mean_error, body=dropout_model), 2),
+        (support.mlp, 3),
+    ],
+    ids=["dropout", "own step", "another number of replicas"],
+)
+def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path):
+    path = tmp_path / "half.weights.h5"
+    steady, _ = pair(build, adam)
+    train(steady)
+    steady.save_weights(path)
+    train(steady)
+    resumed, _ = pair(build, adam, strategy=mirrored(replicas))
+    resumed.load_weights(path)
+    train(resumed)
+    assert_close(state_of(resumed), state_of(steady))
+
+
+def test_backup_and_restore_resumes_an_unbuilt_model(tmp_path):
+    def interrupt(epoch, logs):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    steady, stopped, resumed = (pair(models.Lazy, adam)[0] for _ in range(3))
+    train(steady)
+    with pytest.raises(KeyboardInterrupt):
+        callbacks = keras.callbacks.BackupAndRestore(tmp_path), keras.callbacks.LambdaCallback(interrupt)
+        train(stopped, callbacks=list(callbacks))
+    assert len(train(resumed, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])["loss"]) == 1
+    assert_close(state_of(resumed), state_of(steady))
+
+
+def test_a_mixin_model_reloads_with_its_optimizer(tmp_path):
+    with mirrored().scope():
+        model = models.Mixed()
+        model.compile(adam(), "mse", jit_compile="auto", steps_per_execution="auto")
+    train(model)
+    model.save(tmp_path / "model.keras")
+    with mirrored().scope():
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded) is models.Mixed
+    assert_close(train(loaded), train(model))
+    assert_close(state_of(loaded), state_of(model))
+
+
+def test_an_accelerated_model_reloads_and_serves_without_this_package(tmp_path):
+    model, _ = pair(optimizer=adam)
+    train(model)
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "served", verbose=False)
+    script = """
+import sys
+sys.modules["keras_xla_dist"] = None
+import keras, numpy as np, tensorflow as tf
+model, x = keras.saving.load_model("model.keras"), np.ones((1, 4), "float32")
+served = tf.saved_model.load("served")
+print(type(model) is keras.Sequential, model.optimizer.iterations.numpy())
+print(*model.predict(x, verbose=0)[0], *served.serve(x).numpy()[0])
+model.train_on_batch(x, np.ones((1, 2)))
+"""
+    is_stock, steps, *values = support.run_python("-c", script, cwd=tmp_path).split()
+    assert (is_stock, steps) == ("True", "6")
+    assert_close(np.array(values, "float32"), np.tile(model.predict(np.ones((1, 4)), verbose=0)[0], 2))

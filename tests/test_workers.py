@@ -1,0 +1,172 @@
+"""`fit` across worker processes."""
+
+import json
+import time
+
+import keras
+import numpy as np
+import pytest
+
+from tests import matrix, support, test_conformance
+from tests.cluster import Cluster, run_job
+from tests.jobs import scenarios
+from tests.support import assert_close, state_of, train
+
+# One process must run them all, because they share the jobs' results.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
+
+CASES = ["one row, gathered", "mask", "ragged", "strings", "validation_split", "GAN"]
+# Workers, replicas in each, and what they run.
+JOBS = {
+    "2 workers": (2, 1, [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "mismatches", "text"]),
+    "3 workers": (3, 1, ["one row, gathered", "unequal_shards", "shuffling"]),
+    "2 workers of 2": (2, 2, ["adam, gathered", "synchronised batch norm", "steps_per_execution"]),
+}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folders, results = {}, {}
+
+    def outcomes(name, scenario):
+        if name not in folders:
+            folders[name] = tmp_path_factory.mktemp("job")
+            workers, replicas, names = JOBS[name]
+            results[name] = run_job(folders[name], "scenarios", replicas, *names, workers=workers)
+        return [result[scenario] for result in results[name]]
+
+    outcomes.folders = folders
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [(name, case) for name in JOBS for case in JOBS[name][2] if case in matrix.CASES],
+)
+def test_every_worker_ends_with_the_weights_and_logs_of_one_device(job, name, case):
+    outcomes = job(name, case)
+    for outcome in outcomes:
+        assert_close(outcome, test_conformance.oracle(case))
+        assert_close(outcome, outcomes[0], 0)
+
+
+def test_workers_agree_on_the_weights_and_the_shuffle(job):
+    outcomes = job("3 workers", "shuffling")
+    epochs = np.concatenate([np.reshape(outcome["seen"], (4, 8)) for outcome in outcomes], 1)
+    assert (np.sort(epochs) == np.arange(24)).all()
+    assert (epochs[0] != epochs[1]).any() and (epochs[2] != epochs[3]).any()
+    for outcome in outcomes:
+        assert_close(outcome["state"], outcomes[0]["state"], 0)
+
+
+def test_shards_of_unequal_length_are_all_trained_on(job):
+    ends = scenarios.SHARD_ENDS
+    shards = [np.arange(start, end) for start, end in zip(ends, ends[1:], strict=False)]
+    steps = [np.concatenate([shard[i : i + 2] for shard in shards]) for i in range(0, 11, 2)]
+    _, oracle = support.pair()
+    for rows in steps * 2:
+        oracle.train_on_batch(matrix.X[rows], matrix.Y[rows])
+    for outcome in job("3 workers", "unequal_shards"):
+        assert_close(outcome["state"], state_of(oracle))
+
+
+def test_an_overflow_on_one_worker_skips_the_step_on_all(job):
+    for outcome in job("2 workers", "overflow"):
+        assert_close(outcome["after"], outcome["before"], 0)
+        assert outcome["scale"] == 2**14
+
+
+def test_one_worker_may_fall_back_or_trace_again(job):
+    _, oracle = support.pair(lambda: scenarios.doubling_model(pinned=False))
+    expected = {"history": train(oracle, (matrix.X, matrix.Y)), "state": state_of(oracle)}
+    for outcome in job("2 workers", "lone_fallback_and_retrace"):
+        assert_close(outcome, expected)
+    assert list(map(len, job("2 workers", "warnings of lone_fallback_and_retrace"))) == [0, 1]
+
+
+def test_only_the_chief_writes_and_all_decide_alike(job):
+    chief, other = job("2 workers", "callbacks")
+    assert (chief["files"], other["files"]) == (["board", "log.csv", "model.keras"], [])
+    assert chief["history"] == other["history"]
+    assert_close(chief["history"]["learning_rate"], [0.1, 0.1, 0.05, 0.025])
+    assert chief["history"]["replicas_ok"] == [1.0] * 4
+    folder = job.folders["2 workers"]
+    assert ["Epoch 1/9" in (folder / f"{i}.log").read_text() for i in (0, 1)] == [True, False]
+    model = keras.saving.load_model(folder / "worker0" / "model.keras")
+    assert model.optimizer.iterations.numpy() == 11
+    model.load_weights(folder / "shared.weights.h5")
+    assert_close(state_of(model), other["state"], 0)
+
+
+def test_workers_that_differ_are_told_so(job):
+    for options, layers in job("2 workers", "mismatches"):
+        assert "options differ" in options and "sparse='dense'" in options
+        assert "layers differ" in layers and "relu" in layers
+
+
+def test_a_task_trains_on_raw_text(job):
+    from tests import test_keras_nlp as nlp
+
+    keras.utils.set_random_seed(0)
+    oracle = nlp.classifier()
+    oracle.compile(optimizer=keras.optimizers.SGD(0.1))
+    expected = {"history": nlp.fit(oracle, nlp.TEXTS, nlp.LABELS), "state": oracle.get_weights()}
+    for outcome in job("2 workers", "text"):
+        assert_close(outcome, expected)
+
+
+def final_weights(folder):
+    return [list(np.load(folder / f"weights{index}.npz").values()) for index in (0, 1)]
+
+
+def run_to_the_end(folder):
+    with Cluster(folder, "interrupted") as cluster:
+        assert [cluster.wait(0), cluster.wait(1)] == [0, 0], cluster.output(0)
+        return cluster.output(0)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("steady")
+    run_to_the_end(folder)
+    return final_weights(folder)
+
+
+@pytest.mark.parametrize(
+    ("signal_name", "when", "survivor", "seconds"),
+    [
+        ("SIGKILL", "step", 0, 120),
+        ("SIGKILL", "backup", 1, 120),
+        ("SIGKILL", "checkpoint", 1, 120),
+        ("SIGSTOP", "step", 0, 60),
+        ("SIGSTOP", "backup", 1, 60),
+    ],
+)
+def test_a_lost_worker_is_noticed_and_a_restart_catches_up(tmp_path, uninterrupted, signal_name, when, survivor, seconds):
+    with Cluster(tmp_path, "interrupted", signal_name, when) as cluster:
+        assert cluster.wait(survivor) != 0
+        assert time.time() - (tmp_path / "interrupted").stat().st_mtime < seconds
+        assert "WorkerError: Worker" in cluster.output(survivor), cluster.output(survivor)[-3000:]
+    assert keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations.numpy() == 4
+    assert "step 4\n" not in run_to_the_end(tmp_path)
+    assert_close(final_weights(tmp_path), uninterrupted, 0)
+
+
+@pytest.mark.parametrize(("when", "last_step"), [("step", 6), ("backup", 8)])
+def test_sigterm_stops_all_at_one_step_and_no_batch_is_applied_twice(tmp_path, uninterrupted, when, last_step):
+    with Cluster(tmp_path, "interrupted", "SIGTERM", when) as cluster:
+        for index in (0, 1):
+            assert cluster.wait(index) == 143, cluster.output(index)[-3000:]
+            assert cluster.output(index).rsplit("step ", 1)[1].split()[0] == str(last_step)
+    metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+    assert divmod(last_step, 4) == (metadata["epoch"], metadata["steps_done"])
+    output = run_to_the_end(tmp_path)
+    assert f"step {last_step}\n" not in output and f"step {last_step + 1}\n" in output
+    assert_close(final_weights(tmp_path), uninterrupted, 0)
+
+
+def test_the_launcher_restarts_a_job_that_lost_a_worker(tmp_path, uninterrupted):
+    script = support.ROOT / "tests" / "jobs" / "interrupted.py"
+    support.run_python("-m", "keras_xla_dist", "launch", "-n", 2, "--max-restarts", 1, script, tmp_path, "SIGKILL")
+    assert (tmp_path / "interrupted").exists()
+    assert_close(final_weights(tmp_path), uninterrupted, 0)

@@ -1,0 +1,92 @@
+"""Proof from XLA's own dump that the arithmetic is compiled and the collectives are not."""
+
+import json
+import re
+
+import pytest
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from tests import support
+
+SCRIPT = """
+import json, os, sys, tests.conftest
+import keras, tensorflow as tf, keras_xla_dist as kxd
+from tests import support
+from tests.test_custom_loops import make_step, shards
+
+def fit(strategy, **settings):
+    model, _ = support.pair(support.embedding_model, keras.optimizers.Adam, strategy=strategy, **settings)
+    return lambda: support.train(model, support.token_data(), epochs=2)
+
+def loop():
+    model, _ = support.pair(optimizer=keras.optimizers.Adam)
+    step = kxd.function(make_step(model))
+    run = tf.function(lambda batch: support.mirrored().run(step, batch))
+    return lambda: [run(batch) for batch in shards()]
+
+def ring(route):
+    return fit(support.mirrored(), distribute_options=kxd.Options(sparse=route, collective="ring"))
+
+central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], "CPU:0")
+runs = {
+    "dense": ring("dense"), "gather": ring("gather"), "custom loop": loop(),
+    "central storage": fit(central), "one device": fit(tf.distribute.OneDeviceStrategy("CPU:3")),
+    "no strategy": fit(tf.distribute.get_strategy()), "off": fit(support.mirrored(), jit_compile=False),
+}
+runs["again"] = runs["gather"]
+seen, new = set(), {}
+for name, run in runs.items():
+    run()
+    now = {file for file in os.listdir(sys.argv[1]) if file.endswith("before_optimizations.txt")}
+    new[name], seen = sorted(now - seen), now
+print(json.dumps(new))
+"""
+
+
+@pytest.fixture(scope="module")
+def modules(tmp_path_factory):
+    """Returns the text of the modules that XLA compiled during each run."""
+    dump = tmp_path_factory.mktemp("dump")
+    output = support.run_python("-c", SCRIPT, dump, XLA_FLAGS=f"--xla_dump_to={dump}")
+    names = json.loads(output.splitlines()[-1])
+    return {run: [(dump / name).read_text() for name in names[run]] for run in names}
+
+
+@pytest.mark.parametrize("run", ["dense", "gather", "custom loop", "central storage", "one device", "no strategy"])
+def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules, run):
+    text = "".join(modules[run])
+    assert re.search(r'dot\(.*op_name="(?!gradient_tape)', text)
+    assert re.search(r'dot\(.*op_name="gradient_tape', text)
+    assert re.search(r'sqrt\(.*op_name="adam', text)
+    assert not re.search(r'all-reduce|all-gather|op_type="Collective', text)
+
+
+def test_each_region_is_compiled_once_for_each_replica(modules):
+    assert len(modules["gather"]) == 4
+    assert modules["again"] == []
+
+
+def test_nothing_is_compiled_when_xla_is_off(modules):
+    assert modules["off"] == []
+
+
+@pytest.mark.parametrize("route", ["dense", "gather"])
+def test_the_model_on_which_stock_keras_fails_trains(route):
+    def compile_in_scope(wrap):
+        support.fresh_collective_keys()
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            model = wrap(support.embedding_model())
+            model.compile("adam", "mse", jit_compile=True)
+        return model
+
+    data = support.token_data()
+    with support.gpu_routes():
+        stock = compile_in_scope(lambda model: model)
+        stock.jit_compile = True
+        with pytest.raises(tf.errors.InvalidArgumentError, match="CollectiveGatherV2"):
+            support.train(stock, data)
+        options = kxd.Options(sparse=route)
+        model = compile_in_scope(lambda model: kxd.accelerate(model, distribute_options=options))
+        first, second = support.train(model, data)["loss"]
+    assert second < first

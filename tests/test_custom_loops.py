@@ -71,7 +71,7 @@ def test_slices_accumulation_and_loss_scaling_behave_as_in_fit():
 
 
 def test_a_failure_at_compile_time_is_survived_inside_tf_function():
-    with pytest.warns(kxd.FallbackWarning, match="Cumsum"):
+    with pytest.warns(kxd.FallbackWarning, match="While"):
         run_both(*pair(test_fallbacks.with_layer(test_fallbacks.FailsLate)))
 
 

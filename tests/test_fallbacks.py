@@ -1,6 +1,7 @@
 """What XLA cannot run runs outside it, and never silently."""
 
 import inspect
+import re
 import warnings
 from unittest import mock
 
@@ -26,16 +27,13 @@ class CallsPython(keras.layers.Layer):
 
 
 class FailsLate(keras.layers.Layer):
-    """XLA has a kernel for this operation, which rejects these arguments when it compiles."""
-
-    def build(self, shape):
-        self.axis = self.add_weight(shape=(), initializer="ones", trainable=False)
+    """XLA has kernels for a loop's gradient, but finds that it needs a bound on the iterations."""
 
     def compute_output_shape(self, shape):
         return shape
 
     def call(self, x):
-        return tf.cumsum(x, tf.cast(self.axis, tf.int32))
+        return tf.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, tf.tanh(v)), (0, x))[1]
 
 
 def late_constraint(weight):
@@ -72,7 +70,8 @@ def test_one_warning_names_the_operation_the_layer_and_the_line():
 def test_a_failure_at_compile_time_loses_no_batch_and_repeats_no_write(build):
     model, oracle = pair(build)
     history, (message,) = train_and_catch(model, batch_size=7)
-    assert "Cumsum" in message and "XLA failed to compile" in message and __file__ in message
+    assert re.search("Cumsum|While in layer .odd_one", message)
+    assert "XLA failed to compile" in message and __file__ in message
     assert_close(history, train(oracle, batch_size=7))
     assert_close(state_of(model), state_of(oracle))
 

@@ -91,7 +91,8 @@ def _group(
         if not stranded:
             return groups, places
         for node in stranded:
-            places[node] = Place(Lane.HOST, "its tensor list would leave XLA", node.op.type)
+            reason = next(iter(refused.values()), "its tensor list would leave XLA")
+            places[node] = Place(Lane.HOST, reason, node.op.type)
 
 
 def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> set[Node]:

@@ -25,7 +25,7 @@ class RegionFunction:
         self._is_compiled = region.lane is Lane.XLA
         self.name = f"kxd_{region.lane.name.lower()}_{next(_serial_numbers)}_{os.getpid()}"
         definition = _function_definition(region, self.name)
-        self._is_stateful = definition.signature.is_stateful
+        self.is_stateful = definition.signature.is_stateful
         context = tf_private.context()
         context.add_function_def(definition)
         children = [
@@ -48,7 +48,7 @@ class RegionFunction:
         op = tf_private.partitioned_call(
             self.name,
             arguments,
-            self._is_stateful,
+            self.is_stateful,
             [tensor.dtype.as_datatype_enum for tensor in outputs],
             config=tf_private.context().function_call_options.config_proto_serialized,
             xla_compile_attr=tf.compat.v1.AttrValue(b=True) if self._is_compiled else None,

@@ -64,10 +64,12 @@ class Interpreter:
         function = self._regions.function(region)
 
         def call(frame: Frame) -> None:
-            with tf.device(frame.device), tf.control_dependencies(frame.previous):
+            waits_for = frame.previous if function.is_stateful else []
+            with tf.device(frame.device), tf.control_dependencies(waits_for):
                 results, op = function(frame.read(region.inputs))
             frame.write(region.outputs, results)
-            frame.previous = [] if op is None else [op]
+            if function.is_stateful and op is not None:
+                frame.previous = [op]
 
         if region.lane is Lane.ONCE:
             call(frames[0])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.planning.flow import Node, functions_called
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Region, Step, split_region
@@ -23,8 +22,8 @@ _COMPILE_ERRORS = (
 )
 # Each split lowers the region again, so give up on it before that takes long.
 _MOST_SPLITS = 8
-# Lowering with guessed shapes can fail for the guess. These failures do not depend on it.
-_CERTAIN_FAILURES = re.compile(r"unsupported op|UNIMPLEMENTED|not supported|not implemented", re.I)
+# A rehearsal guesses the rows and the integers, so it can fail in these ways for no fault.
+_BAD_GUESS = re.compile(r"shape|dimension|rank|bounds|range|expected|initialized", re.IGNORECASE)
 
 
 class Regions:
@@ -89,9 +88,7 @@ class Regions:
                 name = self.function(region).name
                 tf_private.context().get_compiler_ir(device, None, name, arguments, [], "hlo")
             except ValueError as error:
-                guessed = any(not op_facts.is_static(t) or t.dtype.is_integer for t in region.inputs)
-                is_constant_needed = "compile-time constant" in str(error)
-                if not guessed or is_constant_needed or _CERTAIN_FAILURES.search(str(error)):
+                if not _BAD_GUESS.search(_first_sentence(str(error))):
                     return tf.errors.InvalidArgumentError(None, None, str(error))
         return None
 

@@ -31,7 +31,9 @@ def all_sum(
 def sum_or_multiply(session: Session, tensors: Sequence[Any], label: str) -> list[tf.Tensor]:
     """Is `all_sum`, without sending what every replica already knows."""
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    varies = [session.lineage.varies(tensor) for tensor in tensors]
+    # What a loop carries may come to differ in a later iteration.
+    is_in_body = tf.compat.v1.get_default_graph() is not session.graph
+    varies = [is_in_body or session.lineage.varies(tensor) for tensor in tensors]
     totals = iter(all_sum(session, [t for t, v in zip(tensors, varies, strict=True) if v], label))
     return [
         next(totals) if differs else tensor * busy_replicas(session, tensor.dtype)

@@ -96,8 +96,9 @@ class Lineage:
 
     def _placeholder_origin(self, tensor: tf.Tensor) -> Origin:
         outer = self._captured(tensor)
-        if outer is None:  # A loop variable.
-            return Origin(Kind.SAME if op_facts.is_static(tensor) else Kind.VARYING)
+        if outer is None:  # A loop variable, of which only a counter is taken to be shared.
+            is_counter = tensor.dtype.is_integer and tensor.shape.rank == 0
+            return Origin(Kind.SAME if is_counter else Kind.VARYING)
         if tensor.graph is self._root and tf.is_symbolic_tensor(outer):
             return Origin(Kind.SAME)
         return self.origin(outer)

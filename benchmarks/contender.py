@@ -25,7 +25,10 @@ CONTENDERS = {
     "jax-spe": f"Keras on JAX, steps_per_execution={STEPS_PER_EXECUTION}",
     "one-device": "One device with XLA, the whole batch",
 }
-WORKER_CONTENDERS = {"kxd-workers": "This package, two workers", "tf-keras-workers": "tf-keras, two workers"}
+WORKER_CONTENDERS = {
+    "kxd-workers": "This package, two workers",
+    "tf-keras-workers": "tf-keras, two workers",
+}
 # Called with the number of steps that have just ended.
 Tick = Callable[[int], None]
 
@@ -46,7 +49,9 @@ def tensorflow_strategy(name: str, replicas: int) -> Any:
     return tf.distribute.MirroredStrategy([f"{device.device_type}:{i}" for i in range(replicas)])
 
 
-def fit(keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: int) -> Callable[[], float]:
+def fit(
+    keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: int
+) -> Callable[[], float]:
     x, y = workload.data()
     settings = {"batch_size": workload.batch, "epochs": EPOCHS, "shuffle": False, "verbose": 0}
 
@@ -57,7 +62,9 @@ def fit(keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: 
     return lambda: model.fit(x, y, callbacks=[Clock()], **settings).history["loss"][-1]
 
 
-def custom_loop(name: str, strategy: Any, model: Any, workload: Workload, tick: Tick) -> Callable[[], float]:
+def custom_loop(
+    name: str, strategy: Any, model: Any, workload: Workload, tick: Tick
+) -> Callable[[], float]:
     import tensorflow as tf
 
     def gradients(x: Any, y: Any) -> Any:
@@ -81,7 +88,9 @@ def custom_loop(name: str, strategy: Any, model: Any, workload: Workload, tick: 
         model.optimizer.build(model.trainable_weights)
     dataset = tf.data.Dataset.from_tensor_slices(workload.data()).batch(workload.batch, True)
     batches = list(strategy.experimental_distribute_dataset(dataset))
-    run = tf.function(lambda batch: tf.add_n(strategy.experimental_local_results(strategy.run(step, batch))))
+    run = tf.function(
+        lambda batch: tf.add_n(strategy.experimental_local_results(strategy.run(step, batch)))
+    )
 
     def train() -> float:
         for _ in range(EPOCHS):
@@ -94,7 +103,9 @@ def custom_loop(name: str, strategy: Any, model: Any, workload: Workload, tick: 
     return train
 
 
-def prepare(name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any]) -> Callable[[], float]:
+def prepare(
+    name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any]
+) -> Callable[[], float]:
     """Builds a contender. Returns what trains it, and gives the last epoch's loss."""
     steps_per_call = STEPS_PER_EXECUTION if name.endswith("-spe") else 1
     settings: dict[str, Any] = {"steps_per_execution": steps_per_call}
@@ -114,14 +125,20 @@ def prepare(name: str, workload: Workload, tick: Tick, replicas: int, options: d
         scope = strategy.scope()
     with scope:
         model = workload.model(keras)
-        clipping = {"global_clipnorm": options.pop("global_clipnorm")} if "global_clipnorm" in options else {}
+        clipping = (
+            {"global_clipnorm": options.pop("global_clipnorm")}
+            if "global_clipnorm" in options
+            else {}
+        )
         if name.startswith("kxd") and name != "kxd-function":
             import keras_xla_dist as kxd
 
             settings["jit_compile"] = options.pop("jit_compile", "auto")
             kxd.accelerate(model, distribute_options=kxd.Options(**options))
         elif name.startswith("tf-keras"):
-            settings["jit_compile"] = "GPU" in strategy.extended.worker_devices[0] and not workload.vocabulary
+            settings["jit_compile"] = (
+                "GPU" in strategy.extended.worker_devices[0] and not workload.vocabulary
+            )
         elif name == "one-device":
             settings["jit_compile"] = True
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -131,9 +148,13 @@ def prepare(name: str, workload: Workload, tick: Tick, replicas: int, options: d
     return fit(keras, model, workload, tick, steps_per_call)
 
 
-def measure(name: str, workload: Workload, replicas: int, options: dict[str, Any]) -> dict[str, Any]:
+def measure(
+    name: str, workload: Workload, replicas: int, options: dict[str, Any]
+) -> dict[str, Any]:
     ticks: list[tuple[float, int]] = []
-    train = prepare(name, workload, lambda steps: ticks.append((time.perf_counter(), steps)), replicas, options)
+    train = prepare(
+        name, workload, lambda steps: ticks.append((time.perf_counter(), steps)), replicas, options
+    )
     start = time.perf_counter()
     loss = train()
     times, counts = np.array(ticks).T
@@ -154,8 +175,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contender", choices=CONTENDERS | WORKER_CONTENDERS)
     parser.add_argument("workload", choices=WORKLOADS | SCALED)
-    parser.add_argument("--replicas", type=int, default=2, help="logical devices, without several GPUs")
-    parser.add_argument("--options", type=json.loads, default={}, help="arguments of Options, as JSON")
+    parser.add_argument(
+        "--replicas", type=int, default=2, help="logical devices, without several GPUs"
+    )
+    parser.add_argument(
+        "--options", type=json.loads, default={}, help="arguments of Options, as JSON"
+    )
     arguments = parser.parse_args()
     chosen = (WORKLOADS | SCALED)[arguments.workload]
     result = measure(arguments.contender, chosen, arguments.replicas, arguments.options)

@@ -30,7 +30,9 @@ def memory() -> None:
         model.fit(*workload.data(), batch_size=workload.batch, verbose=0)
         readings.append(resident_mb())
     steps = 20 * workload.steps
-    print(f"Resident MB after 1 fit, and after 20 more ({steps} steps): {readings[0]:.0f}, {readings[-1]:.0f}")
+    print(
+        f"Resident: {readings[0]:.0f} MB, and {readings[-1]:.0f} MB after 20 fits of {steps} steps"
+    )
 
 
 def planning() -> None:
@@ -39,7 +41,9 @@ def planning() -> None:
         model = compiled(workload, replicas)
         start = time.perf_counter()
         kxd.explain(model, *workload.data(), batch_size=workload.batch)
-        print(f"Tracing and planning {blocks} blocks on {replicas} replicas: {time.perf_counter() - start:.1f} s")
+        print(
+            f"Planning {blocks} blocks on {replicas} replicas: {time.perf_counter() - start:.1f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ def applies(contender: str, workload: str) -> bool:
 
 
 def run_one(contender: str, workload: str, extra: list[str]) -> dict[str, Any]:
-    launcher = ["-m", "keras_xla_dist", "launch", "-n", "2"] if contender in WORKER_CONTENDERS else []
+    launcher = (
+        ["-m", "keras_xla_dist", "launch", "-n", "2"] if contender in WORKER_CONTENDERS else []
+    )
     command = [sys.executable, *launcher, str(HERE / "contender.py"), contender, workload, *extra]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     for line in result.stdout.splitlines():
@@ -41,8 +43,12 @@ def summarize(runs: list[dict[str, Any]]) -> dict[str, float] | None:
     runs = [run for run in runs if "error" not in run]
     if not runs:
         return None
-    low, median, high = np.percentile(np.concatenate([run["step_ms"] for run in runs]), [25, 50, 75])
-    others = {name: float(np.median([run[name] for run in runs])) for name in runs[0] if name != "step_ms"}
+    low, median, high = np.percentile(
+        np.concatenate([run["step_ms"] for run in runs]), [25, 50, 75]
+    )
+    others = {
+        name: float(np.median([run[name] for run in runs])) for name in runs[0] if name != "step_ms"
+    }
     return {"step_ms": median, "low": low, "high": high, **others}
 
 
@@ -57,7 +63,8 @@ def speed_up(results: dict[str, Any], contender: str) -> float | None:
 
 def table(summaries: dict[str, dict[str, Any]]) -> str:
     lines = [
-        "| Workload | Contender | Step, ms (quartiles) | Speed-up | Epoch, ms | First step, s | Peak, MB | Loss |",
+        "| Workload | Contender | Step, ms (quartiles) | Speed-up "
+        "| Epoch, ms | First step, s | Peak, MB | Loss |",
         "|---|---|---|---|---|---|---|---|",
     ]
     for workload, results in summaries.items():
@@ -69,8 +76,10 @@ def table(summaries: dict[str, dict[str, Any]]) -> str:
             ratio = speed_up(results, contender)
             flag = " (differs)" if abs(own["loss"] - np.median(losses)) > LOSS_TOLERANCE else ""
             lines.append(
-                f"| {workload} | {contender} | {own['step_ms']:.1f} ({own['low']:.1f}-{own['high']:.1f}) "
-                f"| {f'{ratio:.2f}' if ratio else ''} | {max(own['epoch_ms'], 0):.0f} | {own['first_step_s']:.1f} "
+                f"| {workload} | {contender} | {own['step_ms']:.1f} "
+                f"({own['low']:.1f}-{own['high']:.1f}) "
+                f"| {f'{ratio:.2f}' if ratio else ''} | {max(own['epoch_ms'], 0):.0f} "
+                f"| {own['first_step_s']:.1f} "
                 f"| {own['peak_mb']:.0f} | {own['loss']:.3f}{flag} |"
             )
     return "\n".join(lines) + "\n"
@@ -87,7 +96,9 @@ def chart(summaries: dict[str, dict[str, Any]], path: Path) -> None:
         ratios = {name: speed_up(results, name) for name in results if name in CONTENDERS}
         ratios = {name: ratio for name, ratio in reversed(ratios.items()) if ratio}
         colours = ["#2a7f3f" if name.startswith("kxd") else "#a8a8a8" for name in ratios]
-        axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.1f", padding=2)
+        axes.bar_label(
+            axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.1f", padding=2
+        )
         axes.axvline(1, color="black", linewidth=0.6)
         axes.margins(x=0.12)
         axes.set_title(workload)
@@ -96,9 +107,13 @@ def chart(summaries: dict[str, dict[str, Any]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     everyone = [*CONTENDERS, *WORKER_CONTENDERS]
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *SCALED], default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=[*WORKLOADS, *SCALED], default=list(WORKLOADS)
+    )
     parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=HERE / "results")

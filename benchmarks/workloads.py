@@ -38,7 +38,9 @@ class Workload:
             weights = model.output_dense.weights + model.pooled_dense.weights
         else:
             inputs = keras.Input(self.shape, dtype="int32" if self.vocabulary else "float32")
-            model = keras.Model(inputs, keras.layers.Dense(CLASSES)(self.body(keras.layers, inputs)))
+            model = keras.Model(
+                inputs, keras.layers.Dense(CLASSES)(self.body(keras.layers, inputs))
+            )
             weights = model.trainable_weights
         for weight in weights:
             if len(weight.shape) > 1:
@@ -84,7 +86,9 @@ def _preset() -> Any:
     import keras_hub
 
     preset = "hf://distilbert/distilbert-base-uncased"
-    return keras_hub.models.TextClassifier.from_preset(preset, num_classes=CLASSES, preprocessor=None)
+    return keras_hub.models.TextClassifier.from_preset(
+        preset, num_classes=CLASSES, preprocessor=None
+    )
 
 
 def _table(rows: int, optimizer: str, steps: int) -> Workload:
@@ -100,7 +104,9 @@ WORKLOADS = {
     "distilbert": Workload(None, (32,), 8, 4, 30_522),
     # Where XLA may lose.
     "lstm": Workload(lambda layers, x: layers.LSTM(128)(x), (50, 32), 32, 32),
-    "depthwise": Workload(functools.partial(_cnn, convolution="SeparableConv2D"), (32, 32, 3), 32, 32),
+    "depthwise": Workload(
+        functools.partial(_cnn, convolution="SeparableConv2D"), (32, 32, 3), 32, 32
+    ),
     "tiny": Workload(lambda layers, x: x, (8,), 8, 256),
 }
 # For checking how costs grow.

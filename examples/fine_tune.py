@@ -63,7 +63,9 @@ def main() -> None:
 
     with strategy.scope():
         preset = "hf://distilbert/distilbert-base-uncased"
-        model = kxd.accelerate(keras_nlp.models.TextClassifier.from_preset(preset, num_classes=len(TOPICS)))
+        model = kxd.accelerate(
+            keras_nlp.models.TextClassifier.from_preset(preset, num_classes=len(TOPICS))
+        )
         model.preprocessor.sequence_length = 24
         model.compile(
             optimizer=keras.optimizers.Adam(5e-5),

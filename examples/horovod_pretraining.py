@@ -33,7 +33,10 @@ def batches(text: np.ndarray, generator: np.random.Generator):
     shape = ACCUMULATION_STEPS, BATCH_SIZE
     while True:
         starts = generator.integers(0, len(text) - LENGTH, (*shape, 1))
-        yield text[starts + np.arange(LENGTH)].astype("int32"), generator.random((*shape, LENGTH)) < 0.15
+        yield (
+            text[starts + np.arange(LENGTH)].astype("int32"),
+            generator.random((*shape, LENGTH)) < 0.15,
+        )
 
 
 def main(steps: int) -> None:
@@ -69,7 +72,12 @@ def main(steps: int) -> None:
         # Clipped first, so that they fit float16. An overflow turns them all into NaN.
         gradients, gradient_norm = tf.clip_by_global_norm(gradients, 1.0)
         gradients = [
-            hvd.allreduce(gradient, param_index=index, num_params=len(weights), compression=hvd.Compression.fp16)
+            hvd.allreduce(
+                gradient,
+                param_index=index,
+                num_params=len(weights),
+                compression=hvd.Compression.fp16,
+            )
             for index, gradient in enumerate(gradients)
         ]
         # Keras 3 unscales gradients itself, and skips the step if one is not finite.
@@ -82,7 +90,10 @@ def main(steps: int) -> None:
     for index in range(steps):
         loss, gradient_norm, weight_norm = step(*next(data), tf.constant(index == 0)).numpy()
         if hvd.rank() == 0 and (index % 10 == 0 or index == steps - 1):
-            print(f"step {index}: loss {loss:.3f}, gradient norm {gradient_norm:.3f}, weight norm {weight_norm:.2f}")
+            print(
+                f"step {index}: loss {loss:.3f}, gradient norm {gradient_norm:.3f}, "
+                f"weight norm {weight_norm:.2f}"
+            )
 
 
 if __name__ == "__main__":

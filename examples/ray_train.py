@@ -29,7 +29,10 @@ def train_on_worker() -> None:
     x = np.random.default_rng(0).normal(size=(512, 8)).astype("float32")
     history = model.fit(x, x.sum(axis=1), batch_size=64, epochs=5, verbose=0).history
     first, *_, last = history["loss"]
-    print(f"{strategy.num_replicas_in_sync} replicas: loss went from {first:.4f} to {last:.4f}", flush=True)
+    print(
+        f"{strategy.num_replicas_in_sync} replicas: loss went from {first:.4f} to {last:.4f}",
+        flush=True,
+    )
     ray.train.report({"loss": last})
 
 

@@ -20,23 +20,35 @@ def _at_least(minimum: int) -> Callable[[str], int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m keras_xla_dist")
     commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser("check", help="prove on this machine that training is compiled and right")
+    checking = commands.add_parser(
+        "check", help="prove on this machine that training is compiled and right"
+    )
     checking.add_argument("--json", action="store_true", help="print the results as JSON")
-    launching = commands.add_parser("launch", help="run a script as several workers on this machine")
-    launching.add_argument("-n", "--workers", type=_at_least(1), required=True, help="number of workers")
-    launching.add_argument("--max-restarts", type=_at_least(0), default=0, help="times to restart a failed job")
+    launching = commands.add_parser(
+        "launch", help="run a script as several workers on this machine"
+    )
+    launching.add_argument(
+        "-n", "--workers", type=_at_least(1), required=True, help="number of workers"
+    )
+    launching.add_argument(
+        "--max-restarts", type=_at_least(0), default=0, help="times to restart a failed job"
+    )
     launching.add_argument("script", help="the Python file that every worker runs")
     launching.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     arguments = parser.parse_args()
 
     if arguments.command == "check":
-        from keras_xla_dist.cli.check import check  # Imports TensorFlow, which `launch` does not need.
+        from keras_xla_dist.cli.check import (
+            check,
+        )  # Imports TensorFlow, which `launch` does not need.
 
         return check(arguments.json)
     if not os.path.exists(arguments.script):
         launching.error(f"no such script: {arguments.script}")
     try:
-        return launch([arguments.script, *arguments.arguments], arguments.workers, arguments.max_restarts)
+        return launch(
+            [arguments.script, *arguments.arguments], arguments.workers, arguments.max_restarts
+        )
     except ValueError as error:
         launching.error(str(error))
 

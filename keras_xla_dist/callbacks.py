@@ -94,7 +94,9 @@ class XLAMonitor(_EngineCallback):
         logs["bytes_exchanged"] = bytes_per_step(activity.program) if activity.program else 0
         logs["compilations"] = activity.compilations
 
-    def _on_compile(self, kind: str, program: Program, change: str | None, done: threading.Event) -> None:
+    def _on_compile(
+        self, kind: str, program: Program, change: str | None, done: threading.Event
+    ) -> None:
         self._say(f"compiling the {kind} step{f' again: {change}' if change else ''}.")
 
         def remind() -> None:
@@ -183,7 +185,9 @@ class GradientNorms(_EngineCallback):
             if norms["skipped"]:
                 self._logs["skipped_steps"] += 1
             else:
-                self._logs.update({name: float(norms[name]) for name in ("gradient_norm", "weight_norm")})
+                self._logs.update(
+                    {name: float(norms[name]) for name in ("gradient_norm", "weight_norm")}
+                )
         logs.update(self._logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -87,7 +87,9 @@ class Function:
 
         rows = next((spec.shape[0] for spec in flat_tensors(specs) if spec.shape.rank), None)
         typical_rows = (rows or _GUESSED_ROWS) * replicas.count
-        setting = Setting(replicas, self._options, Meaning.REPLICA, draw_seed, for_xla, typical_rows)
+        setting = Setting(
+            replicas, self._options, Meaning.REPLICA, draw_seed, for_xla, typical_rows
+        )
         return trace_step(run, specs, setting)
 
 
@@ -135,7 +137,13 @@ def _strategy_of(step: Any, args: Any, kwargs: Any) -> tf.distribute.Strategy | 
     names = inspect.getclosurevars(step) if inspect.isroutine(step) else None
     values = [*names.nonlocals.values(), *names.globals.values()] if names else []
     owner = getattr(step, "__self__", None)
-    for value in [*values, owner, *getattr(owner, "__dict__", {}).values(), *args, *kwargs.values()]:
+    for value in [
+        *values,
+        owner,
+        *getattr(owner, "__dict__", {}).values(),
+        *args,
+        *kwargs.values(),
+    ]:
         if isinstance(value, tf.distribute.Strategy):
             return value
         if isinstance(value, keras.Model | tf.Variable) and value._distribute_strategy:

@@ -49,7 +49,9 @@ def explain(
     return report_on(program, f"{step} step of '{model.name}'")
 
 
-def _first_batch(model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Any:
+def _first_batch(
+    model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None
+) -> Any:
     preprocess = getattr(model, "preprocess_samples", None)  # keras-hub's tasks have it.
     if preprocess is None or isinstance(x, tf.data.Dataset):
         adapter = keras_private.data_adapter(x, y, sample_weight, batch_size)

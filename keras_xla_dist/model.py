@@ -3,16 +3,13 @@
 import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
-import tensorflow as tf
 
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.tracing import session
-from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.training import checks, saving
 from keras_xla_dist.training.direct_calls import call_train_step
@@ -83,7 +80,11 @@ class DistributedXLAModel(_Base):
         checks.check_scope(self, [value for value in given if isinstance(value, keras.Optimizer)])
         if mode is True and kwargs.get("run_eagerly"):
             kwargs["jit_compile"], mode = True, None  # Keras warns, and turns it off.
-        with self._distribute_strategy.scope() if self._distribute_strategy else contextlib.nullcontext():
+        with (
+            self._distribute_strategy.scope()
+            if self._distribute_strategy
+            else contextlib.nullcontext()
+        ):
             result = super().compile(*args, **kwargs)
         if mode is not None and not self.run_eagerly:
             self.jit_compile = self._compile_config.config["jit_compile"] = mode
@@ -113,7 +114,9 @@ class DistributedXLAModel(_Base):
             return super().jit_compile
         if engine.mode == "auto":
             return super()._resolve_auto_jit_compile()
-        return engine.mode and not self._distribute_strategy and keras_private.model_supports_jit(self)
+        return (
+            engine.mode and not self._distribute_strategy and keras_private.model_supports_jit(self)
+        )
 
     @jit_compile.setter
     def jit_compile(self, value: Any) -> None:
@@ -198,7 +201,9 @@ class DistributedXLAModel(_Base):
 
 for _name in ("fit", "evaluate", "predict", "save", "save_weights", "load_weights"):
     # So that `help` and editors show Keras's arguments.
-    functools.update_wrapper(vars(DistributedXLAModel)[_name], getattr(keras.Model, _name), ["__doc__"], [])
+    functools.update_wrapper(
+        vars(DistributedXLAModel)[_name], getattr(keras.Model, _name), ["__doc__"], []
+    )
 
 
 def accelerate(
@@ -224,7 +229,9 @@ def accelerate(
     elif _is_for_tensorflow(model):
         checks.report_version_problem(mode)
     if not isinstance(model, DistributedXLAModel):
-        object.__setattr__(model, "__class__", saving.saved_as_stock(DistributedXLAModel, type(model)))
+        object.__setattr__(
+            model, "__class__", saving.saved_as_stock(DistributedXLAModel, type(model))
+        )
     if engine := engine_of(model):
         model.jit_compile = mode
         if distribute_options is not None:
@@ -269,5 +276,3 @@ def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:
             except TypeError:
                 return False
     return True
-
-

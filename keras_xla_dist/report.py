@@ -20,7 +20,7 @@ _MOST_NAMES = 6
 _COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
 _TITLES = {"xla": "XLA", "host": "host", "exchange": "exchange", "control": "control flow"}
 _ADVICE = {
-    "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset's `map`.",
+    "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset.",
     "its size depends on the data": "Pad ragged values, and mask values instead of selecting them.",
     "it uses a variable on another": "Make the variable inside `strategy.scope()`.",
     "XLA failed to compile": "Avoid shapes that depend on the values of tensors.",
@@ -86,12 +86,19 @@ class Report:
             for detail in _details(part):
                 lines += _wrapped(margin + " " * 14, detail)
         if self.gradients:
-            lines += ["", f"Gradients (a replica receives about {_size(self.bytes_per_step)} a step)"]
+            lines += [
+                "",
+                f"Gradients (about {_size(self.bytes_per_step)} a step for each replica)",
+            ]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
         if self.rewrites:
             lines += ["", *_wrapped("", self._rewrites()[0])]
         if self.advice:
-            lines += ["", "Advice", *(line for text in self.advice for line in _wrapped("  - ", text))]
+            lines += [
+                "",
+                "Advice",
+                *(line for text in self.advice for line in _wrapped("  - ", text)),
+            ]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -166,7 +173,9 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
         if isinstance(step, Control):
             summary = f"{step.node.op.type}, cut open because {step.place.reason}"
             parts.append(Part("control", depth, summary, {step.node.op.type: 1}))
-            parts += [part for body in step.bodies for part in _parts(program, body.steps, depth + 1)]
+            parts += [
+                part for body in step.bodies for part in _parts(program, body.steps, depth + 1)
+            ]
         elif isinstance(step, Exchange):
             labels = (markers.label_of(node.definition).split(", ") for node in step.nodes)
             summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
@@ -210,13 +219,17 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
         advice.append('XLA is off. Use `jit_compile="auto"`, without `run_eagerly`, to turn it on.')
     for finding in program.fallbacks():
         if "Cudnn" in finding.operation:
-            advice.append("`use_cudnn=False` lets XLA compile an RNN. cuDNN is often faster: time both.")
+            advice.append(
+                "`use_cudnn=False` lets XLA compile an RNN. cuDNN is often faster: time both."
+            )
         advice += [text for reason, text in _ADVICE.items() if finding.reason.startswith(reason)]
     for route in program.trace.routes:
         if route.sparse and program.replicas.count > 1:
             costs = {"gather": route.gather_bytes or 0, "dense": route.dense_bytes}
             if costs[route.route] > 2 * min(costs.values()):
-                advice.append(f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.')
+                advice.append(
+                    f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.'
+                )
     if sum(part.kind == "exchange" for part in parts) > 4:
         advice.append(
             "Every exchange makes the replicas wait for each other. Synchronised batch norm needs "
@@ -236,7 +249,8 @@ def _details(part: Part) -> list[str]:
         details += [f"and {len(quiet) - _MOST_NAMES} more"] if len(quiet) > _MOST_NAMES else []
     if part.layers and part.kind == "xla":
         more = len(part.layers) - _MOST_NAMES
-        details.append(f"layers: {', '.join(part.layers[:_MOST_NAMES])}{f' and {more} more' if more > 0 else ''}")
+        rest = f" and {more} more" if more > 0 else ""
+        details.append(f"layers: {', '.join(part.layers[:_MOST_NAMES])}{rest}")
     if part.bytes:
         details.append(f"{_size(part.bytes)} of fixed size from each replica")
     return details
@@ -244,7 +258,14 @@ def _details(part: Part) -> list[str]:
 
 def _wrapped(prefix: str, text: str) -> list[str]:
     indent = " " * len(prefix)
-    return textwrap.wrap(text, _WIDTH, initial_indent=prefix, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=prefix,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _plural(count: int, noun: str) -> str:

@@ -26,7 +26,10 @@ class Cluster:
             with (folder / f"{index}.log").open("w") as log:
                 process = subprocess.Popen(
                     [sys.executable, "-m", f"tests.jobs.{job}", folder, *map(str, arguments)],
-                    env={**os.environ, "TF_CONFIG": json.dumps({"cluster": addresses, "task": place})},
+                    env={
+                        **os.environ,
+                        "TF_CONFIG": json.dumps({"cluster": addresses, "task": place}),
+                    },
                     cwd=ROOT,
                     stdout=log,
                     stderr=log,
@@ -57,7 +60,9 @@ class Cluster:
             if all(self.processes[index].poll() == 0 for index in indices):
                 return [pickle.loads((self.folder / f"{i}.pickle").read_bytes()) for i in indices]
             time.sleep(0.1)
-        raise AssertionError("\n\n".join(self.output(i)[-2500:] for i in range(len(self.processes))))
+        raise AssertionError(
+            "\n\n".join(self.output(i)[-2500:] for i in range(len(self.processes)))
+        )
 
 
 def run_job(folder, job, *arguments, workers=2):

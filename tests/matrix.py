@@ -45,7 +45,9 @@ def arrays(x=X, y=Y, batch_size=BATCH, **more):
 
 def batches_of(*sizes):
     ends = np.cumsum(sizes)
-    return [(X[end - size : end], Y[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+    return [
+        (X[end - size : end], Y[end - size : end]) for size, end in zip(sizes, ends, strict=True)
+    ]
 
 
 def dataset(*columns):
@@ -100,10 +102,14 @@ def tagger(*middle, reduction="sum_over_batch_size", **data):
 
     def model():
         embedding = layers.Embedding(12, 3, mask_zero=True)
-        return sequential(embedding, *(make() for make in middle), shape=(5,), dtype="int32", outputs=3)
+        return sequential(
+            embedding, *(make() for make in middle), shape=(5,), dtype="int32", outputs=3
+        )
 
     loss = losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
-    return Case(model, arrays(IDS, IDS % 3, **data), loss=loss, compile=lambda: {"metrics": ["accuracy"]})
+    return Case(
+        model, arrays(IDS, IDS % 3, **data), loss=loss, compile=lambda: {"metrics": ["accuracy"]}
+    )
 
 
 def around(*makers):
@@ -118,7 +124,13 @@ def gan(**kwargs):
     def two_optimizers():
         return {"d_optimizer": adam()(), "g_optimizer": sgd(momentum=0.5)()}
 
-    return Case(lambda: models.GAN(**kwargs), optimizer=None, loss=None, compile=two_optimizers, infers=False)
+    return Case(
+        lambda: models.GAN(**kwargs),
+        optimizer=None,
+        loss=None,
+        compile=two_optimizers,
+        infers=False,
+    )
 
 
 def text_model():
@@ -129,10 +141,19 @@ def text_model():
 
 def convnet(**depthwise):
     def model():
-        middle = layers.DepthwiseConv2D(**depthwise), layers.ReLU(), layers.MaxPooling2D(), layers.Flatten()
+        middle = (
+            layers.DepthwiseConv2D(**depthwise),
+            layers.ReLU(),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+        )
         return sequential(layers.Conv2D(2, 1), *middle, shape=(8, 8, 1))
 
-    return Case(model, arrays(regression_data(17, 64)[0].reshape(17, 8, 8, 1).round()), sgd(learning_rate=0.02))
+    return Case(
+        model,
+        arrays(regression_data(17, 64)[0].reshape(17, 8, 8, 1).round()),
+        sgd(learning_rate=0.02),
+    )
 
 
 def frozen():
@@ -153,7 +174,9 @@ def masked_mean(y, y_pred):
 
 def first_columns(y, y_pred):
     count = ops.cast(ops.max(ops.cast(y > 1.5, "float32")), "int32")
-    return ops.mean(ops.sum(ops.square(y - y_pred)[:, : count + 1], axis=1, keepdims=True) * y[:, :1] ** 2)
+    return ops.mean(
+        ops.sum(ops.square(y - y_pred)[:, : count + 1], axis=1, keepdims=True) * y[:, :1] ** 2
+    )
 
 
 def python_tanh(x):

@@ -287,5 +287,7 @@ class RaggedBag(layers.Layer):
 
 def two_heads():
     inputs = {"a": keras.Input((4,), name="a"), "b": keras.Input((2,), dtype="bool", name="b")}
-    hidden = layers.Dense(5, "tanh")(ops.concatenate([inputs["a"], ops.cast(inputs["b"], "float32")], 1))
+    hidden = layers.Dense(5, "tanh")(
+        ops.concatenate([inputs["a"], ops.cast(inputs["b"], "float32")], 1)
+    )
     return keras.Model(inputs, {"u": layers.Dense(2)(hidden), "v": layers.Dense(1)(hidden)})

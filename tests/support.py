@@ -129,7 +129,14 @@ def run_python(*arguments, timeout=600, cwd=ROOT, python=sys.executable, **envir
     return result.stdout
 
 
-def pair(build=mlp, optimizer=lambda: keras.optimizers.SGD(0.1), loss="mse", strategy=None, metrics=None, **settings):
+def pair(
+    build=mlp,
+    optimizer=lambda: keras.optimizers.SGD(0.1),
+    loss="mse",
+    strategy=None,
+    metrics=None,
+    **settings,
+):
     """Returns an accelerated model on replicas, and its stock twin on one device."""
     with (strategy or mirrored()).scope():
         keras.utils.set_random_seed(0)

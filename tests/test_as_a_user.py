@@ -54,7 +54,9 @@ def test_check_passes_here():
     report = json.loads(run_python("-m", "keras_xla_dist", "check", "--json"))
     assert report["passed"] and len(report["devices"]) >= 2
     assert [check["name"] for check in report["checks"]] == ["dense", "sparse", "mixed precision"]
-    assert all(check["xla_modules"] >= 4 and check["stock_step_ms"] > 0 for check in report["checks"])
+    assert all(
+        check["xla_modules"] >= 4 and check["stock_step_ms"] > 0 for check in report["checks"]
+    )
 
 
 def test_check_fails_when_the_exchange_is_wrong():
@@ -78,13 +80,29 @@ def test_the_pretrained_preset_learns():
 
 def test_the_horovod_example_learns():
     script = "examples/horovod_pretraining.py"
-    output = run_python("-m", "keras_xla_dist", "launch", "-n", 2, script, "--steps", 40, PYTHONWARNINGS="error:Part of this step")
-    losses = [float(loss) for loss in re.findall(r"\[0\] step \d+: loss ([\d.]+), gradient", output)]
+    output = run_python(
+        "-m",
+        "keras_xla_dist",
+        "launch",
+        "-n",
+        2,
+        script,
+        "--steps",
+        40,
+        PYTHONWARNINGS="error:Part of this step",
+    )
+    losses = [
+        float(loss) for loss in re.findall(r"\[0\] step \d+: loss ([\d.]+), gradient", output)
+    ]
     assert len(losses) == 5 and losses[-1] < 0.7 * losses[0]
 
 
 def test_the_ray_example_trains_on_a_local_cluster():
-    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+    local = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_DEDUP_LOGS": "0",
+    }
     script = """
 import ray, runpy
 ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
@@ -102,7 +120,9 @@ def test_notebooks_run(path, tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    nbclient.NotebookClient(
+        notebook, timeout=600, resources={"metadata": {"path": tmp_path}}
+    ).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("XLA region" in output.get("data", {}).get("text/html", "") for output in outputs)
 
@@ -112,7 +132,9 @@ def python_blocks(path):
     return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
 
 
-PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(path)]
+PAGES = [
+    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(path)
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
@@ -123,5 +145,7 @@ warnings.filterwarnings("error", "Part of this step")
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 """
-    (tmp_path / "page.py").write_text("\n".join([two_cpus, *python_blocks(page), "print('the end')"]))
+    (tmp_path / "page.py").write_text(
+        "\n".join([two_cpus, *python_blocks(page), "print('the end')"])
+    )
     assert run_python("page.py", cwd=tmp_path).endswith("the end\n")

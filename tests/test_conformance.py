@@ -22,6 +22,17 @@ SETUPS = [
     pytest.param(0, "auto", False, id="no strategy", marks=slow),
 ]
 
+ON_ALL_VERSIONS = {
+    "loss scaling, gathered",
+    "mask",
+    "last batch of one row",
+    "synchronised batch norm",
+    "GAN",
+    "strings",
+    "steps_per_execution",
+    "generator",
+}
+
 
 def compiled(case, wrap=lambda model: model, **settings):
     keras.utils.set_random_seed(0)
@@ -61,7 +72,13 @@ def oracle(name):
 
 
 @pytest.mark.parametrize(("replicas", "jit_compile", "gpu_like"), SETUPS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.versions] * (name in ON_ALL_VERSIONS))
+        for name in CASES
+    ],
+)
 def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
     case, expected = CASES[name], oracle(name)
     options = kxd.Options(**case.options, collective="ring" if gpu_like else "auto")
@@ -71,7 +88,9 @@ def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         with strategy.scope():
-            model = compiled(case, kxd.accelerate, jit_compile=jit_compile, distribute_options=options)
+            model = compiled(
+                case, kxd.accelerate, jit_compile=jit_compile, distribute_options=options
+            )
         actual = outcome(model, case)
 
     for part in expected:

@@ -31,7 +31,9 @@ def make_step(model, metric=None, decay=0.0):
         gradients = tape.gradient(scaled, model.trainable_weights)
         if decay:
             share = decay / replica.num_replicas_in_sync
-            gradients = [g + share * w for g, w in zip(gradients, model.trainable_weights, strict=True)]
+            gradients = [
+                g + share * w for g, w in zip(gradients, model.trainable_weights, strict=True)
+            ]
         model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
         if metric:
             metric.update_state(errors)
@@ -41,7 +43,9 @@ def make_step(model, metric=None, decay=0.0):
 
 
 def run_both(model, oracle, x=X, wrap=tf.function, metrics=(None, None), **kwargs):
-    step = kxd.function(make_step(model, metrics[0], **kwargs), distribute_options=kxd.Options(sparse="gather"))
+    step = kxd.function(
+        make_step(model, metrics[0], **kwargs), distribute_options=kxd.Options(sparse="gather")
+    )
     run = wrap(lambda batch: mirrored().run(step, batch))
     with support.dense_gradients():
         expected = [make_step(oracle, metrics[1], **kwargs)(*batch) for batch in batches(x)]
@@ -62,6 +66,7 @@ def test_a_step_with_weight_decay_and_metrics_matches_one_device(wrap):
     assert_close(*(each.result() for each in metrics))
 
 
+@pytest.mark.versions
 def test_slices_accumulation_and_loss_scaling_behave_as_in_fit():
     def optimizer():
         inner = keras.optimizers.Adam(0.05, epsilon=0.01, gradient_accumulation_steps=2)
@@ -124,7 +129,9 @@ def test_branches_and_loops_around_the_optimizer_are_compiled_inside(wrap):
         tf.function(body(oracle))(*whole)
     assert_close(state_of(model), state_of(oracle))
     parts = step.explain(*batch).parts
-    assert any(part.kind == "xla" and part.depth == 2 and "MatMul" in part.operations for part in parts)
+    assert any(
+        part.kind == "xla" and part.depth == 2 and "MatMul" in part.operations for part in parts
+    )
 
 
 def test_explain_works_before_the_first_call_and_runs_nothing():

@@ -14,11 +14,26 @@ from tests.support import assert_close, mirrored
 pytestmark = pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
 
 REPLICAS = 2
-LEAVES = ["mix", "read", "assign", "assign_add", "python", "string", "log", "assert", "sum", "gather"]
+LEAVES = [
+    "mix",
+    "read",
+    "assign",
+    "assign_add",
+    "python",
+    "string",
+    "log",
+    "assert",
+    "sum",
+    "gather",
+]
 leaves = st.tuples(st.sampled_from(LEAVES), st.integers(0, 99), st.integers(0, 99))
 instructions = st.recursive(
     leaves,
-    lambda inner: st.tuples(st.sampled_from(["if", "while"]), st.integers(0, 99), st.lists(inner, min_size=1, max_size=3)),
+    lambda inner: st.tuples(
+        st.sampled_from(["if", "while"]),
+        st.integers(0, 99),
+        st.lists(inner, min_size=1, max_size=3),
+    ),
     max_leaves=4,
 )
 programs = st.lists(instructions, min_size=3, max_size=10)
@@ -29,7 +44,13 @@ def execute(program, values, machine):
     for name, first, second in program:
         a = values[-1 - first % len(values)]
         if name in ("if", "while"):
-            values.append(getattr(machine, f"run_{name}")(first, a, lambda x, body=second, seen=tuple(values): execute(body, [*seen, x], machine)))
+            values.append(
+                getattr(machine, f"run_{name}")(
+                    first,
+                    a,
+                    lambda x, body=second, seen=tuple(values): execute(body, [*seen, x], machine),
+                )
+            )
         else:
             values.append(machine.apply(name, a, values[second % len(values)], second % 2))
     return values[-1]
@@ -69,7 +90,10 @@ class Reference:
 class Machine:
     def __init__(self):
         with mirrored(REPLICAS).scope():
-            self.variables = [tf.Variable([value] * 3, aggregation=tf.VariableAggregation.MEAN) for value in (0.5, -0.25)]
+            self.variables = [
+                tf.Variable([value] * 3, aggregation=tf.VariableAggregation.MEAN)
+                for value in (0.5, -0.25)
+            ]
             self.three = tf.Variable(3)  # Keeps conditions from being decided while tracing.
         self.logs = [[] for _ in range(REPLICAS)]
 
@@ -78,7 +102,11 @@ class Machine:
         if name in ("assign", "assign_add"):
             getattr(self.variables[slot], name)(a)
         elif name == "log":
-            tf.py_function(lambda i, x: self.logs[int(i)].append(x.numpy()), [replica.replica_id_in_sync_group, a], [])
+            tf.py_function(
+                lambda i, x: self.logs[int(i)].append(x.numpy()),
+                [replica.replica_id_in_sync_group, a],
+                [],
+            )
         elif name == "assert":
             tf.debugging.assert_less(a, 1e30)
         return {
@@ -94,7 +122,9 @@ class Machine:
         return tf.cond(number % self.three > 0, lambda: body(a), lambda: a)
 
     def run_while(self, number, a, body):
-        return tf.while_loop(lambda i, _: i < number % self.three, lambda i, x: (i + 1, body(x)), (0, a))[1]
+        return tf.while_loop(
+            lambda i, _: i < number % self.three, lambda i, x: (i + 1, body(x)), (0, a)
+        )[1]
 
 
 def as_step(program, machine, **arguments):
@@ -106,19 +136,33 @@ INPUTS = np.array([[0.1, -0.4, 0.9], [0.7, 0.2, -0.3]], "float32")
 
 
 def distributed_inputs():
-    return mirrored(REPLICAS).experimental_distribute_values_from_function(lambda context: tf.constant(INPUTS[context.replica_id_in_sync_group]))
+    return mirrored(REPLICAS).experimental_distribute_values_from_function(
+        lambda context: tf.constant(INPUTS[context.replica_id_in_sync_group])
+    )
 
 
 def seeded(examples):
     """Failures are not shrunk, because every attempt compiles."""
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 @seeded(25)
 @given(programs, st.sampled_from(["auto", "auto", False]), st.sampled_from(["auto", "ring"]))
 def test_cutting_changes_no_result_and_no_side_effect(program, jit_compile, collective):
     reference, machine, strategy = Reference(), Machine(), mirrored(REPLICAS)
-    step = as_step(program, machine, jit_compile=jit_compile, distribute_options=kxd.Options(collective=collective))
+    step = as_step(
+        program,
+        machine,
+        jit_compile=jit_compile,
+        distribute_options=kxd.Options(collective=collective),
+    )
     for _ in range(2):  # The first call runs region by region, and the second as a graph.
         result = strategy.experimental_local_results(strategy.run(step, (distributed_inputs(),)))
         assert_close(np.stack(result), execute(program, [INPUTS], reference))
@@ -140,7 +184,11 @@ def test_regions_hold_no_obstacle_and_exchanges_do_not_depend_on_xla(program):
             if isinstance(part, Region):
                 assert not any(node.exchange for node in part.nodes)
                 types = {node.op.type for node in part.nodes}
-                assert part.lane is not Lane.XLA or not types & {"EagerPyFunc", "Assert", "AsString"}
+                assert part.lane is not Lane.XLA or not types & {
+                    "EagerPyFunc",
+                    "Assert",
+                    "AsString",
+                }
             elif isinstance(part, Exchange):
                 assert all(node.exchange for node in part.nodes)
     assert signatures[0] == signatures[1]

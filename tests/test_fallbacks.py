@@ -56,6 +56,7 @@ def train_and_catch(model, **arguments):
     return history, [str(w.message) for w in caught if w.category is kxd.FallbackWarning]
 
 
+@pytest.mark.versions
 def test_one_warning_names_the_operation_the_layer_and_the_line():
     model, oracle = pair(with_layer(CallsPython))
     history, (message,) = train_and_catch(model, batch_size=7, validation_data=(X, Y))
@@ -67,6 +68,7 @@ def test_one_warning_names_the_operation_the_layer_and_the_line():
 
 
 @pytest.mark.parametrize("build", [with_layer(FailsLate), with_late_constraint])
+@pytest.mark.versions
 def test_a_failure_at_compile_time_loses_no_batch_and_repeats_no_write(build):
     model, oracle = pair(build)
     history, (message,) = train_and_catch(model, batch_size=7)
@@ -76,7 +78,9 @@ def test_a_failure_at_compile_time_loses_no_batch_and_repeats_no_write(build):
     assert_close(state_of(model), state_of(oracle))
 
 
-@pytest.mark.parametrize("build", [with_layer(CallsPython), with_layer(FailsLate), with_late_constraint])
+@pytest.mark.parametrize(
+    "build", [with_layer(CallsPython), with_layer(FailsLate), with_late_constraint]
+)
 def test_true_raises_with_the_same_facts_and_changes_no_weight(build):
     model, _ = pair(build, jit_compile=True)
     before = model.get_weights()
@@ -151,7 +155,13 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
         mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 3),
         pytest.warns(kxd.FallbackWarning, match="bucket_by_sequence_length"),
     ):
-        history = model.fit((batch for batch in batches), steps_per_epoch=8, callbacks=[monitor], shuffle=False, verbose=0).history
+        history = model.fit(
+            (batch for batch in batches),
+            steps_per_epoch=8,
+            callbacks=[monitor],
+            shuffle=False,
+            verbose=0,
+        ).history
     for batch in batches:
         oracle.train_on_batch(*batch)
     assert history["compilations"] == [3]

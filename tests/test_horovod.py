@@ -40,14 +40,18 @@ def test_collectives_have_horovods_meanings(ranks):
             "allreduce gradient": [3.0, 6.0],
             "allgather gradient": [[[1.5, 1.5], [3, 3]], [[4.5, 4.5]]][index],
         }
-        assert_close(rank["collectives"], {name: np.array(value) for name, value in expected.items()})
+        assert_close(
+            rank["collectives"], {name: np.array(value) for name, value in expected.items()}
+        )
 
 
 @pytest.mark.parametrize("how", ["eager", "tf.function", "kxd.function", "kxd.function, optimizer"])
 def test_training_matches_one_device(ranks, how):
     _, oracle = support.pair(support.embedding_model, script.make_optimizer)
     with support.dense_gradients():
-        losses = [oracle.train_on_batch(script.IDS[i : i + 8], script.Y[i : i + 8]) for i in (0, 8, 16)]
+        losses = [
+            oracle.train_on_batch(script.IDS[i : i + 8], script.Y[i : i + 8]) for i in (0, 8, 16)
+        ]
     for rank in ranks:
         assert_close(rank[how], {"losses": losses, "weights": oracle.get_weights()})
         assert_close(rank[how], ranks[0][how], 0)
@@ -55,7 +59,9 @@ def test_training_matches_one_device(ranks, how):
 
 def test_xla_compiled_the_step_but_not_its_collectives(ranks):
     dump = ranks[0]["compiled"]
-    assert re.search(r'dot\(.*op_name="gradient_tape', dump) and re.search(r'sqrt\(.*op_name="adam', dump)
+    assert re.search(r'dot\(.*op_name="gradient_tape', dump) and re.search(
+        r'sqrt\(.*op_name="adam', dump
+    )
     assert "Collective" not in dump
 
 

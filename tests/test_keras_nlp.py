@@ -27,7 +27,10 @@ def classifier(task=nlp.models.BertTextClassifier):
 
 def masked_lm(task=nlp.models.BertMaskedLM, vocabulary=None, sizes=SMALL):
     preprocessor = nlp.models.BertMaskedLMPreprocessor(
-        nlp.models.BertTokenizer(WORDS), sequence_length=8, mask_selection_rate=0.5, mask_selection_length=3
+        nlp.models.BertTokenizer(WORDS),
+        sequence_length=8,
+        mask_selection_rate=0.5,
+        mask_selection_length=3,
     )
     backbone = nlp.models.BertBackbone(vocabulary or len(WORDS), max_sequence_length=8, **sizes)
     return task(backbone=backbone, preprocessor=preprocessor)
@@ -35,7 +38,9 @@ def masked_lm(task=nlp.models.BertMaskedLM, vocabulary=None, sizes=SMALL):
 
 def causal_lm(task=nlp.models.GPT2CausalLM):
     tokens = ["<|endoftext|>", *"Ġabcdefghijklmnopqrstuvwxyz", "th", "the"]
-    tokenizer = nlp.models.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, ["t h", "th e"])
+    tokenizer = nlp.models.GPT2Tokenizer(
+        {token: index for index, token in enumerate(tokens)}, ["t h", "th e"]
+    )
     preprocessor = nlp.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=16)
     backbone = nlp.models.GPT2Backbone(len(tokens), max_sequence_length=16, **SMALL)
     return task(backbone=backbone, preprocessor=preprocessor)
@@ -56,7 +61,10 @@ def fit(model, *data, epochs=2, batch_size=5):
 @pytest.mark.parametrize("how", ["accelerate", pytest.param("mixin", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("build", "stock", "data"),
-    [(classifier, nlp.models.BertTextClassifier, (TEXTS, LABELS)), (causal_lm, nlp.models.GPT2CausalLM, (TEXTS,))],
+    [
+        (classifier, nlp.models.BertTextClassifier, (TEXTS, LABELS)),
+        (causal_lm, nlp.models.GPT2CausalLM, (TEXTS,)),
+    ],
     ids=["classifier", "causal LM"],
 )
 def test_tasks_train_on_strings_as_on_one_device(build, stock, data, how):

@@ -35,7 +35,9 @@ def is_running(pid):
 
 
 def test_workers_get_addresses_gpus_arguments_and_a_prefix(tmp_path):
-    body = 'print(json.dumps([config["cluster"], os.environ["CUDA_VISIBLE_DEVICES"], sys.argv[1:]]))'
+    body = (
+        'print(json.dumps([config["cluster"], os.environ["CUDA_VISIBLE_DEVICES"], sys.argv[1:]]))'
+    )
     arguments = ["-n", "5", "$(echo x); *"]
     process = start(tmp_path, body, arguments=arguments, gpus="4,5,6,7")
     lines = sorted(process.communicate(timeout=60)[0].splitlines())
@@ -46,7 +48,9 @@ def test_workers_get_addresses_gpus_arguments_and_a_prefix(tmp_path):
     assert (first[1], second[1], first[2]) == ("4,5", "6,7", arguments)
 
 
-@pytest.mark.parametrize(("failure", "status"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
+@pytest.mark.parametrize(
+    ("failure", "status"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)]
+)
 def test_one_failure_stops_the_others_and_gives_its_status(tmp_path, failure, status):
     body = f"""
 if index:

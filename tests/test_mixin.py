@@ -52,7 +52,9 @@ def test_every_kind_of_mixin_model_trains_as_one_device(mixed, stock):
 
 @pytest.mark.parametrize("settings", [{}, {"jit_compile": False}, {"run_eagerly": True}])
 def test_single_batches_match_one_device(settings):
-    model, oracle = pair(support.embedding_model, lambda: keras.optimizers.Adam(0.1, epsilon=0.01), **settings)
+    model, oracle = pair(
+        support.embedding_model, lambda: keras.optimizers.Adam(0.1, epsilon=0.01), **settings
+    )
     ids, y = support.token_data(7)
     with support.dense_gradients():
         for _ in range(3):
@@ -77,6 +79,7 @@ def test_run_eagerly_gives_the_step_real_values():
     np.testing.assert_array_equal(np.concatenate(seen), Y)
 
 
+@pytest.mark.versions
 def test_train_step_can_be_given_to_strategy_run():
     model, oracle = pair()
     strategy = mirrored()
@@ -98,7 +101,9 @@ def test_distributed_datasets_match_one_device(from_function):
     else:
         distributed = mirrored().experimental_distribute_dataset(rows.batch(8))
     settings = {"epochs": 2, "shuffle": False, "verbose": 0}
-    assert_close(model.fit(distributed, **settings).history, oracle.fit(rows.batch(8), **settings).history)
+    assert_close(
+        model.fit(distributed, **settings).history, oracle.fit(rows.batch(8), **settings).history
+    )
     assert_close(model.predict(distributed, verbose=0), oracle.predict(X[:17], verbose=0))
 
 
@@ -125,6 +130,7 @@ def test_shuffled_arrays_come_in_the_order_of_one_device():
     assert_close(*histories)
 
 
+@pytest.mark.versions
 def test_accelerate_after_compile_keeps_the_instance_and_its_optimizer():
     with mirrored().scope():
         model = support.mlp()
@@ -141,7 +147,9 @@ def test_accelerate_after_compile_keeps_the_instance_and_its_optimizer():
 
 def test_options_outlast_a_compile_that_names_none():
     with mirrored().scope():
-        model = kxd.accelerate(support.embedding_model(), distribute_options=kxd.Options(sparse="gather"))
+        model = kxd.accelerate(
+            support.embedding_model(), distribute_options=kxd.Options(sparse="gather")
+        )
         model.compile("sgd", "mse")
     assert kxd.explain(model, *support.token_data()).gradients[0].route == "gather"
 
@@ -246,7 +254,7 @@ def test_bad_arguments_say_what_to_type():
 def test_data_of_the_wrong_shape_leaves_the_weights_alone():
     model, _ = pair()
     before = model.get_weights()
-    with pytest.raises(ValueError, match="incompatible|Invalid input shape"):
+    with pytest.raises(ValueError, match=r"incompatible|Invalid input shape"):
         model.fit(X[:, :3], Y, verbose=0)
     assert_close(model.get_weights(), before, 0)
 
@@ -281,7 +289,10 @@ def test_training_leaves_tensorflow_and_keras_as_they_were():
     owners = [owner for owner in owners if not inspect.isfunction(owner)]
 
     def snapshot():
-        return [{k: v for k, v in vars(o).items() if callable(v) or isinstance(v, property)} for o in owners]
+        return [
+            {k: v for k, v in vars(o).items() if callable(v) or isinstance(v, property)}
+            for o in owners
+        ]
 
     before = snapshot()
     train(pair()[0])
@@ -297,6 +308,7 @@ def test_a_dropped_model_is_freed():
     assert reference() is None
 
 
+@pytest.mark.versions
 def test_every_private_name_is_where_we_look_for_it():
     assert tf_private.moved() + keras_private.moved() == []
 

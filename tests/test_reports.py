@@ -59,7 +59,9 @@ def test_a_masks_count_is_exchanged_before_the_forward_pass():
     case = matrix.CASES["mask"]
     model, _ = pair(case.model, loss=case.loss)
     regions = kxd.explain(model, **case.data()).to_dict()["regions"]
-    assert sum("MatMul" in r["operations"] or "BatchMatMulV2" in r["operations"] for r in regions) == 1
+    assert (
+        sum("MatMul" in r["operations"] or "BatchMatMulV2" in r["operations"] for r in regions) == 1
+    )
 
 
 @pytest.mark.parametrize(("rows", "route"), [(12, "dense"), (10_000, "gather")])
@@ -83,9 +85,11 @@ def test_explain_names_the_cuts_and_gives_advice():
 def test_layer_names_are_escaped_in_a_notebook():
     model, _ = pair()
     model.name = model.layers[0].name = "<script>"
-    with mock.patch.object(model.layers[0], "_open_name_scope", lambda: tf.name_scope("plain")):
-        with mock.patch.object(model, "_open_name_scope", lambda: tf.name_scope("model")):
-            page = kxd.explain(model, X, Y)._repr_html_()
+    with (
+        mock.patch.object(model.layers[0], "_open_name_scope", lambda: tf.name_scope("plain")),
+        mock.patch.object(model, "_open_name_scope", lambda: tf.name_scope("model")),
+    ):
+        page = kxd.explain(model, X, Y)._repr_html_()
     assert "<script>" not in page and page.count("&lt;script&gt;") >= 2
 
 
@@ -96,6 +100,7 @@ def test_explain_says_what_it_needs():
         kxd.explain(kxd.accelerate(support.mlp()), X, Y)
 
 
+@pytest.mark.versions
 def test_the_monitor_reports_once_and_names_the_input_that_changed(capsys):
     model, _ = pair(steps_per_execution=2)
     history = train(model, batch_size=7, epochs=3, callbacks=[kxd.callbacks.XLAMonitor()])
@@ -117,7 +122,10 @@ def test_the_monitor_shows_that_a_compilation_is_under_way(capsys):
 def test_the_callbacks_numbers_reach_files_whatever_their_order(tmp_path):
     from tensorflow.python.summary.summary_iterator import summary_iterator
 
-    writers = [keras.callbacks.CSVLogger(tmp_path / "log.csv"), keras.callbacks.TensorBoard(tmp_path)]
+    writers = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
     ours = [kxd.callbacks.XLAMonitor(), kxd.callbacks.ReplicaCheck(), kxd.callbacks.GradientNorms()]
     history = train(pair()[0], callbacks=writers + ours)
     names = {"step_time_ms", "replicas_ok", "gradient_norm", "skipped_steps"}
@@ -133,16 +141,22 @@ def test_gradient_norms_are_those_of_the_summed_unscaled_gradient():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, clipnorm=0.01), 64.0)
 
     options = kxd.Options(sparse="gather")
-    model, oracle = pair(support.embedding_model, optimizer, distribute_options=options, steps_per_execution=2)
+    model, oracle = pair(
+        support.embedding_model, optimizer, distribute_options=options, steps_per_execution=2
+    )
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((oracle(IDS) - Y) ** 2)
     gradients = [tf.convert_to_tensor(g) for g in tape.gradient(loss, oracle.weights)]
-    history = train(model, (IDS, Y), batch_size=24, epochs=1, callbacks=[kxd.callbacks.GradientNorms()])
+    history = train(
+        model, (IDS, Y), batch_size=24, epochs=1, callbacks=[kxd.callbacks.GradientNorms()]
+    )
     assert_close(history["gradient_norm"], [tf.linalg.global_norm(gradients)])
     assert_close(history["weight_norm"], [tf.linalg.global_norm(oracle.get_weights())])
 
 
-@pytest.mark.parametrize(("damage", "words"), [(1.0, "differs on replica 1"), (np.inf, "not finite on replica 1")])
+@pytest.mark.parametrize(
+    ("damage", "words"), [(1.0, "differs on replica 1"), (np.inf, "not finite on replica 1")]
+)
 def test_replica_check_stops_and_names_the_variable_and_replica(damage, words):
     model, _ = pair(models.Unused)
     model.spare.value.values[1].assign_add([damage, 0.0, 0.0])
@@ -159,12 +173,17 @@ def test_steps_per_execution_runs_several_steps_in_one_call():
     assert [len(call.args[1]) for call in spy.call_args_list] == [3, 4, 4, 4]
 
 
+@pytest.mark.versions
 def test_steps_per_execution_auto_groups_steps_when_callbacks_are_slow():
     model, oracle = pair(steps_per_execution="auto")
     ends = []
-    slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: (ends.append(batch), time.sleep(0.02)))
+    slow = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: (ends.append(batch), time.sleep(0.02))
+    )
     data = regression_data(62)
-    assert_close(train(model, data, batch_size=2, callbacks=[slow]), train(oracle, data, batch_size=2))
+    assert_close(
+        train(model, data, batch_size=2, callbacks=[slow]), train(oracle, data, batch_size=2)
+    )
     assert_close(state_of(model), state_of(oracle))
     assert len(ends) < 62 and ends[-1] == 30
 

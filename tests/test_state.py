@@ -65,6 +65,7 @@ def test_a_fixed_seed_for_a_fixed_shape_is_the_same_on_all_replicas():
     assert len(np.unique(model.predict(ONES, verbose=0), axis=0)) == 1
 
 
+@pytest.mark.versions
 def test_plain_batch_norm_has_local_batch_statistics_and_shared_moving_ones():
     def build():
         return keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(momentum=0.5)])
@@ -99,7 +100,10 @@ def test_mixed_precision_matches_one_device_to_its_rounding(policy, bits, route)
 @pytest.mark.parametrize("options", [{}, {"compression": "float16"}, {"clip": "before_sum"}])
 def test_an_overflow_on_one_replica_skips_the_step_on_all(options):
     keras.config.set_dtype_policy("mixed_float16")
-    model, _ = pair(optimizer=lambda: keras.optimizers.SGD(0.1, clipvalue=1.0), distribute_options=kxd.Options(**options))
+    model, _ = pair(
+        optimizer=lambda: keras.optimizers.SGD(0.1, clipvalue=1.0),
+        distribute_options=kxd.Options(**options),
+    )
     y = 0.01 * Y[:8]
     y[-1] = 1e4
     before = model.get_weights()
@@ -116,15 +120,25 @@ def test_float16_compression_neither_overflows_nor_underflows(scale):
         return scale * keras.losses.mean_squared_error(y, y_pred)
 
     options = kxd.Options(compression="float16")
-    model, oracle = pair(optimizer=lambda: keras.optimizers.SGD(0.1 / scale), loss=loss, distribute_options=options)
+    model, oracle = pair(
+        optimizer=lambda: keras.optimizers.SGD(0.1 / scale), loss=loss, distribute_options=options
+    )
     train(model), train(oracle)
     assert_close(model.get_weights(), oracle.get_weights(), 2.0**-11)
-    assert max(np.abs(a - b).max() for a, b in zip(model.get_weights(), oracle.get_weights(), strict=True)) > 1e-6
+    assert (
+        max(
+            np.abs(a - b).max()
+            for a, b in zip(model.get_weights(), oracle.get_weights(), strict=True)
+        )
+        > 1e-6
+    )
 
 
 def test_clipping_before_the_sum_clips_each_replicas_share():
     options = kxd.Options(clip="before_sum")
-    model, oracle = pair(optimizer=lambda: keras.optimizers.SGD(1.0, global_clipnorm=0.1), distribute_options=options)
+    model, oracle = pair(
+        optimizer=lambda: keras.optimizers.SGD(1.0, global_clipnorm=0.1), distribute_options=options
+    )
     expected = oracle.get_weights()
     for rows in (slice(0, 4), slice(4, 8)):
         with tf.GradientTape() as tape:
@@ -164,6 +178,7 @@ def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path)
     assert_close(state_of(resumed), state_of(steady))
 
 
+@pytest.mark.versions
 def test_backup_and_restore_resumes_an_unbuilt_model(tmp_path):
     def interrupt(epoch, logs):
         if epoch == 1:
@@ -172,12 +187,16 @@ def test_backup_and_restore_resumes_an_unbuilt_model(tmp_path):
     steady, stopped, resumed = (pair(models.Lazy, adam)[0] for _ in range(3))
     train(steady)
     with pytest.raises(KeyboardInterrupt):
-        callbacks = keras.callbacks.BackupAndRestore(tmp_path), keras.callbacks.LambdaCallback(interrupt)
+        callbacks = (
+            keras.callbacks.BackupAndRestore(tmp_path),
+            keras.callbacks.LambdaCallback(interrupt),
+        )
         train(stopped, callbacks=list(callbacks))
     assert len(train(resumed, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])["loss"]) == 1
     assert_close(state_of(resumed), state_of(steady))
 
 
+@pytest.mark.versions
 def test_a_mixin_model_reloads_with_its_optimizer(tmp_path):
     with mirrored().scope():
         model = models.Mixed()
@@ -208,4 +227,6 @@ model.train_on_batch(x, np.ones((1, 2)))
 """
     is_stock, steps, *values = support.run_python("-c", script, cwd=tmp_path).split()
     assert (is_stock, steps) == ("True", "6")
-    assert_close(np.array(values, "float32"), np.tile(model.predict(np.ones((1, 4)), verbose=0)[0], 2))
+    assert_close(
+        np.array(values, "float32"), np.tile(model.predict(np.ones((1, 4)), verbose=0)[0], 2)
+    )

@@ -1,5 +1,6 @@
 """`fit` across worker processes."""
 
+import itertools
 import json
 import time
 
@@ -18,7 +19,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 CASES = ["one row, gathered", "mask", "ragged", "strings", "validation_split", "GAN"]
 # Workers, replicas in each, and what they run.
 JOBS = {
-    "2 workers": (2, 1, [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "mismatches", "text"]),
+    "2 workers": (
+        2,
+        1,
+        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "mismatches", "text"],
+    ),
     "3 workers": (3, 1, ["one row, gathered", "unequal_shards", "shuffling"]),
     "2 workers of 2": (2, 2, ["adam, gathered", "synchronised batch norm", "steps_per_execution"]),
 }
@@ -61,7 +66,7 @@ def test_workers_agree_on_the_weights_and_the_shuffle(job):
 
 def test_shards_of_unequal_length_are_all_trained_on(job):
     ends = scenarios.SHARD_ENDS
-    shards = [np.arange(start, end) for start, end in zip(ends, ends[1:], strict=False)]
+    shards = [np.arange(start, end) for start, end in itertools.pairwise(ends)]
     steps = [np.concatenate([shard[i : i + 2] for shard in shards]) for i in range(0, 11, 2)]
     _, oracle = support.pair()
     for rows in steps * 2:
@@ -142,7 +147,9 @@ def uninterrupted(tmp_path_factory):
         ("SIGSTOP", "backup", 1, 60),
     ],
 )
-def test_a_lost_worker_is_noticed_and_a_restart_catches_up(tmp_path, uninterrupted, signal_name, when, survivor, seconds):
+def test_a_lost_worker_is_noticed_and_a_restart_catches_up(
+    tmp_path, uninterrupted, signal_name, when, survivor, seconds
+):
     with Cluster(tmp_path, "interrupted", signal_name, when) as cluster:
         assert cluster.wait(survivor) != 0
         assert time.time() - (tmp_path / "interrupted").stat().st_mtime < seconds
@@ -153,7 +160,9 @@ def test_a_lost_worker_is_noticed_and_a_restart_catches_up(tmp_path, uninterrupt
 
 
 @pytest.mark.parametrize(("when", "last_step"), [("step", 6), ("backup", 8)])
-def test_sigterm_stops_all_at_one_step_and_no_batch_is_applied_twice(tmp_path, uninterrupted, when, last_step):
+def test_sigterm_stops_all_at_one_step_and_no_batch_is_applied_twice(
+    tmp_path, uninterrupted, when, last_step
+):
     with Cluster(tmp_path, "interrupted", "SIGTERM", when) as cluster:
         for index in (0, 1):
             assert cluster.wait(index) == 143, cluster.output(index)[-3000:]
@@ -167,6 +176,8 @@ def test_sigterm_stops_all_at_one_step_and_no_batch_is_applied_twice(tmp_path, u
 
 def test_the_launcher_restarts_a_job_that_lost_a_worker(tmp_path, uninterrupted):
     script = support.ROOT / "tests" / "jobs" / "interrupted.py"
-    support.run_python("-m", "keras_xla_dist", "launch", "-n", 2, "--max-restarts", 1, script, tmp_path, "SIGKILL")
+    support.run_python(
+        "-m", "keras_xla_dist", "launch", "-n", 2, "--max-restarts", 1, script, tmp_path, "SIGKILL"
+    )
     assert (tmp_path / "interrupted").exists()
     assert_close(final_weights(tmp_path), uninterrupted, 0)

@@ -16,7 +16,8 @@ from tests import support
 from tests.test_custom_loops import make_step, shards
 
 def fit(strategy, **settings):
-    model, _ = support.pair(support.embedding_model, keras.optimizers.Adam, strategy=strategy, **settings)
+    build, optimizer = support.embedding_model, keras.optimizers.Adam
+    model, _ = support.pair(build, optimizer, strategy=strategy, **settings)
     return lambda: support.train(model, support.token_data(), epochs=2)
 
 def loop():
@@ -32,7 +33,8 @@ central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], 
 runs = {
     "dense": ring("dense"), "gather": ring("gather"), "custom loop": loop(),
     "central storage": fit(central), "one device": fit(tf.distribute.OneDeviceStrategy("CPU:3")),
-    "no strategy": fit(tf.distribute.get_strategy()), "off": fit(support.mirrored(), jit_compile=False),
+    "no strategy": fit(tf.distribute.get_strategy()),
+    "off": fit(support.mirrored(), jit_compile=False),
 }
 runs["again"] = runs["gather"]
 seen, new = set(), {}
@@ -53,7 +55,9 @@ def modules(tmp_path_factory):
     return {run: [(dump / name).read_text() for name in names[run]] for run in names}
 
 
-@pytest.mark.parametrize("run", ["dense", "gather", "custom loop", "central storage", "one device", "no strategy"])
+@pytest.mark.parametrize(
+    "run", ["dense", "gather", "custom loop", "central storage", "one device", "no strategy"]
+)
 def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules, run):
     text = "".join(modules[run])
     assert re.search(r'dot\(.*op_name="(?!gradient_tape)', text)
@@ -72,6 +76,7 @@ def test_nothing_is_compiled_when_xla_is_off(modules):
 
 
 @pytest.mark.parametrize("route", ["dense", "gather"])
+@pytest.mark.versions
 def test_the_model_on_which_stock_keras_fails_trains(route):
     def compile_in_scope(wrap):
         support.fresh_collective_keys()

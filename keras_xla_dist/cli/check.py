@@ -90,7 +90,9 @@ def check(as_json: bool) -> int:
 def _devices() -> tuple[list[str], str]:
     """Returns at least two devices, splitting one if it has to."""
     gpus = tf.config.list_physical_devices("GPU")
-    names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
+    names = [
+        tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus
+    ]
     if len(gpus) > 1:
         return [f"GPU:{index}" for index in range(len(gpus))], ", ".join(names)
     part = tf.config.LogicalDeviceConfiguration(memory_limit=1024 if gpus else None)
@@ -111,7 +113,9 @@ def _attempt(trial: _Trial, strategy: tf.distribute.Strategy, dump: Path) -> dic
     return {**result, "passed": not result["problems"]}
 
 
-def _run(trial: _Trial, strategy: tf.distribute.Strategy, dump: Path, result: dict[str, Any]) -> None:
+def _run(
+    trial: _Trial, strategy: tf.distribute.Strategy, dump: Path, result: dict[str, Any]
+) -> None:
     batch = _ROWS_PER_REPLICA * strategy.num_replicas_in_sync
     generator = np.random.default_rng(0)
     shape = batch * _TIMED_STEPS, 16
@@ -126,7 +130,10 @@ def _run(trial: _Trial, strategy: tf.distribute.Strategy, dump: Path, result: di
     one_device = _model(trial, x, lambda model: model, jit_compile=False)
     start = one_device.get_weights()
     with strategy.scope():
-        ours, stock = _model(trial, x, accelerate, True), _model(trial, x, lambda model: model, False)
+        ours, stock = (
+            _model(trial, x, accelerate, True),
+            _model(trial, x, lambda model: model, False),
+        )
     ours.set_weights(start)
     one_device.fit(x[:few], y[:few], **settings)
     earlier = set(dump.iterdir())
@@ -155,10 +162,14 @@ def _run(trial: _Trial, strategy: tf.distribute.Strategy, dump: Path, result: di
         result["stock_step_ms"] = _step_ms(stock, x, y, settings)
 
 
-def _model(trial: _Trial, x: np.ndarray, wrap: Callable[[Any], Any], jit_compile: bool) -> keras.Model:
+def _model(
+    trial: _Trial, x: np.ndarray, wrap: Callable[[Any], Any], jit_compile: bool
+) -> keras.Model:
     keras.config.set_dtype_policy(trial.policy)
     head = layers.Dense(_CLASSES, "softmax", dtype="float32")
-    model = wrap(keras.Sequential([keras.Input(x.shape[1:], dtype=str(x.dtype)), *trial.body(), head]))
+    model = wrap(
+        keras.Sequential([keras.Input(x.shape[1:], dtype=str(x.dtype)), *trial.body(), head])
+    )
     optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
     if trial.policy == "mixed_float16":
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=256.0)

@@ -30,6 +30,9 @@ def gpu_environments(gpus: list[str], workers: int) -> list[dict[str, str]]:
             f"`-n {len(gpus)}`, or set `CUDA_VISIBLE_DEVICES=` to train on CPUs."
         )
     return [
-        {"CUDA_VISIBLE_DEVICES": ",".join(gpus[i * share : (i + 1) * share]), ALL_GPUS: ",".join(gpus)}
+        {
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus[i * share : (i + 1) * share]),
+            ALL_GPUS: ",".join(gpus),
+        }
         for i in range(workers)
     ]

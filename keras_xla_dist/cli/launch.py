@@ -89,7 +89,9 @@ def _run_once(command: Sequence[str], environments: list[dict[str, str]]) -> int
 
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [server.getsockname()[1] for server in servers]
 
 

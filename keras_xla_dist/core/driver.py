@@ -59,7 +59,9 @@ class Driver:
             return index + 1, self._step(*tensors)[0]
 
         count = tf.shape(stacked[0])[0]
-        outputs = self._collect([list(self.program.trace.outputs)] * len(self.program.replicas.devices))
+        outputs = self._collect(
+            [list(self.program.trace.outputs)] * len(self.program.replicas.devices)
+        )
         start = 0, [tf.zeros((), tensor.dtype) for tensor in outputs]
         shapes = tf.TensorShape(()), [tf.TensorShape(None)] * len(outputs)
         return tf.while_loop(lambda i, _: i < count, step, start, shapes, parallel_iterations=1)[1]

@@ -16,8 +16,10 @@ VARIABLE_READS = frozenset(
 )
 VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _SELECTIONS = frozenset(
-    "Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff "
-    "NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5 ComputeAccidentalHits".split()
+    """
+    Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff
+    NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5 ComputeAccidentalHits
+    """.split()
 )
 
 

@@ -69,7 +69,8 @@ class Program:
     def exchange_signature(self) -> list[str]:
         """Describes the collective calls, which must be the same on every worker."""
         return [
-            f"{node.exchange} of {tensor.dtype.name}{tensor.shape if node.exchange == 'sum' else ''}"
+            f"{node.exchange} of {tensor.dtype.name}"
+            + (str(tensor.shape) if node.exchange == "sum" else "")
             for step in self.steps()
             if isinstance(step, Exchange)
             for node in step.nodes
@@ -112,12 +113,16 @@ class Program:
 
     def _sized_on_host(self) -> list[tf.Tensor]:
         regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]
-        from_host = {id(t) for region in regions if region.lane is Lane.HOST for t in region.outputs}
+        from_host = {
+            id(t) for region in regions if region.lane is Lane.HOST for t in region.outputs
+        }
         return [
             tensor
             for region in regions
             for tensor in region.inputs
-            if region.lane is Lane.XLA and id(tensor) in from_host and not op_facts.is_static(tensor)
+            if region.lane is Lane.XLA
+            and id(tensor) in from_host
+            and not op_facts.is_static(tensor)
         ]
 
     @contextlib.contextmanager
@@ -131,7 +136,9 @@ class Program:
                 for handle in frame.read(list(handles.values())):
                     if is_variable(handle):
                         dtype = handle._handle_data.shape_and_type[0].dtype
-                        saved.append((handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)))
+                        saved.append(
+                            (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+                        )
         try:
             yield
         except NotCompilableError:

@@ -72,7 +72,9 @@ class Team:
             return [
                 [
                     tf.io.parse_tensor(part, tensor.dtype)
-                    for part, tensor in zip(tf.io.parse_tensor(reply, tf.string), tensors, strict=True)
+                    for part, tensor in zip(
+                        tf.io.parse_tensor(reply, tf.string), tensors, strict=True
+                    )
                 ]
                 for reply in replies
             ]

@@ -54,7 +54,9 @@ def allreduce(
         if op is not None:
             raise ValueError("Pass either `op` or `average`, not both.")
         op = Average if average else Sum
-    return reduce_together([tensor], compression, op or Average, prescale_factor, postscale_factor)[0]
+    return reduce_together([tensor], compression, op or Average, prescale_factor, postscale_factor)[
+        0
+    ]
 
 
 def oob_allreduce(
@@ -73,13 +75,17 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
     @tf.custom_gradient
     def gathered(part: tf.Tensor) -> Any:
         length = tf.shape(part, tf.int64)[0]
-        ranks, lengths = tf.unstack(job.stack(tf.stack([tf.cast(job.rank, tf.int64), length])), 2, 1)
+        ranks, lengths = tf.unstack(
+            job.stack(tf.stack([tf.cast(job.rank, tf.int64), length])), 2, 1
+        )
         longest = tf.maximum(tf.reduce_max(lengths), 1)
         padding = tf.pad([[0, longest - length]], [[0, tf.rank(part) - 1], [0, 0]])
         blocks = job.stack(tf.pad(tf.cast(part, wire_dtype(part.dtype)), padding))
         by_rank = tf.argsort(tf.cast(ranks, tf.int32))
         block, row = tf.unstack(tf.where(tf.sequence_mask(tf.gather(lengths, by_rank))), 2, 1)
-        rows = tf.gather_nd(blocks, tf.stack([tf.gather(tf.cast(by_rank, tf.int64), block), row], 1))
+        rows = tf.gather_nd(
+            blocks, tf.stack([tf.gather(tf.cast(by_rank, tf.int64), block), row], 1)
+        )
         rows.set_shape(tf.TensorShape([None]).concatenate(part.shape[1:]))
         if not tf.executing_eagerly():
             rows = markers.mark_bucketed(rows)
@@ -147,7 +153,9 @@ def reduce_together(
     def reduced(*parts: tf.Tensor) -> Any:
         totals = _sum([scaled(part, prescale) for part in parts], compression)
         results = [scaled(total, postscale, divisor) for total in totals]
-        return results, lambda *upstream: reduce_together(upstream, compression, op, prescale, postscale)
+        return results, lambda *upstream: reduce_together(
+            upstream, compression, op, prescale, postscale
+        )
 
     results, dense = list(tensors), {}
     for index, tensor in enumerate(tensors):
@@ -171,7 +179,9 @@ def _sum(tensors: list[tf.Tensor], compression: Compression = Compression.none) 
         return tf.float16 if compression.value and dtype.is_floating else wire_dtype(dtype)
 
     sent = [tf.cast(tensor, sent_as(tensor.dtype)) for tensor in tensors]
-    totals = buckets.through_buckets(sent, Options.bucket_bytes, lambda flat: list(map(job.sum, flat)))
+    totals = buckets.through_buckets(
+        sent, Options.bucket_bytes, lambda flat: list(map(job.sum, flat))
+    )
     return [tf.cast(total, tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
 
 

@@ -35,7 +35,9 @@ class World:
             return tf.Variable(0.0, trainable=False, name="collective_order")
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        total = self._collective(tf.raw_ops.CollectiveReduceV2, 0, tensor, merge_op="Add", final_op="Id")
+        total = self._collective(
+            tf.raw_ops.CollectiveReduceV2, 0, tensor, merge_op="Add", final_op="Id"
+        )
         return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 
     def stack(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -43,7 +45,9 @@ class World:
         stacked = self._collective(tf.raw_ops.CollectiveGatherV2, 1, tensor)
         return tf.reshape(stacked, tf.concat([[self.size], tf.shape(tensor)], 0))
 
-    def _collective(self, operation: Any, code: int, tensor: tf.Tensor, **attributes: str) -> tf.Tensor:
+    def _collective(
+        self, operation: Any, code: int, tensor: tf.Tensor, **attributes: str
+    ) -> tf.Tensor:
         # Collectives take turns, so those of one kind and size can share a key. Processes then
         # agree on keys without counting calls, however often each of them traces.
         kind = 2 * tensor.dtype.as_datatype_enum + code
@@ -89,7 +93,9 @@ def init(*, timeout: float = Options.timeout) -> None:
         return
     own = resolver.task_type, resolver.task_id
     if own not in tasks:
-        raise ValueError(f"`TF_CONFIG` must name this process as a chief or a worker. It names {own}.")
+        raise ValueError(
+            f"`TF_CONFIG` must name this process as a chief or a worker. It names {own}."
+        )
     hosts = [cluster[job][index].rpartition(":")[0] for job, index in tasks]
     rank = tasks.index(own)
     _prepare_runtime(resolver, tasks)

@@ -1,7 +1,6 @@
 """A tape and an optimizer that average their gradients over the processes."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -79,7 +78,9 @@ def DistributedOptimizer(
         )
     if not isinstance(optimizer, _AveragesFirst):
         object.__setattr__(optimizer, "__class__", saved_as_stock(_AveragesFirst, type(optimizer)))
-    vars(optimizer)["_average"] = _Averaging(compression, sparse_as_dense, op, gradient_predivide_factor)
+    vars(optimizer)["_average"] = _Averaging(
+        compression, sparse_as_dense, op, gradient_predivide_factor
+    )
     return optimizer
 
 

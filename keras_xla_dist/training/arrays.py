@@ -22,7 +22,9 @@ class SmallBatches:
         self._orders = None
         if adapter._shuffle:
             rows = np.arange(self._rows)
-            self._orders = keras_private.ArrayDataAdapter(rows, batch_size=len(rows), shuffle=True).get_tf_dataset()
+            self._orders = keras_private.ArrayDataAdapter(
+                rows, batch_size=len(rows), shuffle=True
+            ).get_tf_dataset()
             options = tf.data.Options()
             options.autotune.enabled = False
             self._orders = self._orders.with_options(options)

@@ -80,5 +80,6 @@ def check_trainable_setup(model: keras.Model) -> None:
     for weight in model.trainable_weights:
         if not strategy.extended.variable_created_in_scope(weight.value):
             raise ValueError(
-                f"Weight '{weight.path}' was made outside the strategy's scope. Use:{_SCOPE_EXAMPLE}"
+                f"Weight '{weight.path}' was made outside the strategy's scope. "
+                f"Use:{_SCOPE_EXAMPLE}"
             )

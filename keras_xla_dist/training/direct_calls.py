@@ -15,7 +15,7 @@ from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.session import Layout
-from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors
 from keras_xla_dist.options import JitCompile
 from keras_xla_dist.training import batches, steps
 from keras_xla_dist.training.engine import Engine
@@ -48,7 +48,9 @@ class ReplicaCall:
         run_all = without_autograph(functools.partial(self._run_all, jit_compile))
         return context.merge_call(run_all, args=(arguments,))
 
-    def program(self, strategy: tf.distribute.Strategy, arguments: Any, mode: JitCompile) -> Program:
+    def program(
+        self, strategy: tf.distribute.Strategy, arguments: Any, mode: JitCompile
+    ) -> Program:
         """Returns the program for arguments that may hold one value for each replica."""
         replicas = Replicas.of(strategy)
         return self._driver(replicas, _by_replica(replicas, arguments), mode).program
@@ -78,7 +80,9 @@ class ReplicaCall:
         if is_new:
             self._notices.review(program)
         width = len(program.trace.outputs)
-        results = [program.trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
+        results = [
+            program.trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))
+        ]
         return tf_private.regroup(results) if len(results) > 1 else results[0]
 
     def _driver(self, replicas: Replicas, parts: list[Any], mode: JitCompile) -> Driver:
@@ -98,7 +102,7 @@ class ReplicaCall:
         if not isinstance(first, _TENSORS):
             if any(_Leaf(other) != _Leaf(first) for other in others):
                 raise ValueError(
-                    "The replicas were given different Python values, but they share one trace. "
+                    "The replicas were given different Python values, but share one trace. "
                     f"Pass tensors instead. Received: {[first, *others]!r}"
                 )
             return first
@@ -107,7 +111,9 @@ class ReplicaCall:
         if isinstance(first, tf.IndexedSlices) or not spec.shape.rank:
             return spec
         shape = [None] * spec.shape.rank if is_loose else spec.shape.as_list()
-        if is_loose and len(shape) > 2 or is_loose and spec.dtype.is_floating and len(shape) > 1:
+        if (is_loose and len(shape) > 2) or (
+            is_loose and spec.dtype.is_floating and len(shape) > 1
+        ):
             shape[-1] = spec.shape[-1]  # Layers need to know their features.
         return batches.spec_like(first, [None, *shape[1:]] if self._hides_rows else shape)
 

@@ -190,7 +190,9 @@ class Engine:
             else:
                 original(epochs, **arguments)
 
-        def make_callbacks(original: Any, holder: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
+        def make_callbacks(
+            original: Any, holder: Any, callbacks: Any = None, *args: Any, **kwargs: Any
+        ) -> None:
             if kwargs.get("model") is self.model:
                 callbacks = self._arranged(keras.tree.flatten(callbacks or []), cleanup)
                 kwargs["add_progbar"] = kwargs.get("add_progbar") and self.team.is_chief
@@ -207,10 +209,14 @@ class Engine:
             yield
 
     def _arranged(self, callbacks: list[Any], cleanup: contextlib.ExitStack) -> list[Any]:
-        if self.is_training and any(isinstance(c, keras.callbacks.BackupAndRestore) for c in callbacks):
+        if self.is_training and any(
+            isinstance(c, keras.callbacks.BackupAndRestore) for c in callbacks
+        ):
             self._build_for_restoring()
         # Callbacks that add to the logs go before those that write them.
-        callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
+        callbacks = sorted(
+            callbacks, key=lambda callback: not getattr(callback, "adds_logs", False)
+        )
         if self.replicas.worker_count > 1:
             return workers.arrange_callbacks(self, callbacks, cleanup)
         return callbacks

@@ -20,7 +20,10 @@ from keras_xla_dist.training.keras_private import keras_private
 if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
 
-_OWN_SHARDING = (tf.data.experimental.AutoShardPolicy.FILE, tf.data.experimental.AutoShardPolicy.OFF)
+_OWN_SHARDING = (
+    tf.data.experimental.AutoShardPolicy.FILE,
+    tf.data.experimental.AutoShardPolicy.OFF,
+)
 
 
 class Feed:
@@ -173,10 +176,12 @@ class _Epochs:
 
     def _agree_with_workers(self) -> None:
         engine, dataset = self._engine, self._distributed_dataset
-        if isinstance(dataset, tf.data.Dataset):
-            if dataset.options().experimental_distribute.auto_shard_policy in _OWN_SHARDING:
-                dataset = engine.replicas.strategy.experimental_distribute_dataset(dataset)
-                self._distributed_dataset, self._num_batches = dataset, None
+        if (
+            isinstance(dataset, tf.data.Dataset)
+            and dataset.options().experimental_distribute.auto_shard_policy in _OWN_SHARDING
+        ):
+            dataset = engine.replicas.strategy.experimental_distribute_dataset(dataset)
+            self._distributed_dataset, self._num_batches = dataset, None
         seed = tf_private.global_seed()
         seed = np.random.SeedSequence(seed).generate_state(1)[0]
         length = -1 if self._num_batches is None else self._num_batches
@@ -214,7 +219,11 @@ class _Epochs:
             for _ in range(first, min(last + 1, finished)):
                 next(feed, None)
             if last >= finished:
-                yield max(first, finished), last, itertools.islice(feed, last + 1 - max(first, finished))
+                yield (
+                    max(first, finished),
+                    last,
+                    itertools.islice(feed, last + 1 - max(first, finished)),
+                )
 
     def _in_tuned_groups(self, steps: Iterator[Any]) -> Iterator[Any]:
         group: list[Batch] = []

@@ -66,7 +66,9 @@ class OptimizerWatch:
         norms = {name: tf.sqrt(tf.add_n(squares)) for name, squares in self._squares.items()}
         return {**norms, "skipped": tf.reduce_any(self._skipped)}
 
-    def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    def _apply(
+        self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None
+    ) -> Any:
         grads = list(grads)
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
@@ -110,9 +112,7 @@ class OptimizerWatch:
         with session.paused():
             return [slices.pad_to_bucket(session, gradient) for gradient in grads]
 
-    def _clipped_shares(
-        self, optimizer: Any, grads: list[Any], shares: list[Any]
-    ) -> list[Any]:
+    def _clipped_shares(self, optimizer: Any, grads: list[Any], shares: list[Any]) -> list[Any]:
         session, inner = self._session, innermost(optimizer)
         if not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue):
             return shares
@@ -120,7 +120,9 @@ class OptimizerWatch:
             session.local_gradients.get(id(gradient), (None, share))[1]
             for gradient, share in zip(grads, shares, strict=True)
         ]
-        if any((part is None) != (gradient is None) for part, gradient in zip(own, grads, strict=True)):
+        if any(
+            (part is None) != (gradient is None) for part, gradient in zip(own, grads, strict=True)
+        ):
             session.warn(
                 '`Options(clip="before_sum")` has no effect, because the step changes its '
                 "gradients after they are summed. They are clipped after the sum."
@@ -131,7 +133,9 @@ class OptimizerWatch:
             scale = tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))
             parts = [_merged(own[index]) for index in present]
             unscaled = [_values(part) / tf.cast(scale, part.dtype) for part in parts]
-            for index, part, values in zip(present, parts, inner._clip_gradients(unscaled), strict=True):
+            for index, part, values in zip(
+                present, parts, inner._clip_gradients(unscaled), strict=True
+            ):
                 # Clipping must not hide an overflow from the loss scale.
                 values = tf.where(tf.math.is_finite(_values(part)), values, _values(part))
                 own[index] = _with_values(part, values * tf.cast(scale, part.dtype))
@@ -160,12 +164,16 @@ class OptimizerWatch:
             self._squares["gradient_norm"].append(
                 squared([tf.cast(value, tf.float32) / scale for value in values])
             )
-            self._squares["weight_norm"].append(squared([tf.convert_to_tensor(v) for v in variables]))
+            self._squares["weight_norm"].append(
+                squared([tf.convert_to_tensor(v) for v in variables])
+            )
             is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
             self._skipped.append(~is_finite & isinstance(optimizer, LossScaleOptimizer))
 
 
-def with_dense_gradients(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+def with_dense_gradients(
+    original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A hook for `apply` in eager steps, where speed does not matter."""
     dense = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
     return original(optimizer, dense, *args, **kwargs)

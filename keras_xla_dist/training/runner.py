@@ -113,7 +113,9 @@ class Runner:
         with tf.device("CPU:0"):
             joined = [
                 batches.concatenate(column) if varies else column[0]
-                for column, varies in zip(zip(*shards, strict=True), trace.varying_results, strict=True)
+                for column, varies in zip(
+                    zip(*shards, strict=True), trace.varying_results, strict=True
+                )
             ]
         return tf.nest.pack_sequence_as(trace.result[0], joined)
 

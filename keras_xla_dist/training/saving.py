@@ -49,7 +49,7 @@ def loading(engine: Engine | None) -> Iterator[None]:
             if optimizer is engine.model.optimizer and engine.has_stock_train_step:
                 engine.build_optimizer()
             else:  # Only the step knows which weights this optimizer is for.
-                state = {name: np.array(store[name]) for name in store.keys()}
+                state = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
                 engine.unloaded_state.append((optimizer, state))
                 engine.forget_traces("train")
                 return

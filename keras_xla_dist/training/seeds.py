@@ -20,7 +20,9 @@ def make_step_generator(name: str = "") -> keras.random.SeedGenerator:
     if seed is None:
         seed = random.SystemRandom().randrange(2**30)
     # Neither a layer that was given the global seed, nor another step, may repeat these draws.
-    return keras.random.SeedGenerator(zlib.crc32(f"{seed} {name}".encode()) % 2**30, name="step_seed")
+    return keras.random.SeedGenerator(
+        zlib.crc32(f"{seed} {name}".encode()) % 2**30, name="step_seed"
+    )
 
 
 def generators_of(model: keras.Model) -> list[keras.random.SeedGenerator]:

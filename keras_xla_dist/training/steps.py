@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
 
 
-def trace_for(engine: "Engine", kind: str, batch: Batch, specs: Any, for_xla: bool) -> tuple[Trace, Any]:
+def trace_for(
+    engine: "Engine", kind: str, batch: Batch, specs: Any, for_xla: bool
+) -> tuple[Trace, Any]:
     """Traces a step on a replica's shard or, if it cannot take one, on the whole batch.
 
     Returns the trace and the specs of its input.
@@ -57,7 +59,8 @@ def trace_for(engine: "Engine", kind: str, batch: Batch, specs: Any, for_xla: bo
     trace = trace_model_step(engine, kind, step, specs, setting)
     if engine.replicas.count > 1:
         engine.notices.warn(
-            f"Every replica computes the whole batch, which is right but no faster, because {obstacle}",
+            f"Every replica computes the whole batch, which is right but no faster, "
+            f"because {obstacle}",
             UserWarning,
             "redundant",
         )
@@ -76,13 +79,19 @@ def trace_model_step(
         nonlocal found
         optimizers = optimizers_of(model)
         metrics = model.metrics if guess.gathers_for_metrics else []
-        with keras_hooks(session, engine.measures_norms) as watch, gathering_inputs(session, metrics):
+        with (
+            keras_hooks(session, engine.measures_norms) as watch,
+            gathering_inputs(session, metrics),
+        ):
             if guess.restarts_seeds:
-                seeds.restart_from_step([engine.step_generator, *seeds.generators_of(model)], optimizers)
+                seeds.restart_from_step(
+                    [engine.step_generator, *seeds.generators_of(model)], optimizers
+                )
             result = tf.nest.map_structure(as_tensor, step(data))
         found = _Guess(
             restarts_seeds=kind == "train" and any(one in optimizers for one in watch.applied),
-            gathers_for_metrics=session.has_inexact_metrics and setting.meaning is Meaning.ONE_DEVICE,
+            gathers_for_metrics=session.has_inexact_metrics
+            and setting.meaning is Meaning.ONE_DEVICE,
         )
         if kind != "predict":
             result = tf.nest.map_structure(functools.partial(whole_value, session), result)

@@ -162,7 +162,9 @@ def _facts(engine: "Engine") -> dict[str, Any]:
     return {
         "calls": engine.activity,
         "options": options,
-        "models' weights": [f"{w.dtype}{list(w.shape)}, trainable={w.trainable}" for w in model.weights],
+        "models' weights": [
+            f"{w.dtype}{list(w.shape)}, trainable={w.trainable}" for w in model.weights
+        ],
         "models' layers": [
             _without_names([type(layer).__name__, getattr(layer, "activation", None)])
             for layer in model._flatten_layers(include_self=False)
@@ -178,7 +180,9 @@ def _facts(engine: "Engine") -> dict[str, Any]:
 def _without_names(value: Any) -> Any:
     """Drops what differs between equal models: generated names and addresses."""
     if isinstance(value, dict):
-        return {k: _without_names(v) for k, v in value.items() if k not in ("name", "shared_object_id")}
+        return {
+            k: _without_names(v) for k, v in value.items() if k not in ("name", "shared_object_id")
+        }
     if isinstance(value, list):
         return [_without_names(item) for item in value]
     return getattr(value, "__name__", type(value).__name__) if callable(value) else value

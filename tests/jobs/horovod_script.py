@@ -62,7 +62,9 @@ def collectives():
         "sum": hvd.allreduce(value, op=hvd.Sum),
         "old sum": hvd.allreduce(value, False),
         "sagemaker": hvd.allreduce(value, 0, 1, hvd.Compression.none, hvd.ReduceOp.SUM),
-        "fp16": hvd.allreduce(value / 3, param_index=0, num_params=1, compression=hvd.Compression.fp16),
+        "fp16": hvd.allreduce(
+            value / 3, param_index=0, num_params=1, compression=hvd.Compression.fp16
+        ),
         "integers": hvd.allreduce(tf.constant(2 * rank + 2)),
         "gathered": hvd.allgather(rows),
         "broadcast": hvd.broadcast(tf.constant([rank == 1, False]), root_rank=1),

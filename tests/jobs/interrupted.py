@@ -17,7 +17,12 @@ def main(folder, signal_name="", when="step"):
     folder, index = Path(folder), strategy.cluster_resolver.task_id
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        layers = [keras.Input((4,)), keras.layers.Dense(6), keras.layers.Dropout(0.3), keras.layers.Dense(2)]
+        layers = [
+            keras.Input((4,)),
+            keras.layers.Dense(6),
+            keras.layers.Dropout(0.3),
+            keras.layers.Dense(2),
+        ]
         model = kxd.accelerate(keras.Sequential(layers))
         timeout = 15 if signal_name == "SIGSTOP" else kxd.Options.timeout
         model.compile("adam", "mse", distribute_options=kxd.Options(timeout=timeout))

@@ -35,7 +35,9 @@ def make_step(variables, optimizer):
         samples = tf.constant([1, 7, 22, 35], tf.int64), tf.ones((6, 1)), tf.ones(4)
         with tf.GradientTape() as tape:
             hidden = tf.tanh(tf.reduce_mean(tf.nn.embedding_lookup(table, ids[:, :2]), 1) @ mixing)
-            losses = tf.nn.sampled_softmax_loss(classes, biases, ids[:, 2:], hidden, 4, ROWS, sampled_values=samples)
+            losses = tf.nn.sampled_softmax_loss(
+                classes, biases, ids[:, 2:], hidden, 4, ROWS, sampled_values=samples
+            )
             loss = tf.reduce_mean(losses)
         shards = shards_of(variables)
         optimizer.apply(tape.gradient(loss, shards), shards)
@@ -48,7 +50,9 @@ def main(folder):
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     if resolver.task_type != "chief":
         os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder}/{resolver.task_type}"
-        tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
+        tf.distribute.Server(
+            resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc"
+        ).join()
 
     partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner(80, 2)
     strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)

@@ -56,7 +56,11 @@ def overflow(strategy, index, folder):
     before, y = model.get_weights(), 0.01 * Y[:12]
     y[-1] = 1e4
     model.train_on_batch(0.01 * X[:12], y)
-    return {"before": before, "after": model.get_weights(), "scale": model.optimizer.dynamic_scale.numpy()}
+    return {
+        "before": before,
+        "after": model.get_weights(),
+        "scale": model.optimizer.dynamic_scale.numpy(),
+    }
 
 
 def lone_fallback_and_retrace(strategy, index, folder):
@@ -105,7 +109,11 @@ def callbacks(strategy, index, folder):
     ]
     history = train(model, epochs=9, validation_data=(X[:8], Y[:8]), callbacks=chosen, verbose=2)
     model.save_weights(folder / "shared.weights.h5")
-    return {"history": history, "state": state_of(model), "files": sorted(p.name for p in own.iterdir())}
+    return {
+        "history": history,
+        "state": state_of(model),
+        "files": sorted(p.name for p in own.iterdir()),
+    }
 
 
 def mismatches(strategy, index, folder):
@@ -134,7 +142,9 @@ def text(strategy, index, folder):
 def conformance(name, strategy):
     case = matrix.CASES[name]
     with strategy.scope():
-        model = test_conformance.compiled(case, kxd.accelerate, distribute_options=kxd.Options(**case.options))
+        model = test_conformance.compiled(
+            case, kxd.accelerate, distribute_options=kxd.Options(**case.options)
+        )
     return test_conformance.outcome(model, case)
 
 
@@ -157,7 +167,9 @@ def main(folder, replicas, *names):
                 results[name] = conformance(name, strategy)
             else:
                 results[name] = globals()[name](strategy, resolver.task_id, Path(folder))
-        results[f"warnings of {name}"] = [str(w.message) for w in caught if "keras_xla" in w.filename]
+        results[f"warnings of {name}"] = [
+            str(w.message) for w in caught if "keras_xla" in w.filename
+        ]
     save_result(Path(folder), resolver.task_id, results)
 
 

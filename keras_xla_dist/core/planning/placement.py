@@ -18,9 +18,12 @@ _BACK_TO_ROWS = (
     *("DenseBincount", "RaggedBincount", "SparseBincount"),
 )
 # The inputs of an operation whose values decide the size of its result.
-_SIZE_INPUTS = {"Range": (0, 1), "Fill": (0,), "Slice": (2,), "StridedSlice": (1, 2)} | dict.fromkeys(
-    ("Reshape", "Tile", "BroadcastTo", "OneHot", "TopKV2"), (1,)
-)
+_SIZE_INPUTS = {
+    "Range": (0, 1),
+    "Fill": (0,),
+    "Slice": (2,),
+    "StridedSlice": (1, 2),
+} | dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "OneHot", "TopKV2"), (1,))
 
 
 class Lane(enum.IntEnum):
@@ -151,7 +154,9 @@ def _ragged_tensors(nodes: Sequence[Node], inputs: Sequence[tf.Tensor]) -> set[i
         if _counts_values(node, counts):
             counts.update(map(id, op.outputs))
         # XLA would compile again for every value of such a size.
-        is_sized_by_values = any(id(node.inputs[i]) in counts for i in _SIZE_INPUTS.get(op.type, ()))
+        is_sized_by_values = any(
+            id(node.inputs[i]) in counts for i in _SIZE_INPUTS.get(op.type, ())
+        )
         if op.type.startswith(_BACK_TO_ROWS) or op_facts.picks_known_dimensions(op):
             continue
         if markers.is_bucketed(node.definition):
@@ -169,16 +174,24 @@ def _ragged_tensors(nodes: Sequence[Node], inputs: Sequence[tf.Tensor]) -> set[i
                     measures = from_ragged and op.type in ("Shape", "ShapeN", "Size")
                     if result.dtype.is_integer and (from_size or measures):
                         sizes.add(id(result))
-                elif from_size or from_ragged or is_sized_by_values or op_facts.selects_by_value(op):
+                elif (
+                    from_size or from_ragged or is_sized_by_values or op_facts.selects_by_value(op)
+                ):
                     ragged.add(id(result))
     return ragged
 
 
 def _counts_values(node: Node, counts: set[int]) -> bool:
     op = node.op
-    if not op.outputs or not op.outputs[0].dtype.is_integer or op.type in ("Shape", "ShapeN", "Size"):
+    if (
+        not op.outputs
+        or not op.outputs[0].dtype.is_integer
+        or op.type in ("Shape", "ShapeN", "Size")
+    ):
         return False
     if op.type in ("Sum", "Max", "Min") and not op_facts.is_static(node.inputs[0]):
         return True
     from_float = op.type == "Cast" and node.inputs[0].op.type in ("Sum", "Max", "Min", "IdentityN")
-    return (from_float and node.inputs[0].dtype.is_floating) or any(id(t) in counts for t in node.inputs)
+    return (from_float and node.inputs[0].dtype.is_floating) or any(
+        id(t) in counts for t in node.inputs
+    )

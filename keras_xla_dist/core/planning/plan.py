@@ -1,7 +1,7 @@
 """Cuts a graph into regions, exchanges and control flow, to be run one after another."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf

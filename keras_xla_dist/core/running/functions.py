@@ -94,7 +94,9 @@ def _function_definition(region: Region, name: str) -> Any:
     members = set(region.nodes)
     for node in region.nodes:
         original = node.definition
-        copy = definition.node_def.add(name=original.name, op=original.op, attr=_attributes(original))
+        copy = definition.node_def.add(
+            name=original.name, op=original.op, attr=_attributes(original)
+        )
         copy.input.extend(names[id(tensor)] for tensor in node.inputs)
         copy.input.extend(f"^{n.op.name}" for n in dict.fromkeys(node.after) if n in members)
         if placement.is_pinned(original, region.around.replicas):

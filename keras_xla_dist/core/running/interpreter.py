@@ -81,7 +81,9 @@ class Interpreter:
             for frame in frames:
                 call(frame)
 
-    def _try_region(self, region: Region, frames: list[Frame], call: Callable[[Frame], None]) -> None:
+    def _try_region(
+        self, region: Region, frames: list[Frame], call: Callable[[Frame], None]
+    ) -> None:
         # Each device compiles for itself. For a CPU, XLA already uses every core to do so.
         at_once = 1 if region.around.replicas.device_type == "CPU" else len(frames)
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:

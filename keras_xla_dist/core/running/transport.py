@@ -23,12 +23,18 @@ class Transport:
                 f'{replicas.device_type}s. Use `Options(collective="auto")`.'
             )
         self.shares_memory = (
-            options.collective == "auto" and replicas.device_type == "CPU" and replicas.worker_count == 1
+            options.collective == "auto"
+            and replicas.device_type == "CPU"
+            and replicas.worker_count == 1
         )
         # The number of replicas, if each adds up the others' buffers itself.
-        self.readers = replicas.count if self.shares_memory and replicas.count <= _MOST_READERS else 0
+        self.readers = (
+            replicas.count if self.shares_memory and replicas.count <= _MOST_READERS else 0
+        )
         implementations = tf.distribute.experimental.CommunicationImplementation
-        use_nccl = options.collective == "nccl" or (options.collective == "auto" and _has_whole_gpus(replicas))
+        use_nccl = options.collective == "nccl" or (
+            options.collective == "auto" and _has_whole_gpus(replicas)
+        )
         self._options = tf.distribute.experimental.CommunicationOptions(
             implementation=implementations.NCCL if use_nccl else implementations.RING,
             timeout_seconds=options.timeout if replicas.worker_count > 1 else None,

@@ -31,7 +31,9 @@ def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] |
 
 def _has_known_image(op: tf.Operation) -> bool:
     shape = op.inputs[0].shape
-    return op.get_attr("data_format") == b"NHWC" and shape.rank == 4 and shape[1:].is_fully_defined()
+    return (
+        op.get_attr("data_format") == b"NHWC" and shape.rank == 4 and shape[1:].is_fully_defined()
+    )
 
 
 def _pools_whole_tiles(op: tf.Operation) -> bool:

@@ -109,7 +109,9 @@ def _through(
     results = []
     for tensor, received in zip(tensors, markers.mark_exchange(sent, exchange, label), strict=True):
         uneven = exchange == "gather" and session.lineage.origin(tensor).uneven
-        results.append(tf.cast(session.lineage.declare(received, Kind.GLOBAL, uneven), tensor.dtype))
+        results.append(
+            tf.cast(session.lineage.declare(received, Kind.GLOBAL, uneven), tensor.dtype)
+        )
     return results
 
 

@@ -13,7 +13,11 @@ from keras_xla_dist.core.tracing.session import Session
 
 
 def call_with_own_tape(
-    session: Session, call: Callable[..., Any], function: Callable[..., Any], inputs: Any, dtypes: Any
+    session: Session,
+    call: Callable[..., Any],
+    function: Callable[..., Any],
+    inputs: Any,
+    dtypes: Any,
 ) -> Any:
     """Returns `call(function, inputs, dtypes)`, differentiable on each replica separately."""
     inputs = [tf.convert_to_tensor(value) for value in inputs]
@@ -26,12 +30,20 @@ def call_with_own_tape(
             tape.watch(sources)
             results = function(*values)
         flat = [results] if len(tf.nest.flatten(dtypes)) == 1 and tf.is_tensor(results) else results
-        recorded[int(replica_id)] = tape, sources, list(flat) if isinstance(flat, list | tuple) else []
+        recorded[int(replica_id)] = (
+            tape,
+            sources,
+            list(flat) if isinstance(flat, list | tuple) else [],
+        )
         return results
 
     def backward(replica_id: tf.Tensor, *upstream: tf.Tensor) -> list[tf.Tensor]:
         tape, sources, results = recorded[int(replica_id)]
-        pairs = [p for p in zip(results, upstream, strict=False) if tf.is_tensor(p[0]) and p[0].dtype.is_floating]
+        pairs = [
+            p
+            for p in zip(results, upstream, strict=False)
+            if tf.is_tensor(p[0]) and p[0].dtype.is_floating
+        ]
         if not pairs:
             return [tf.zeros_like(source) for source in sources]
         targets, seeds = map(list, zip(*pairs, strict=True))
@@ -41,7 +53,9 @@ def call_with_own_tape(
     def called(*values: tf.Tensor) -> Any:
         def gradient(*upstream: Any) -> list[tf.Tensor | None]:
             seeds = [0.0 if seed is None else tf.convert_to_tensor(seed) for seed in upstream]
-            found = call(backward, [session.layout.replica_id, *seeds], [values[i].dtype for i in watched])
+            found = call(
+                backward, [session.layout.replica_id, *seeds], [values[i].dtype for i in watched]
+            )
             by_index = dict(zip(watched, found, strict=True))
             for index, result in by_index.items():
                 result.set_shape(values[index].shape)

@@ -47,11 +47,13 @@ STATELESS_TWINS: dict[str, Callable[..., tf.Tensor]] = {
 
 def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
     """Returns what draws in place of a stateful random operation."""
-    if op.type not in STATELESS_TWINS or op.outputs[0].shape.rank == 0 and op.type == "RandomShuffle":
+    if op.type not in STATELESS_TWINS or (
+        op.outputs[0].shape.rank == 0 and op.type == "RandomShuffle"
+    ):
         return None
 
     def draw() -> tf.Tensor:
-        seed = session.setting.draw_seed() + [op.get_attr("seed2") % 2**31, 0]
+        seed = session.setting.draw_seed() + op.get_attr("seed2") % 2**31
         seed = tf.cast(seed % tf.int32.max, tf.int32)
         drawn = STATELESS_TWINS[op.type](seed, op.outputs[0].dtype, *op.inputs)
         drawn.set_shape(op.outputs[0].shape)

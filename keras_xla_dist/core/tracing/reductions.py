@@ -16,8 +16,10 @@ from keras_xla_dist.core.tracing.session import Meaning, Session
 _LABEL = "batch reductions"
 _SIZES = "batch sizes"
 _ADDITIVE = frozenset(
-    "Sum L2Loss MatMul BatchMatMulV2 BatchMatMulV3 Einsum UnsortedSegmentSum ScatterNd "
-    "Bincount DenseBincount SparseToDense".split()
+    """
+    Sum L2Loss MatMul BatchMatMulV2 BatchMatMulV3 Einsum UnsortedSegmentSum ScatterNd Bincount
+    DenseBincount SparseToDense
+    """.split()
 )
 _COMBINED_BY = {
     "Max": tf.reduce_max,

@@ -42,7 +42,9 @@ class RecordingContext(SoloContext):
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        return tf.constant(0) if self._session.setting.redundant else self._session.layout.replica_id
+        return (
+            tf.constant(0) if self._session.setting.redundant else self._session.layout.replica_id
+        )
 
     @without_autograph
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
@@ -57,7 +59,9 @@ class RecordingContext(SoloContext):
         if session.setting.redundant:
             return value
         return tf.nest.map_structure(
-            lambda part: exchange.all_gather(session, tf.convert_to_tensor(part), "all_gather", axis),
+            lambda part: exchange.all_gather(
+                session, tf.convert_to_tensor(part), "all_gather", axis
+            ),
             value,
         )
 
@@ -125,7 +129,9 @@ def local_writes(
 ) -> Iterator[None]:
     """Sends writes to the first replica's copy of a variable, after `prepare(variable, value)`."""
 
-    def update(original: Any, var: Any, fn: Any, args: Any = (), kwargs: Any = None, **_: Any) -> Any:
+    def update(
+        original: Any, var: Any, fn: Any, args: Any = (), kwargs: Any = None, **_: Any
+    ) -> Any:
         if isinstance(var, tf_private.DistributedVariable):
             prepare(var, None)
             var = var.values[0]

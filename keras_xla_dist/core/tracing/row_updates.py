@@ -85,7 +85,9 @@ def write(session: Session, op_type: str, handle: tf.Tensor, value: Any) -> tf.O
         is_add = op_type == "AssignAddVariableOp"
         scatter = tf.raw_ops.ResourceScatterAdd if is_add else tf.raw_ops.ResourceScatterSub
         if rows.addends is not None:
-            return scatter(resource=handle, indices=rows.addends.indices, updates=rows.addends.values)
+            return scatter(
+                resource=handle, indices=rows.addends.indices, updates=rows.addends.values
+            )
         updates = slices.only_rows(rows.is_first, values)
         return scatter(resource=handle, indices=rows.indices, updates=updates)
     else:
@@ -95,7 +97,9 @@ def write(session: Session, op_type: str, handle: tf.Tensor, value: Any) -> tf.O
     # Always true. It makes XLA read the old rows before the pass over the table, which can then
     # work in place.
     rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)
-    background = tf.where(rows_are_read, tf.broadcast_to(background, value.shape), tf.zeros((), value.dtype))
+    background = tf.where(
+        rows_are_read, tf.broadcast_to(background, value.shape), tf.zeros((), value.dtype)
+    )
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
 
@@ -115,7 +119,9 @@ def _repeat_on_rows(op: tf.Operation, operands: list[Rows | None], first: Rows) 
     is_zero = any(rows and rows.background is None for rows in deciding)
     background = None if is_zero else copy_op(op, backgrounds)[0]
     results = copy_op(op, values)[0]
-    return Rows(op.outputs[0], first.indices, results, first.is_first, background, _addends(op, operands))
+    return Rows(
+        op.outputs[0], first.indices, results, first.is_first, background, _addends(op, operands)
+    )
 
 
 def _addends(op: tf.Operation, operands: list[Rows | None]) -> tf.IndexedSlices | None:

@@ -176,7 +176,9 @@ def _recording(session: Session, watch: variables.VariableWatch) -> Iterator[Non
             return compute(output_gradients)
         return gradients.differentiate(session, compute, target, sources, output_gradients)
 
-    def graph_gradient(original: Any, ys: Any, xs: Any, grad_ys: Any = None, *a: Any, **k: Any) -> Any:
+    def graph_gradient(
+        original: Any, ys: Any, xs: Any, grad_ys: Any = None, *a: Any, **k: Any
+    ) -> Any:
         def compute(seeds: Any) -> Any:
             return original(ys, xs, seeds, *a, **k)
 
@@ -269,7 +271,9 @@ class _OpRewriter:
     def wants_result(self, original: Any) -> bool:
         return self._pending is not None or original()
 
-    def replace_result(self, original: Any, op_type: str, inputs: Any, attrs: Any, results: Any) -> None:
+    def replace_result(
+        self, original: Any, op_type: str, inputs: Any, attrs: Any, results: Any
+    ) -> None:
         pending, self._pending = self._pending, None
         original(op_type, inputs, attrs, results)
         if pending is not None and results[0] is pending[0]:

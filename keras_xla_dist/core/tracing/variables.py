@@ -58,13 +58,12 @@ class VariableWatch:
                     lineage.diverge(handle)
             if session.in_lockstep():
                 self._written_in_body.clear()
-        elif op.inputs and op.inputs[0].dtype == tf.resource:
-            if op.type not in op_facts.VARIABLE_READS and op.type != "Identity":
-                handle = lineage.source(op.inputs[0])
-                if any(map(lineage.varies, op.inputs[1:])):
-                    lineage.diverge(handle)
-                elif not session.in_lockstep():
-                    self._written_in_body.append(handle)
+        elif _writes_a_resource(op):
+            handle = lineage.source(op.inputs[0])
+            if any(map(lineage.varies, op.inputs[1:])):
+                lineage.diverge(handle)
+            elif not session.in_lockstep():
+                self._written_in_body.append(handle)
 
     def finish(self) -> None:
         """Ends the step with the writes that make the replicas agree again."""
@@ -133,6 +132,11 @@ def _evaluate(tensor: tf.Tensor) -> Any:
         return tf_private.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
 
     return tf.function(lifted, autograph=False)()
+
+
+def _writes_a_resource(op: tf.Operation) -> bool:
+    takes_resource = bool(op.inputs) and op.inputs[0].dtype == tf.resource
+    return takes_resource and op.type not in op_facts.VARIABLE_READS and op.type != "Identity"
 
 
 def _is_summed_on_read(variable: Any) -> bool:

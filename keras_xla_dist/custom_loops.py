@@ -13,7 +13,7 @@ from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.program import Notices
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tracing import session
-from keras_xla_dist.core.tracing.session import Meaning, Session, Setting
+from keras_xla_dist.core.tracing.session import Meaning, Session, Setting, eagerly
 from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step, with_autograph
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
@@ -81,7 +81,7 @@ class Function:
 
         def draw_seed() -> tf.Tensor:
             if replicas.strategy not in self._generators:
-                with session.current().eagerly():
+                with eagerly(replicas):
                     self._generators[replicas.strategy] = seeds.make_step_generator(self._name)
             return self._generators[replicas.strategy].next()
 

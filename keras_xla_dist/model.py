@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import keras
 
@@ -19,10 +19,7 @@ from keras_xla_dist.training.optimizers import optimizers_of
 from keras_xla_dist.training.pace import Pace
 
 # Keras rewrites the bases of model classes, so the mixin must not derive from one.
-if TYPE_CHECKING:
-    _Base = keras.Model
-else:
-    _Base = object
+_Base: Any = object
 
 ModelT = TypeVar("ModelT", bound=keras.Model)
 _ENGINE = "_xla_engine"
@@ -230,7 +227,7 @@ def accelerate(
         checks.report_version_problem(mode)
     if not isinstance(model, DistributedXLAModel):
         object.__setattr__(
-            model, "__class__", saving.saved_as_stock(DistributedXLAModel, type(model))
+            model, "__class__", saving.saved_as_stock(DistributedXLAModel, model.__class__)
         )
     if engine := engine_of(model):
         model.jit_compile = mode
@@ -245,9 +242,10 @@ def engine_of(model: keras.Model) -> Engine | None:
     if not isinstance(model, DistributedXLAModel) or not _is_our_job(model):
         return None
     # Not through `setattr`, which would have Keras and TensorFlow track and save it.
-    if _ENGINE not in vars(model):
-        vars(model)[_ENGINE] = Engine(model)
-    return vars(model)[_ENGINE]
+    attributes: Any = vars(model)
+    if _ENGINE not in attributes:
+        attributes[_ENGINE] = Engine(model)
+    return attributes[_ENGINE]
 
 
 def _is_for_tensorflow(model: keras.Model) -> bool:
@@ -272,7 +270,7 @@ def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:
     for base in type(model).__mro__:
         if "compile" in vars(base):
             try:
-                inspect.signature(base.compile).bind(model, **config)
+                inspect.signature(vars(base)["compile"]).bind(model, **config)
             except TypeError:
                 return False
     return True

@@ -86,10 +86,7 @@ class Report:
             for detail in _details(part):
                 lines += _wrapped(margin + " " * 14, detail)
         if self.gradients:
-            lines += [
-                "",
-                f"Gradients (about {_size(self.bytes_per_step)} a step for each replica)",
-            ]
+            lines += ["", f"Gradients ({_size(self.bytes_per_step)} per replica and step)"]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
         if self.rewrites:
             lines += ["", *_wrapped("", self._rewrites()[0])]

@@ -36,9 +36,11 @@ class FailsLate(keras.layers.Layer):
         return tf.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, tf.tanh(v)), (0, x))[1]
 
 
-def late_constraint(weight):
+class LateConstraint(keras.constraints.Constraint):
     """Fails in the optimizer's region, after the first region has written."""
-    return 0.5 * tf.cumsum(weight, tf.cast(weight[0, 0] > 1e9, tf.int32))
+
+    def __call__(self, weight):
+        return 0.5 * tf.cumsum(weight, tf.cast(weight[0, 0] > 1e9, tf.int32))
 
 
 def with_layer(layer_class):
@@ -46,7 +48,7 @@ def with_layer(layer_class):
 
 
 def with_late_constraint():
-    middle = models.CountsRows(), keras.layers.Dense(3, kernel_constraint=late_constraint)
+    middle = models.CountsRows(), keras.layers.Dense(3, kernel_constraint=LateConstraint())
     return support.sequential(keras.layers.BatchNormalization(synchronized=True), *middle)
 
 

@@ -52,7 +52,8 @@ class Team:
         return rows[np.argsort(rows[:, 0]), 1:]
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
-        return self.gather_integers([int(flag) for flag in flags], topic).any(axis=0).tolist()
+        table = self.gather_integers([int(flag) for flag in flags], topic)
+        return [bool(column.any()) for column in table.T]
 
     def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:
         lengths = self.gather_integers([len(message)], f"length of {topic}")[:, 0]

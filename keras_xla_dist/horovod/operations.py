@@ -48,8 +48,8 @@ def allreduce(
     """
     if len(positional) == 1 and isinstance(positional[0], bool | None):
         average = positional[0]
-    elif positional:
-        compression, op = (*positional[2:], *(compression, op)[len(positional[2:]) :])
+    elif len(positional) > 2:
+        compression, op = positional[2], positional[3] if len(positional) > 3 else op
     if average is not None:
         if op is not None:
             raise ValueError("Pass either `op` or `average`, not both.")

@@ -77,7 +77,9 @@ def DistributedOptimizer(
             f"`gradient_accumulation_steps={backward_passes_per_step}` instead."
         )
     if not isinstance(optimizer, _AveragesFirst):
-        object.__setattr__(optimizer, "__class__", saved_as_stock(_AveragesFirst, type(optimizer)))
+        object.__setattr__(
+            optimizer, "__class__", saved_as_stock(_AveragesFirst, optimizer.__class__)
+        )
     vars(optimizer)["_average"] = _Averaging(
         compression, sparse_as_dense, op, gradient_predivide_factor
     )

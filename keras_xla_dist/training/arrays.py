@@ -63,8 +63,12 @@ def shuffled_alike(adapter: Any, seed: list[int]) -> Iterator[Any]:
     elif SmallBatches.suit(adapter):
         yield from SmallBatches(adapter).in_order(generator.permutation(adapter._num_samples))
     else:
-        columns = keras.utils.unpack_x_y_sample_weight(adapter._inputs)
-        whole = keras_private.ArrayDataAdapter(*columns, batch_size=adapter._num_samples)
-        rows = whole.get_tf_dataset().unbatch()
-        rows = rows.shuffle(adapter._num_samples, int(generator.integers(2**31)))
-        yield from rows.batch(adapter.batch_size).prefetch(1)
+        order = generator.permutation(adapter._num_samples)
+        shuffled = keras.tree.map_structure(
+            lambda column: None if column is None else column[order],
+            keras_private.sliceable(adapter._inputs),
+        )
+        columns = keras.utils.unpack_x_y_sample_weight(shuffled)
+        yield from keras_private.ArrayDataAdapter(
+            *columns, batch_size=adapter.batch_size
+        ).get_tf_dataset()

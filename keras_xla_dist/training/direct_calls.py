@@ -124,7 +124,7 @@ class _Leaf:
 
     value: Any
 
-    def _identity(self) -> Hashable:
+    def _identity(self) -> tuple[Any, Any]:
         is_plain = isinstance(self.value, tf.TypeSpec | str | bytes | int | float | None)
         return type(self.value), self.value if is_plain else id(self.value)
 

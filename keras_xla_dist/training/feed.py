@@ -16,6 +16,7 @@ from keras_xla_dist.core.tracing.trace import flat_tensors
 from keras_xla_dist.training import arrays, batches
 from keras_xla_dist.training.batches import Batch
 from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.pace import Pace
 
 if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
@@ -24,6 +25,8 @@ _OWN_SHARDING = (
     tf.data.experimental.AutoShardPolicy.FILE,
     tf.data.experimental.AutoShardPolicy.OFF,
 )
+# What Keras's loops iterate over: the first step, the last (after Keras 3.10), and the batches.
+Call = tuple[Any, ...]
 
 
 class Feed:
@@ -151,11 +154,11 @@ class _Epochs:
     def adopt(self, engine: "Engine", is_training: bool) -> None:
         self._engine = engine
         self._is_training = is_training
-        self._is_tuned = is_training and engine.pace is not None
+        self._pace = engine.pace if is_training else None
         self._waiting: Feed | None = None
         self._shuffle_seed: int | None = None
         self._agreed_length = self._num_batches
-        if self._is_tuned:
+        if self._pace:
             self.steps_per_execution = 1
         if arrays.SmallBatches.suit(self.data_adapter):
             self._distributed_dataset = arrays.SmallBatches(self.data_adapter)
@@ -206,36 +209,43 @@ class _Epochs:
         # A generator, because Keras asks for an epoch's iterator before that epoch begins.
         yield from arrays.shuffled_alike(self.data_adapter, [seed, self._engine.epoch])
 
-    def _enumerate_iterator(self) -> Iterator[tuple[int, int, Any]]:
-        steps = super()._enumerate_iterator()  # type: ignore[misc]
-        if self._is_training:
-            steps = self._without_finished(steps)
-        return self._in_tuned_groups(steps) if self._is_tuned else steps
+    def _enumerate_iterator(self) -> Iterator[Call]:
+        calls = super()._enumerate_iterator()  # type: ignore[misc]
+        if self._is_training and self._engine.steps_to_skip:
+            finished, self._engine.steps_to_skip = self._engine.steps_to_skip, 0
+            calls = _without_finished(calls, finished, self.steps_per_execution)
+        return _in_paced_groups(calls, self._pace) if self._pace else calls
 
-    def _without_finished(self, steps: Iterator[Any]) -> Iterator[Any]:
-        """Drops the steps of this epoch that a restored backup has already made."""
-        finished, self._engine.steps_to_skip = self._engine.steps_to_skip, 0
-        for first, last, feed in steps:
-            for _ in range(first, min(last + 1, finished)):
-                next(feed, None)
-            if last >= finished:
-                yield (
-                    max(first, finished),
-                    last,
-                    itertools.islice(feed, last + 1 - max(first, finished)),
-                )
 
-    def _in_tuned_groups(self, steps: Iterator[Any]) -> Iterator[Any]:
-        group: list[Batch] = []
-        for step, _, feed in steps:
-            batch = next(feed, None)
-            if batch is None:
-                yield from [(step - len(group), step - 1, iter(group))] if group else []
-                yield step, step, feed  # Keras learns the epoch's length from an empty step.
-                return
-            group.append(batch)
-            if len(group) >= self._engine.pace.steps_per_call:
-                yield step + 1 - len(group), step, iter(group)
-                group = []
-        if group:
-            yield step + 1 - len(group), step, iter(group)
+def _call_like(example: Call, first: int, count: int, source: Iterator[Batch]) -> Call:
+    return (first, first + count - 1, source) if len(example) == 3 else (first, source)
+
+
+def _without_finished(calls: Iterator[Call], finished: int, size: int) -> Iterator[Call]:
+    """Drops the steps of an epoch that a restored backup has already made."""
+    for call in calls:
+        first, feed = call[0], call[-1]
+        done = min(max(finished - first, 0), size)
+        for _ in range(done):
+            next(feed, None)
+        if done < size:
+            yield _call_like(call, first + done, size - done, itertools.islice(feed, size - done))
+
+
+def _in_paced_groups(calls: Iterator[Call], pace: Pace) -> Iterator[Call]:
+    """Joins calls of one step each."""
+    group: list[Batch] = []
+    first, last_call = 0, None
+    for call in calls:
+        batch = next(call[-1], None)
+        if batch is None:
+            last_call = call  # Keras learns an epoch's length from a call that finds no batch.
+            break
+        group.append(batch)
+        if len(group) >= pace.steps_per_call:
+            yield _call_like(call, first, len(group), iter(group))
+            first, group = first + len(group), []
+    if group:
+        yield _call_like(call, first, len(group), iter(group))
+    if last_call:
+        yield last_call

@@ -11,10 +11,10 @@ keras_private = PrivateNames(
         "keras.callbacks:BackupAndRestore._save_model",
         "keras.layers:BatchNormalization._moments",
         "keras.layers:Layer._flatten_layers",
-        "keras.src.trainers.trainer:Trainer._resolve_auto_jit_compile",
+        "keras:Model._resolve_auto_jit_compile",
         f"{_OPTIMIZER}._all_reduce_sum_gradients",
         f"{_OPTIMIZER}._clip_gradients",
-        f"{_TRAINER}:TensorFlowTrainer._maybe_symbolic_build",
+        "keras:Model._maybe_symbolic_build",
         f"{_TRAINER}:TFEpochIterator._enumerate_iterator",
         f"{_TRAINER}:TFEpochIterator._get_iterator",
     ],
@@ -28,4 +28,5 @@ keras_private = PrivateNames(
     data_adapter="keras.src.trainers.data_adapters:get_data_adapter",
     model_supports_jit="keras.src.trainers.trainer:model_supports_jit",
     seed_generator="keras.src.random.seed_generator",
+    sliceable="keras.src.trainers.data_adapters.array_slicing:convert_to_sliceable",
 )

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tracing import exchange, gradients, row_updates, slices
-from keras_xla_dist.core.tracing.session import Meaning, Session
+from keras_xla_dist.core.tracing.session import Meaning, Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
 
 LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
@@ -76,7 +76,10 @@ class OptimizerWatch:
         if not grads or len(grads) != len(variables):
             return original(optimizer, grads, trainable_variables)  # Keras explains.
         if not optimizer.built:
-            with self._session.eagerly(), keras.name_scope(optimizer.name, caller=optimizer):
+            with (
+                eagerly(self._session.replicas),
+                keras.name_scope(optimizer.name, caller=optimizer),
+            ):
                 optimizer.build(variables)
         is_outermost = not self._depth
         if is_outermost:

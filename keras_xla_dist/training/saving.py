@@ -17,7 +17,7 @@ from keras_xla_dist.training.keras_private import keras_private
 
 
 @functools.cache
-def saved_as_stock(mixin: type, stock: type) -> type:
+def saved_as_stock(mixin: Any, stock: Any) -> type:
     """Returns `stock` with a mixin. Keras saves objects by `__class__`, which stays `stock`."""
     namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
     return type(stock)(stock.__name__, (mixin, stock), namespace)

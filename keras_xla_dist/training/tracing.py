@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tracing import exchange
-from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import OptimizerWatch
 
@@ -35,7 +35,7 @@ def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[Opti
 
     def build(original: Any, *args: Any, **kwargs: Any) -> Any:
         # Variables that are made eagerly do not cost a second trace.
-        with session.eagerly():
+        with eagerly(session.replicas):
             return original(*args, **kwargs)
 
     watch = OptimizerWatch(session, measures_norms)

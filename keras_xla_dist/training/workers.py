@@ -117,9 +117,13 @@ class _Progress(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._engine.epoch = epoch
+        self._steps_before_epoch = self._engine.activity_log.steps - self._engine.steps_to_skip
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._position = self._engine.epoch, batch + 1
+        self._position = (
+            self._engine.epoch,
+            self._engine.activity_log.steps - self._steps_before_epoch,
+        )
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._position = epoch + 1, 0

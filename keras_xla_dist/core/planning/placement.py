@@ -91,7 +91,15 @@ def definitions_within(node: Node) -> list[tf.compat.v1.NodeDef]:
 
 
 def is_arithmetic(node: Node) -> bool:
+    if node.op.type == "Mul" and any(map(_is_mask, node.inputs)):
+        return False  # It only selects, as the gradient of a sharded lookup does.
     return any(map(xla_support.is_arithmetic, definitions_within(node)))
+
+
+def _is_mask(tensor: tf.Tensor) -> bool:
+    while tensor.op.type in ("Reshape", "ExpandDims"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type == "Cast" and tensor.op.inputs[0].dtype == tf.bool
 
 
 def _own_place(node: Node, around: Surroundings) -> Place:

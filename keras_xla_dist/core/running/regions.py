@@ -23,7 +23,9 @@ _COMPILE_ERRORS = (
 # Each split lowers the region again, so give up on it before that takes long.
 _MOST_SPLITS = 8
 # A rehearsal guesses the rows and the integers, so it can fail in these ways for no fault.
-_BAD_GUESS = re.compile(r"shape|dimension|rank|bounds|range|expected|initialized", re.IGNORECASE)
+_BAD_GUESS = re.compile(
+    r"shape|dimension|compatible|rank|bounds|range|expected|initialized", re.IGNORECASE
+)
 
 
 class Regions:

@@ -70,6 +70,16 @@ def current() -> "Session | None":
     return _current.get()
 
 
+@contextlib.contextmanager
+def eagerly(replicas: Replicas) -> Iterator[None]:
+    """Leaves a trace, to do something once and for all replicas."""
+    with (
+        tf.init_scope(),
+        contextlib.nullcontext() if tf.distribute.has_strategy() else replicas.scope(),
+    ):
+        yield
+
+
 class Session:
     """A trace under way."""
 
@@ -115,14 +125,6 @@ class Session:
             yield
         finally:
             self.is_paused = was_paused
-
-    @contextlib.contextmanager
-    def eagerly(self) -> Iterator[None]:
-        """Leaves the trace, to do something once and for all replicas."""
-        with tf.init_scope():
-            is_in_scope = tf.distribute.has_strategy()
-            with contextlib.nullcontext() if is_in_scope else self.replicas.scope():
-                yield
 
     @property
     def is_like_one_device(self) -> bool:

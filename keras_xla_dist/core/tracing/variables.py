@@ -9,7 +9,7 @@ from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import exchange, reductions
-from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.core.tracing.session import Session, eagerly
 
 _METRICS = "metrics"
 
@@ -117,7 +117,7 @@ def create_outside_trace(session: Session, create: Callable[..., Any], **argumen
     """A variable creator that makes a step's new variables at once, as eager code would."""
     value = arguments["initial_value"]
     session.made_variables |= not tf.executing_eagerly()
-    with session.eagerly():
+    with eagerly(session.replicas):
         if tf.is_symbolic_tensor(value):
             arguments["initial_value"] = _evaluate(value)
         return create(**arguments)

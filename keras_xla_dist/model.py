@@ -158,9 +158,7 @@ class DistributedXLAModel(_Base):
         if engine is None:
             return stock(force)
         if force or getattr(self, attribute) is None:
-            if force or kind in engine.made_functions:
-                engine.forget_traces(kind)
-            engine.made_functions.add(kind)
+            engine.forget_traces(kind)
             setattr(self, attribute, engine.step_function(kind))
         return getattr(self, attribute)
 

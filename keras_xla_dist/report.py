@@ -106,7 +106,8 @@ class Report:
             f'<div style="background:{_COLOURS[part.kind]};color:#111;border-radius:6px;'
             f'padding:8px 12px;max-width:22em;margin-top:{part.depth}em">'
             f"<b>{_TITLES[part.kind]}</b><br>{html.escape(part.summary)}"
-            f'<ul style="font-size:85%;padding-left:1.2em;margin:0">{items(_details(part))}</ul></div>'
+            f'<ul style="font-size:85%;padding-left:1.2em;margin:0">'
+            f"{items(_details(part))}</ul></div>"
             for part in self.parts
         ]
         return (

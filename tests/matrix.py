@@ -72,7 +72,6 @@ def generated(*sizes, **kwargs):
         data=lambda: {"x": (batch for batch in batches_of(*sizes))},
         oracle_data=lambda: {"x": Batches(*sizes)},
         fit=lambda: {"epochs": 1},
-        warns="ran out of data",
         **kwargs,
     )
 
@@ -136,6 +135,12 @@ def gan(**kwargs):
 def text_model():
     vectorizer = layers.TextVectorization(vocabulary=list("abcdefghijkl"), output_sequence_length=5)
     middle = vectorizer, layers.Embedding(14, 3, mask_zero=True), models.MaskedSum()
+    return sequential(*middle, shape=(1,), dtype="string")
+
+
+def text_rnn():
+    vectorizer = layers.TextVectorization(vocabulary=list("abcdefghijkl"))
+    middle = vectorizer, layers.Embedding(14, 3, mask_zero=True), layers.SimpleRNN(2)
     return sequential(*middle, shape=(1,), dtype="string")
 
 
@@ -299,6 +304,7 @@ CASES = {
     "generator": generated(2, 2, 3, 2, 2, 3, 3),
     "generator, unbuilt model": generated(3, 3, 3, 3, 3, model=models.Lazy),
     "strings": Case(text_model, dataset(WORDS, Y), adam(), options={"sparse": "gather"}),
+    "strings of any length, RNN": Case(text_rnn, dataset(WORDS[:12], Y[:12])),
     "ragged": Case(lambda: keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), models.RaggedBag(), layers.Dense(2)]), lambda: dataset(tf.RaggedTensor.from_tensor(IDS, padding=0), Y)(), adam(), options={"sparse": "gather"}, warns="outside XLA"),
     "sparse": Case(lambda: keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(3), layers.Dense(2)]), lambda: dataset(tf.sparse.from_dense(X * (X > 0)), Y)(), warns="outside XLA"),
     "validation_split": Case(fit=lambda: {"validation_split": 0.3}),

@@ -97,6 +97,7 @@ def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
         support.assert_close(actual[part], expected[part])
     support.assert_replicas_identical(model)
     ours = [str(w.message) for w in caught if "keras_xla_dist" in w.filename]
+    ours = [message for message in ours if "ran out of data" not in message]  # That is Keras's.
     assert [message for message in ours if not case.warns or case.warns not in message] == []
     if case.warns and replicas and jit_compile:
         assert any(case.warns in str(warning.message) for warning in caught)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 from keras_xla_dist.core.planning import placement
@@ -9,15 +10,8 @@ from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Region, Step
 
-_LIBRARIES = tuple(
-    f"{os.sep}{package}{os.sep}"
-    for package in (
-        f"tensorflow{os.sep}python",
-        f"keras{os.sep}src",
-        f"keras_hub{os.sep}src",
-        "keras_xla_dist",
-    )
-)
+_LIBRARIES = re.compile(r"[/\\](tensorflow|keras|keras_hub)[/\\](src|python|core|dtensor)[/\\]")
+_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_LINES = 5
 
 
@@ -72,7 +66,7 @@ def layer_of(node: Node, layer_scopes: Mapping[str, str]) -> str | None:
 
 def _user_source(node: Node) -> str | None:
     for frame in reversed(list(node.op.traceback or ())):
-        is_library = any(part in frame.filename for part in _LIBRARIES)
+        is_library = _LIBRARIES.search(frame.filename) or frame.filename.startswith(_THIS_PACKAGE)
         if not is_library and not frame.filename.endswith("contextlib.py"):
             return f"{frame.filename}:{frame.lineno}"
     return None

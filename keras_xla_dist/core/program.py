@@ -130,7 +130,9 @@ class Program:
         """Takes back what earlier regions wrote, if `jit_compile=True` fails on a later one."""
         saved = []
         if self._is_strict and tf.executing_eagerly():
-            early = [step for step in self.plan.steps[:-1] if isinstance(step, Region)]
+            regions = [step for step in self.plan.steps if isinstance(step, Region)]
+            compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
+            early = regions[: max(compiled, default=0)]
             handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
             for frame in frames:
                 for handle in frame.read(list(handles.values())):

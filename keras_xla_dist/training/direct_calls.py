@@ -66,6 +66,12 @@ class ReplicaCall:
             else:
                 give_up_on_shapes(mode, self._notices, "The step's input")
                 mode = False
+        if len(self._drivers) > 2 * MOST_SHAPES:
+            self._notices.warn(
+                "The step has been traced and compiled for many different arguments. Pass numbers "
+                "that change as tensors, with `tf.constant`.",
+                UserWarning,
+            )
         driver = self._driver(replicas, parts, mode)
         program = driver.program
         is_new = shapes not in driver.proven

@@ -39,7 +39,6 @@ class Engine:
         self.measures_norms = False
         self.routes: dict[str, str] = {}  # As agreed between workers.
         self.runners: dict[Any, Runner] = {}
-        self.made_functions: set[str] = set()
         self.direct_calls: dict[Any, Any] = {}
         self.unloaded_state: list[tuple[keras.Optimizer, dict[str, Any]]] = []
 
@@ -96,7 +95,6 @@ class Engine:
     def forget_traces(self, kind: str | None = None) -> None:
         self.runners = {key: r for key, r in self.runners.items() if kind not in (None, r.kind)}
         self.direct_calls.clear()
-        self.made_functions -= {kind} if kind else {"train", "test", "predict"}
 
     def runner(self, kind: str) -> Runner:
         key = kind, self.measures_norms and kind == "train"

@@ -7,6 +7,10 @@ import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
 
+_ROW_BY_ROW = frozenset(
+    "AddV2 Sub Mul RealDiv SquaredDifference Equal SparseSoftmaxCrossEntropyWithLogits".split()
+)
+
 
 class Kind(enum.IntEnum):
     """How a tensor relates to its twins on other replicas. A result has its inputs' highest."""
@@ -115,4 +119,24 @@ class Lineage:
         if op.type.endswith("CandidateSampler"):
             kind = max(kind, Kind.VARYING)
         uneven = op_facts.selects_by_value(op) or any(origin.uneven for origin in origins)
-        return Origin(kind, uneven)
+        return Origin(kind, uneven and not self._pairs_with_rows(op))
+
+    def _pairs_with_rows(self, op: tf.Operation) -> bool:
+        """Whether `op` matches its inputs row by row with a tensor that is known to be even.
+
+        This is how predictions from strings or ragged inputs turn out to have the labels' rows.
+        """
+        if op.type not in _ROW_BY_ROW or not _only_rows_are_unknown(op.outputs[0]):
+            return False
+        return any(
+            self.has_rows(tensor)
+            and not self.origin(tensor).uneven
+            and _only_rows_are_unknown(tensor)
+            and tensor.shape.rank == op.outputs[0].shape.rank
+            for tensor in op.inputs
+        )
+
+
+def _only_rows_are_unknown(tensor: tf.Tensor) -> bool:
+    shape = tensor.shape
+    return bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()

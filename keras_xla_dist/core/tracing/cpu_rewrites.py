@@ -49,13 +49,16 @@ def _pools_whole_tiles(op: tf.Operation) -> bool:
 
 def _max_pool_gradient(op: tf.Operation) -> tf.Tensor:
     """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
-    images, maxima, upstream = op.inputs
+    images, _, upstream = op.inputs
     _, height, width, channels = images.shape
     _, down, across, _ = op.get_attr("ksize")
     tiles = tf.reshape(images, [-1, height // down, down, width // across, across, channels])
-    first = tf.constant(down * across)
-    for place, (row, column) in reversed(list(enumerate(np.ndindex(down, across)))):
-        first = tf.where(tf.equal(tiles[:, :, row, :, column], maxima), place, first)
+    # Not by comparing with the forward maxima: XLA may compute the images again, and round
+    # differently.
+    first, best = tf.constant(0), tiles[:, :, 0, :, 0]
+    for place, (row, column) in enumerate(np.ndindex(down, across)):
+        candidate = tiles[:, :, row, :, column]
+        first, best = tf.where(candidate > best, place, first), tf.maximum(candidate, best)
     places = np.arange(down * across, dtype="int32").reshape(down, 1, across, 1)
     is_first = tf.equal(places, first[:, :, None, :, None])
     spread = tf.where(is_first, upstream[:, :, None, :, None], tf.zeros((), upstream.dtype))

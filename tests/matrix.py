@@ -290,6 +290,7 @@ CASES = {
     "synchronised batch norm": Case(around(lambda: layers.BatchNormalization(synchronized=True, momentum=0.5))),
     "synchronised batch norm, mask": tagger(lambda: layers.BatchNormalization(synchronized=True, epsilon=0.1)),
     "synchronised batch norm, one row": Case(around(lambda: layers.BatchNormalization(synchronized=True, epsilon=0.1)), arrays(batch_size=8)),
+    "a maximum before a cut": Case(around(lambda: layers.Reshape((5, 1)), lambda: layers.Dense(3, "gelu"), layers.GlobalMaxPooling1D, lambda: layers.BatchNormalization(synchronized=True, epsilon=0.1))),
     "own state": Case(around(models.CountsRows)),
     "LSTM": tagger(lambda: layers.Bidirectional(layers.LSTM(2, return_sequences=True))),
     "depthwise and pooling": convnet(kernel_size=3, padding="same", strides=2, depth_multiplier=2),

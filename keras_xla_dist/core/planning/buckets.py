@@ -44,7 +44,7 @@ def _mark_sums(buffers: list[tf.Tensor], readers: int, label: str) -> list[tf.Te
         return markers.mark_exchange(buffers, "sum", label)
     blocks = markers.mark_exchange(buffers * readers, "blocks", label)
     copies = (blocks[index :: len(buffers)] for index in range(len(buffers)))
-    return [sum(others, first) for first, *others in copies]  # In one order, to round alike.
+    return [sum(others, first) for first, *others in copies]
 
 
 def through_buckets(

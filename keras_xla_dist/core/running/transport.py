@@ -8,8 +8,8 @@ from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
-# Reading in place costs each replica one pass over every other replica's gradients.
-_MOST_READERS = 4
+# Two terms add up alike in either order. With more, replicas might round differently.
+_MOST_READERS = 2
 
 
 class Transport:

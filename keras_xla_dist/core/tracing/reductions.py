@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.tracing import exchange
+from keras_xla_dist.core.tracing import exchange, extremes
 from keras_xla_dist.core.tracing.lineage import Kind
 from keras_xla_dist.core.tracing.session import Meaning, Session
 
@@ -185,6 +185,8 @@ def _global_result(session: Session, op: tf.Operation) -> tf.Tensor:
     with session.paused():
         if op.type in _ADDITIVE:
             return exchange.all_sum(session, [local], _LABEL)[0]
+        if extremes.is_extreme(op):
+            local = extremes.repeat(op)
         if op.type in _COMBINED_BY:
             return _COMBINED_BY[op.type](exchange.stack_replicas(session, local, _LABEL), axis=0)
         # A mean of means would be wrong for uneven shards, and NaN for an empty selection.

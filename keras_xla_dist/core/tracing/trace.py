@@ -13,6 +13,7 @@ from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import (
     cpu_rewrites,
+    extremes,
     gradients,
     python_calls,
     randomness,
@@ -265,6 +266,7 @@ class _OpRewriter:
             replace = replace or row_updates.follow(session, op)
         if session.is_like_one_device:
             replace = replace or reductions.replacement(session, op)
+        replace = replace or extremes.replacement(session, op)
         self._pending = None if replace is None else (op.outputs[0], replace)
         return made
 

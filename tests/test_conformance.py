@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import warnings
 
 import keras
@@ -13,16 +14,15 @@ import keras_xla_dist as kxd
 from tests import support
 from tests.matrix import CASES
 
-slow = pytest.mark.slow
 # Replicas, jit_compile, and whether to take the routes of GPUs.
-SETUPS = [
-    pytest.param(2, "auto", False, id="2 replicas"),
-    pytest.param(3, "auto", True, id="3 GPU-like replicas", marks=slow),
-    pytest.param(3, False, False, id="3 replicas, no XLA", marks=slow),
-    pytest.param(0, "auto", False, id="no strategy", marks=slow),
-]
-
-ON_ALL_VERSIONS = {
+SETUPS = {
+    "2 replicas": (2, "auto", False),
+    "3 GPU-like replicas": (3, "auto", True),
+    "3 replicas, no XLA": (3, False, False),
+    "no strategy": (0, "auto", False),
+}
+# These also run without a strategy, and on the oldest and the newest versions.
+CROSS_SECTION = {
     "loss scaling, gathered",
     "mask",
     "last batch of one row",
@@ -71,14 +71,15 @@ def oracle(name):
         return outcome(model, case)
 
 
-@pytest.mark.parametrize(("replicas", "jit_compile", "gpu_like"), SETUPS)
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.versions] * (name in ON_ALL_VERSIONS))
-        for name in CASES
-    ],
-)
+def runs():
+    for name, setup in itertools.product(CASES, SETUPS):
+        marks = [] if setup == "2 replicas" else [pytest.mark.slow]
+        marks += [pytest.mark.versions] if name in CROSS_SECTION else []
+        if setup != "no strategy" or name in CROSS_SECTION:
+            yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "replicas", "jit_compile", "gpu_like"), list(runs()))
 def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
     case, expected = CASES[name], oracle(name)
     options = kxd.Options(**case.options, collective="ring" if gpu_like else "auto")

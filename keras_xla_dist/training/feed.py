@@ -1,6 +1,7 @@
 """Hands Keras's loops global batches, in step with the other workers."""
 
 import dataclasses
+import functools
 import itertools
 import threading
 import weakref
@@ -138,10 +139,15 @@ def _checksum(batch: Batch) -> int:
 
 def take_over(epochs: Any, engine: "Engine", initialize: Any, arguments: dict[str, Any]) -> None:
     """Initialises one of Keras's epoch iterators so that it yields from a `Feed`."""
-    epochs.__class__ = type("Epochs", (_Epochs, keras_private.EpochIterator), {})
+    epochs.__class__ = _epochs_class()
     initialize(epochs, **{**arguments, "distribute_strategy": tf_private.default_strategy()})
     # Only the training data, not the validation data, comes with class weights.
     epochs.adopt(engine, is_training="class_weight" in arguments)
+
+
+@functools.cache
+def _epochs_class() -> type:
+    return type("Epochs", (_Epochs, keras_private.EpochIterator), {})
 
 
 class _Epochs:
@@ -167,7 +173,8 @@ class _Epochs:
 
     def peek(self) -> Batch | None:
         """Returns the first batch, without taking it from the epoch."""
-        if self._engine.replicas.worker_count == 1 and self.data_adapter.num_batches is not None:
+        can_start_again = self._agreed_length is not None or hasattr(self.data_adapter, "py_dataset")
+        if can_start_again:
             self.data_adapter.on_epoch_begin()
             return self._get_iterator().peek()
         self._waiting = self._get_iterator()

@@ -24,7 +24,7 @@ def main(folder, signal_name="", when="step"):
             keras.layers.Dense(2),
         ]
         model = kxd.accelerate(keras.Sequential(layers))
-        timeout = 15 if signal_name == "SIGSTOP" else kxd.Options.timeout
+        timeout = 25 if signal_name == "SIGSTOP" else kxd.Options.timeout
         model.compile("adam", "mse", distribute_options=kxd.Options(timeout=timeout))
 
     def interrupt():

@@ -16,6 +16,8 @@ def resident_mb() -> float:
 
 
 def compiled(workload: Workload, replicas: int) -> keras.Model:
+    # Strategies of different sizes in one process must not share their collective keys.
+    tf.distribute.MirroredStrategy._collective_key_base += 1000
     with tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)]).scope():
         model = kxd.accelerate(workload.model(keras))
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -46,8 +48,20 @@ def planning() -> None:
         )
 
 
+def monitor_cost() -> None:
+    workload, monitor = WORKLOADS["tiny"], kxd.callbacks.XLAMonitor()
+    compiled(workload, 2).fit(*workload.data(), callbacks=[monitor], verbose=0)
+    callbacks, logs = keras.callbacks.CallbackList([monitor]), {"loss": tf.constant(1.0)}
+    start = time.perf_counter()
+    for step in range(1000):
+        callbacks.on_train_batch_begin(step)
+        callbacks.on_train_batch_end(step, logs)
+    print(f"XLAMonitor takes {time.perf_counter() - start:.3f} ms a step")
+
+
 if __name__ == "__main__":
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 8)
     memory()
+    monitor_cost()
     planning()

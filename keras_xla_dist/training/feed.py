@@ -173,7 +173,9 @@ class _Epochs:
 
     def peek(self) -> Batch | None:
         """Returns the first batch, without taking it from the epoch."""
-        can_start_again = self._agreed_length is not None or hasattr(self.data_adapter, "py_dataset")
+        can_start_again = self._agreed_length is not None or hasattr(
+            self.data_adapter, "py_dataset"
+        )
         if can_start_again:
             self.data_adapter.on_epoch_begin()
             return self._get_iterator().peek()

@@ -81,6 +81,8 @@ class OptimizerWatch:
                 keras.name_scope(optimizer.name, caller=optimizer),
             ):
                 optimizer.build(variables)
+            # Trace again: an unbuilt optimizer has scaled the loss by a constant.
+            self._session.made_variables = True
         is_outermost = not self._depth
         if is_outermost:
             self.applied.append(optimizer)

@@ -21,6 +21,7 @@ from tensorflow.python.distribute import (
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.training import prefetch
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-5
@@ -48,6 +49,8 @@ def gpu_routes():
         for module in (collective_all_reduce_strategy, mirrored_run, mirrored_strategy):
             stack.enter_context(mock.patch.object(module, "_is_gpu_device", return_value=True))
         stack.enter_context(mock.patch.object(Replicas, "scatters_in_order", False))
+        stack.enter_context(mock.patch.object(Replicas, "have_own_memory", True))
+        stack.enter_context(mock.patch.object(prefetch, "SMALLEST_BYTES", 1))
         yield
 
 

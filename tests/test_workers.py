@@ -25,7 +25,11 @@ JOBS = {
         [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "mismatches", "text"],
     ),
     "3 workers": (3, 1, ["one row, gathered", "unequal_shards", "shuffling"]),
-    "2 workers of 2": (2, 2, ["adam, gathered", "synchronised batch norm", "steps_per_execution"]),
+    "2 workers of 2": (
+        2,
+        2,
+        ["adam, gathered", "synchronised batch norm", "steps_per_execution", "gathering"],
+    ),
 }
 
 
@@ -73,6 +77,18 @@ def test_shards_of_unequal_length_are_all_trained_on(job):
         oracle.train_on_batch(matrix.X[rows], matrix.Y[rows])
     for outcome in job("3 workers", "unequal_shards"):
         assert_close(outcome["state"], state_of(oracle))
+
+
+def test_tensors_that_are_gathered_together_arrive_bit_for_bit(job):
+    for outcome in job("2 workers of 2", "gathering"):
+        for step, devices in enumerate(outcome):
+            sent = zip(
+                *(scenarios.mixed_tensors(replica, step) for replica in range(4)), strict=True
+            )
+            expected = [(a.shape, a.dtype, a.tobytes()) for a in map(np.concatenate, sent)]
+            assert [[(a.shape, a.dtype, a.tobytes()) for a in got] for got in devices] == [
+                expected
+            ] * 2
 
 
 def test_an_overflow_on_one_worker_skips_the_step_on_all(job):

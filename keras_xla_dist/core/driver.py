@@ -42,7 +42,7 @@ class Driver:
         return self._graph(self._steps, stacked)(*stacked)
 
     def _graph(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
-        key = function.__name__, self.program.revision
+        key = function.__name__, len(tensors), self.program.revision
         if key not in self._graphs:
             specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
             self._graphs[key] = tf.function(function, autograph=False).get_concrete_function(*specs)

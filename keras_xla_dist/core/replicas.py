@@ -51,6 +51,11 @@ class Replicas:
         return tf.DeviceSpec.from_string(self.devices[0]).device_type
 
     @property
+    def have_own_memory(self) -> bool:
+        """Whether a batch must be copied from the host to reach them."""
+        return self.device_type != "CPU"
+
+    @property
     def scatters_in_order(self) -> bool:
         """Whether a scatter adds repeated indices in the same order on every replica."""
         return self.device_type == "CPU"

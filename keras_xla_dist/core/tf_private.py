@@ -28,6 +28,8 @@ tf_private = PrivateNames(
         f"{_ROOT}.ops.script_ops:_internal_py_func",
         f"{_DISTRIBUTE}.values:DistributedVariable._get_replica",
         f"{_WORKERS}._get_replica_id_in_sync_group",
+        f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher._all_gather",
+        f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher._next_instance_key",
     ],
     AggregatingVariable=f"{_DISTRIBUTE}.ps_values:AggregatingVariable",
     AtomicFunction=f"{_FUNCTIONS}.atomic_function:AtomicFunction",

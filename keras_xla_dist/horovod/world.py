@@ -8,12 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.cli.gpus import ALL_GPUS
+from keras_xla_dist.core.running.collectives import instance_key
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
 # Far from the keys that TensorFlow's strategies hand out.
 _GROUP_KEY = 0x6B786401
-_KEY_MODULUS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +36,19 @@ class World:
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         total = self._collective(
-            tf.raw_ops.CollectiveReduceV2, 0, tensor, merge_op="Add", final_op="Id"
+            tf.raw_ops.CollectiveReduceV2, "sum", tensor, merge_op="Add", final_op="Id"
         )
         return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 
     def stack(self, tensor: tf.Tensor) -> tf.Tensor:
         """Stacks the processes' equally shaped tensors, in an order of TensorFlow's choosing."""
-        stacked = self._collective(tf.raw_ops.CollectiveGatherV2, 1, tensor)
+        stacked = self._collective(tf.raw_ops.CollectiveGatherV2, "gather", tensor)
         return tf.reshape(stacked, tf.concat([[self.size], tf.shape(tensor)], 0))
 
     def _collective(
-        self, operation: Any, code: int, tensor: tf.Tensor, **attributes: str
+        self, operation: Any, kind: str, tensor: tf.Tensor, **attributes: str
     ) -> tf.Tensor:
-        # Collectives take turns, so those of one kind and size can share a key. Processes then
-        # agree on keys without counting calls, however often each of them traces.
-        kind = 2 * tensor.dtype.as_datatype_enum + code
-        with tf.device("CPU:0") if tf.executing_eagerly() else tf.name_scope("key"):
-            key = tf.cast((tf.size(tensor, tf.int64) * 64 + kind) % _KEY_MODULUS, tf.int32)
+        key = instance_key(kind, tensor)
         with tf.device(self.device):
             return operation(
                 input=tf.reshape(tensor, [-1]),

@@ -28,6 +28,8 @@ class Batch:
     can_split: bool = True
     # Dimensions that differ between replicas, as (leaf, axis).
     uneven_axes: frozenset[tuple[int, int]] = frozenset()
+    # The local replicas' tensors of a global batch, if they are on their devices already.
+    placed: tuple[tf.Tensor, ...] = ()
 
     @functools.cached_property
     def structure(self) -> str:
@@ -158,7 +160,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
 def step_tensors(batch: Batch, replicas: Replicas, redundant: bool) -> list[tf.Tensor]:
     """Returns the arguments of `spread`."""
     table = _layout_table(batch.rows, batch.starts, replicas.first_id, redundant)
-    return [table, *flat_tensors(batch.parts)]
+    return [table, *flat_tensors(batch.parts), *batch.placed]
 
 
 def spread(
@@ -167,6 +169,8 @@ def spread(
     """Returns each local replica's layout and inputs. Works eagerly and in a graph."""
     table, *data = tensors
     width = len(flat_tensors(specs))
+    if len(data) > width * local_count:  # `Batch.placed` follows the global batch.
+        data, splits = data[width:], False
     layouts, inputs = [], []
     with tf.device("CPU:0"):
         entries = tf.unstack(table, local_count * _COLUMNS)

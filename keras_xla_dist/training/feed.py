@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import flat_tensors
-from keras_xla_dist.training import arrays, batches
+from keras_xla_dist.training import arrays, batches, prefetch
 from keras_xla_dist.training.batches import Batch
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.pace import Pace
@@ -35,13 +36,17 @@ class Feed:
 
     def __init__(self, engine: "Engine", source: Iterator[Any], is_sharded: bool = False) -> None:
         self._engine = engine
-        self._source = source
-        self._is_sharded = is_sharded
         self._peeked: list[Batch] = []
         self._last: Batch | None = None
+        self._element_spec = getattr(source, "element_spec", None)
         if isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator):
-            self._source = weakref.proxy(source)
             weakref.finalize(self, _release_in_background, [source]).atexit = False
+            source = weakref.proxy(source)
+        self._batches = _read(source, engine.replicas, is_sharded)
+        # Steps that share a call are stacked on the host.
+        has_single_steps = engine.model.steps_per_execution == 1 and not engine.pace
+        if engine.replicas.have_own_memory and has_single_steps:
+            self._batches = prefetch.prefetched(self._batches, engine.replicas)
 
     def __iter__(self) -> "Feed":
         return self
@@ -49,21 +54,9 @@ class Feed:
     def __next__(self) -> Batch:
         if self._peeked:
             return self._peeked.pop()
-        replicas = self._engine.replicas
-        try:
-            data = next(self._source)
-        except (StopIteration, tf.errors.OutOfRangeError):
-            if replicas.worker_count == 1:
-                raise StopIteration from None
-            return self._agreed(None)
-        if self._is_sharded:
-            own = range(len(replicas.devices))
-            batch = batches.batch_of_shards([tf_private.select_replica(i, data) for i in own])
-        else:
-            batch = batches.make_batch(data, replicas)
-        if replicas.worker_count > 1:
-            return self._agreed(batch)
-        return batch if batch.is_global or any(batch.rows) else next(self)
+        if self._engine.replicas.worker_count > 1:
+            return self._agreed(next(self._batches, None))
+        return next(batch for batch in self._batches if batch.is_global or any(batch.rows))
 
     def peek(self) -> Batch | None:
         self._peeked = list(itertools.islice(self, 1))
@@ -93,7 +86,7 @@ class Feed:
                 UserWarning,
             )
         if batch is None or not any(rows):
-            batch = self._last or batch or self._blank()
+            batch = dataclasses.replace(self._last or batch or self._blank(), placed=())
         self._last = batch
         shape_codes = set(table[table[:, 2:].any(axis=1), 0])
         is_uneven = len(shape_codes) > 1 or any(code % 2 for code in shape_codes)
@@ -110,7 +103,7 @@ class Feed:
                 return None
             return getattr(spec, "_value_specs", [spec])[0]
 
-        specs = getattr(self._source, "element_spec", None)
+        specs = self._element_spec
         return None if specs is None else tf.nest.map_structure(one_replica, specs)
 
     def _blank(self) -> Batch:
@@ -125,6 +118,19 @@ class Feed:
             for axis, size in enumerate(leaf.shape)
             if axis and (size is None or specs is None)
         )
+
+
+def _read(source: Iterator[Any], replicas: Replicas, is_sharded: bool) -> Iterator[Batch]:
+    while True:
+        try:
+            data = next(source)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            return
+        if is_sharded:
+            own = range(len(replicas.devices))
+            yield batches.batch_of_shards([tf_private.select_replica(i, data) for i in own])
+        else:
+            yield batches.make_batch(data, replicas)
 
 
 def _release_in_background(holder: list[Any]) -> None:

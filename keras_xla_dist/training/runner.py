@@ -89,7 +89,7 @@ class Runner:
     def _tensors(self, program: Program, batch: Batch) -> list[tf.Tensor]:
         redundant = program.trace.setting.redundant
         if redundant:
-            batch = dataclasses.replace(batch, parts=(batch.whole(),))
+            batch = dataclasses.replace(batch, parts=(batch.whole(),), placed=())
         return batches.step_tensors(batch, program.replicas, redundant)
 
     def _result(self, program: Program, batch: Batch, outputs: list[tf.Tensor], count: int) -> Any:

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.running.transport import Transport
 from tests import matrix, models, support, test_conformance
 from tests.cluster import save_result
 from tests.matrix import X, Y
@@ -47,6 +49,27 @@ def unequal_shards(strategy, index, folder):
     dataset = strategy.distribute_datasets_from_function(own_shard)
     history = model.fit(dataset, epochs=2, shuffle=False, verbose=0).history
     return {"history": history, "state": state_of(model)}
+
+
+def mixed_tensors(replica, step):
+    """Tensors of every dtype that travels, with lengths that change and may be zero."""
+    rows = [replica * 700, 3, 0][step]
+    values = np.arange(rows * 3).reshape(rows, 3) + replica
+    odd = np.array([np.nan, -0.0, np.inf, 1e-40][: replica + step], "float32")
+    return [values.astype("float16"), values[:, 0] - 2**40, odd, values[:1] / 7]
+
+
+def gathering(strategy, index, folder):
+    replicas = Replicas.of(strategy)
+    transport, own = Transport(replicas, kxd.Options()), range(len(replicas.devices))
+    in_graph = tf.function(transport.gather, reduce_retracing=True)
+    results = []
+    for step in range(3):
+        parts = [list(map(tf.constant, mixed_tensors(replicas.first_id + i, step))) for i in own]
+        # The workers need not agree on when they trace.
+        gathered = (in_graph if (index + step) % 2 else transport.gather)(parts)
+        results.append(tf.nest.map_structure(np.asarray, gathered))
+    return results
 
 
 def overflow(strategy, index, folder):

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
+from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Plan, Region, Step
 from keras_xla_dist.core.running.regions import Regions
@@ -94,17 +95,19 @@ class Interpreter:
                 self.run(steps, failed)
 
     def _exchange(self, exchange: Exchange, frames: list[Frame]) -> None:
-        for node in exchange.nodes:
-            sent = [frame.read(node.inputs) for frame in frames]
-            if node.exchange == "blocks":
-                count = len(node.inputs) // len(frames)
-                blocks = [part for parts in sent for part in parts[:count]]
-                received: list[Any] = [blocks] * len(frames)
-            else:
-                move = self._transport.sum if node.exchange == "sum" else self._transport.gather
-                received = list(zip(*map(move, zip(*sent, strict=True)), strict=True))
+        def move(nodes: Sequence[Node], carry: Callable[[list[list[tf.Tensor]]], Any]) -> None:
+            received = carry([f.read([t for node in nodes for t in node.inputs]) for f in frames])
             for frame, values in zip(frames, received, strict=True):
-                frame.write(node.op.outputs, values)
+                frame.write([tensor for node in nodes for tensor in node.op.outputs], values)
+
+        for node in exchange.nodes:
+            if node.exchange != "gather":
+                move([node], _blocks if node.exchange == "blocks" else self._sums)
+        if gathers := [node for node in exchange.nodes if node.exchange == "gather"]:
+            move(gathers, self._transport.gather)
+
+    def _sums(self, sent: list[list[tf.Tensor]]) -> list[Sequence[tf.Tensor]]:
+        return list(zip(*map(self._transport.sum, zip(*sent, strict=True)), strict=True))
 
     def _run_control(self, control: Control, frames: list[Frame]) -> None:
         node = control.node
@@ -165,3 +168,8 @@ class Interpreter:
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             done = tf.identity(True)
         return [frame.read(plan.outputs) for frame in frames], done
+
+
+def _blocks(sent: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
+    count = len(sent[0]) // len(sent)
+    return [[part for parts in sent for part in parts[:count]]] * len(sent)

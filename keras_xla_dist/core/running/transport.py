@@ -1,10 +1,11 @@
-"""Moves tensors between replicas. Each method takes and returns one tensor per local replica."""
+"""Moves tensors between replicas. Each method takes and returns a value per local replica."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.running.collectives import Collectives
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
@@ -39,8 +40,11 @@ class Transport:
             implementation=implementations.NCCL if use_nccl else implementations.RING,
             timeout_seconds=options.timeout if replicas.worker_count > 1 else None,
         )
+        self._workers = Collectives(replicas, self._options) if replicas.worker_count > 1 else None
 
     def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self._workers:
+            return self._workers.sum(parts)
         if self.shares_memory:
             with tf.device(self._replicas.devices[0]):
                 return [tf.add_n(list(parts))] * len(parts)
@@ -48,7 +52,13 @@ class Transport:
         extended = self._replicas.strategy.extended
         return self._local(extended.reduce_to("SUM", value, value, self._options))
 
-    def gather(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def gather(self, parts: Sequence[Sequence[tf.Tensor]]) -> Sequence[Sequence[tf.Tensor]]:
+        """Concatenates each of the replicas' tensors along its first axis."""
+        if self._workers:
+            return self._workers.gather(parts)
+        return list(zip(*map(self._gather_one, zip(*parts, strict=True)), strict=True))
+
+    def _gather_one(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if self.shares_memory or parts[0].dtype == tf.string:
             with tf.device(self._replicas.devices[0]):
                 return [tf.concat(list(parts), 0)] * len(parts)

@@ -27,7 +27,7 @@ class Driver:
     def run(self, key: Hashable, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Runs one step. Calls with equal keys must have tensors of equal shapes."""
         if key in self.proven:
-            results, shapes = self._graph(self._step, tensors)(*tensors)
+            results, shapes = self._call(self._step, tensors)
         else:
             results, shapes = self._step(*tensors)
             self.proven.add(key)
@@ -39,14 +39,16 @@ class Driver:
         """Runs steps of one proven shape in a single call, and returns the last one's results."""
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
-        return self._graph(self._steps, stacked)(*stacked)
+        return self._call(self._steps, stacked)
 
-    def _graph(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
+    def _call(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
         key = function.__name__, len(tensors), self.program.revision
         if key not in self._graphs:
             specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
             self._graphs[key] = tf.function(function, autograph=False).get_concrete_function(*specs)
-        return self._graphs[key]
+        graph = self._graphs[key]
+        # Matching the arguments to the signature again would take a fifth of a small step.
+        return graph._call_flat(tensors, graph.captured_inputs)
 
     def _step(self, *tensors: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         outputs, shapes = self.program.run(*self._spread(tensors))

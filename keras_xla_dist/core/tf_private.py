@@ -16,6 +16,7 @@ tf_private = PrivateNames(
         f"{_DISTRIBUTE}.ps_values:AggregatingVariable._assign_func",
         f"{_DISTRIBUTE}.values:DistributedVariable._update",
         f"{_DISTRIBUTE}.values:SyncOnReadVariable._get_cross_replica",
+        f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
         f"{_OPS}:Graph._add_function_recursive",
         f"{_OPS}:Graph._get_function",
         f"{_OPS}:Operation._set_attr",

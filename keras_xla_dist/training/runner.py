@@ -95,7 +95,12 @@ class Runner:
     def _result(self, program: Program, batch: Batch, outputs: list[tf.Tensor], count: int) -> Any:
         if self.kind == "predict":
             return self._predictions(program, batch, outputs)
-        logs, norms = program.trace.pack(outputs)
+        logs, norms = program.trace.result
+        if type(logs) is dict and not norms and all(map(tf.is_symbolic_tensor, logs.values())):
+            # The usual case, for which `pack` takes a tenth of a small step.
+            logs = logs | dict(zip(sorted(logs), outputs, strict=True))
+        else:
+            logs, norms = program.trace.pack(outputs)
         if self.kind == "train":
             self._engine.activity_log.stepped(program, sum(batch.rows), [norms] * count)
         return logs

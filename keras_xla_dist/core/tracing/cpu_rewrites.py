@@ -1,4 +1,4 @@
-"""Other spellings of a few operations, for which XLA's CPU code is several times too slow."""
+"""Other spellings of a few operations, for which XLA's CPU code is slow."""
 
 import itertools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] |
 
     def result() -> tf.Tensor:
         with session.paused():
-            value = rewrite(op)
+            value = rewrite(session, op)
         value.set_shape(op.outputs[0].shape)
         return value
 
@@ -47,7 +47,7 @@ def _pools_whole_tiles(op: tf.Operation) -> bool:
     )
 
 
-def _max_pool_gradient(op: tf.Operation) -> tf.Tensor:
+def _max_pool_gradient(session: Session, op: tf.Operation) -> tf.Tensor:
     """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
     images, _, upstream = op.inputs
     _, height, width, channels = images.shape
@@ -77,7 +77,7 @@ def _is_small_depthwise(op: tf.Operation) -> bool:
     )
 
 
-def _depthwise_convolution(op: tf.Operation) -> tf.Tensor:
+def _depthwise_convolution(session: Session, op: tf.Operation) -> tf.Tensor:
     """Adds up shifted copies of the image, each times one tap of the kernel."""
     images, kernel = op.inputs
     strides, sizes = op.get_attr("strides")[1:3], op.outputs[0].shape[1:3]
@@ -95,16 +95,30 @@ def _depthwise_convolution(op: tf.Operation) -> tf.Tensor:
     return tf.add_n(terms)
 
 
+def _is_in_gelu(op: tf.Operation) -> bool:
+    # Elsewhere the tail's relative precision may matter. GELU's tail is next to nothing.
+    return "Gelu" in op.name and op.outputs[0].dtype == tf.float32
+
+
+def _one_minus_erf(session: Session, op: tf.Operation) -> tf.Tensor:
+    return 1 - tf.math.erf(op.inputs[0])
+
+
 def _is_dropout_noise(op: tf.Operation) -> bool:
-    return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32
+    is_from_seed = op.inputs[2].op.type == "StatelessRandomGetKeyCounter"
+    return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32 and is_from_seed
 
 
-def _dropout_noise(op: tf.Operation) -> tf.Tensor:
-    """Hashes each position with the key, which XLA fuses into the mask's use."""
+def _dropout_noise(session: Session, op: tf.Operation) -> tf.Tensor:
+    """Hashes each position with the seed, which XLA fuses into every use of the mask."""
     shape, key, counter = op.inputs[:3]
-    keys = tf.bitcast(key[0], tf.uint32) + _scramble(tf.bitcast(counter[-1], tf.uint32))
+    # Not with the key, whose long derivation would be compiled again for each of those uses.
+    low, high = tf.unstack(tf.cast(counter.op.inputs[0], tf.uint32), 2)
+    if key.op is not counter.op:  # Each replica draws its own.
+        low += tf.cast(session.layout.replica_id, tf.uint32) * np.uint32(0x9E3779B9)
+    first = _scramble(_scramble(low) + high)
     bits = tf.cast(tf.range(tf.reduce_prod(shape)), tf.uint32)
-    for word in tf.unstack(_scramble(keys), 2):
+    for word in (first, _scramble(first + low)):
         bits = _scramble(tf.bitwise.bitwise_xor(bits, word))
     uniform = tf.cast(tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32), tf.float32) * 2.0**-24
     return tf.reshape(uniform, shape)
@@ -128,6 +142,7 @@ _REWRITES = {
         _depthwise_convolution,
         "depthwise convolutions are computed as shifted products",
     ),
+    "Erfc": (_is_in_gelu, _one_minus_erf, "GELU is computed from erf"),
     "StatelessRandomUniformV2": (
         _is_dropout_noise,
         _dropout_noise,

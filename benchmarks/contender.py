@@ -3,9 +3,10 @@
 import argparse
 import json
 import os
-import resource
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -155,8 +156,11 @@ def measure(
     train = prepare(
         name, workload, lambda steps: ticks.append((time.perf_counter(), steps)), replicas, options
     )
+    # Initialising a large table takes more memory than training it, so that peak is forgotten.
+    Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
     loss = train()
+    peak_kb = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     times, counts = np.array(ticks).T
     seconds = np.diff(times, prepend=start)
     # The first epoch warms up. The first call of a later one includes the epoch's fixed cost.
@@ -166,7 +170,7 @@ def measure(
         "step_ms": (1000 * calls.ravel() / counts[0]).tolist(),
         "epoch_ms": 1000 * float(np.mean(later[:, 0]) - np.median(calls)),
         "first_step_s": float(seconds[0]),
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_mb": int(peak_kb) / 1024,
         "loss": float(loss),
     }
 

@@ -24,7 +24,9 @@ Runs = dict[str, dict[str, list[dict[str, Any]]]]
 def applies(contender: str, workload: str) -> bool:
     if contender in WORKER_CONTENDERS:
         return workload in ("bert", "rec-sgd")
-    return workload != "distilbert" or not (contender.startswith("tf-keras") or "spe" in contender)
+    if contender.endswith("-spe"):
+        return workload in ("mlp", "rec-sgd", "tiny")  # Elsewhere a call's cost is negligible.
+    return (workload, contender) != ("distilbert", "tf-keras")
 
 
 def run_one(contender: str, workload: str, extra: list[str]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Workload:
         y = generator.integers(0, CLASSES, shape[0], dtype="int32")
         hint = y.reshape(-1, *[1] * len(self.shape))
         if not self.vocabulary:
-            return (generator.normal(size=shape) + 0.2 * hint).astype("float32"), y
+            return generator.standard_normal(shape, "float32") + (0.2 * hint).astype("float32"), y
         x = generator.integers(1000, self.vocabulary, shape, dtype="int32")
         x[:, :4] = 1000 + hint
         return (x if self.body else {"token_ids": x, "padding_mask": np.ones_like(x)}), y
@@ -113,5 +113,6 @@ WORKLOADS = {
 SCALED = {
     "rec-x10": _table(10_000_000, "Adam", 2),
     "rec-sgd-x10": _table(10_000_000, "SGD", 32),
+    "cnn-224": Workload(_cnn, (224, 224, 3), 64, 12),
     "mlp-x10": Workload(functools.partial(mlp, blocks=120), (64,), 64, 16),
 }

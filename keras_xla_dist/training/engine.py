@@ -17,9 +17,11 @@ from keras_xla_dist.core.team import Team
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.session import Meaning, Setting
 from keras_xla_dist.options import JitCompile, Options
-from keras_xla_dist.training import checks, feed, seeds, workers
+from keras_xla_dist.training import checks, seeds, workers
 from keras_xla_dist.training.activity import ActivityLog
 from keras_xla_dist.training.batches import Batch
+from keras_xla_dist.training.epochs import take_over
+from keras_xla_dist.training.feed import Feed
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import optimizers_of
 from keras_xla_dist.training.pace import Pace
@@ -50,6 +52,7 @@ class Engine:
         self.must_compare_workers = False
         self.must_align_workers = False
         self.has_met_workers = False
+        self.feed: Feed | None = None  # Of the last training step.
         self._epochs: Any = None
 
     @property
@@ -111,6 +114,8 @@ class Engine:
                     return function(source)
             if self.must_align_workers:
                 self.align_workers()
+            if kind == "train":
+                self.feed = source if isinstance(source, Feed) else None
             pace = self.pace if self.is_training else None
             count = pace.steps_per_call if pace else self.model.steps_per_execution
             group = list(itertools.islice(self._batches(source), count))
@@ -123,7 +128,7 @@ class Engine:
 
     def _batches(self, source: Any) -> Iterator[Batch]:
         for item in source:
-            yield item if isinstance(item, Batch) else next(feed.Feed(self, iter([item])))
+            yield item if isinstance(item, Batch) else next(Feed(self, iter([item])))
 
     @contextlib.contextmanager
     def running(self, activity: str) -> Iterator[None]:
@@ -143,7 +148,8 @@ class Engine:
         finally:
             self.activity, self.is_validating = outer
             if self.activity is None:
-                self._epochs, self.measures_norms, self.steps_to_skip = None, False, 0
+                self._epochs = self.feed = None
+                self.measures_norms, self.steps_to_skip = False, 0
                 self.activity_log.compile_listeners.clear()
 
     def build(self, epochs: Any) -> None:
@@ -184,7 +190,7 @@ class Engine:
     def _keras_loop_hooks(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
         def make_epochs(original: Any, epochs: Any, **arguments: Any) -> None:
             if next(calling_frames()).f_locals.get("self") is self.model:
-                feed.take_over(epochs, self, original, arguments)
+                take_over(epochs, self, original, arguments)
             else:
                 original(epochs, **arguments)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
 import zlib
@@ -15,6 +16,7 @@ from keras_xla_dist.core.running.transport import Transport
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training import seeds
 from keras_xla_dist.training.backups import SharedBackup
+from keras_xla_dist.training.feed import Feed
 from keras_xla_dist.training.optimizers import optimizers_of
 
 if TYPE_CHECKING:
@@ -142,14 +144,16 @@ class _StopTogether(keras.callbacks.Callback):
         self._is_terminated = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._agree()
+        has_next = batch + 1 < (self.params["steps"] or math.inf)
+        self._agree(self._engine.feed if has_next else None)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._agree()
+        self._agree(None)
 
-    def _agree(self) -> None:
+    def _agree(self, feed: Feed | None) -> None:
         team, model = self._engine.team, self._engine.model
-        stops, is_terminated = team.any([model.stop_training, self._is_terminated], "stop")
+        flags = [bool(model.stop_training), self._is_terminated]
+        stops, is_terminated = feed.announce_next(flags) if feed else team.any(flags, "stop")
         if stops:
             model.stop_training = True
         if is_terminated:

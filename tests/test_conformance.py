@@ -74,6 +74,7 @@ def oracle(name):
 def runs():
     for name, setup in itertools.product(CASES, SETUPS):
         marks = [] if setup == "2 replicas" else [pytest.mark.slow]
+        marks += [pytest.mark.xdist_group(name)]  # One process computes a case's oracle.
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
         if setup != "no strategy" or name in CROSS_SECTION:
             yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)

@@ -1,5 +1,7 @@
 """Randomness, batch norm, mixed precision, saving and resuming."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -57,6 +59,19 @@ def test_dropout_masks_have_the_right_rate_and_no_pattern():
     assert np.abs(kept.mean(axis=1) - 0.5).max() < limit / 2
     shifted = [np.roll(kept[0], shift) for shift in (1, 2, 3, 64, 256, 4096)]
     assert np.abs(np.corrcoef([*kept, *shifted]) - np.eye(14)).max() < limit
+
+
+def test_gelu_is_right_to_rounding_and_erfc_keeps_its_tail():
+    def both(self, x):
+        return keras.ops.gelu(x, approximate=False), tf.math.erfc(x)
+
+    x = np.linspace(-9, 9, 4000, dtype="float32").reshape(4, -1)
+    with mirrored().scope():
+        model = kxd.accelerate(Draws(both))
+    gelu, erfc = model.predict(x, verbose=0)
+    exact_erfc = np.vectorize(math.erfc)
+    assert_close(gelu, x / 2 * exact_erfc(-x / math.sqrt(2)))
+    np.testing.assert_allclose(erfc, exact_erfc(x), rtol=2e-5)
 
 
 def test_a_fixed_seed_for_a_fixed_shape_is_the_same_on_all_replicas():

@@ -32,7 +32,7 @@ class Runner:
         self._first_shapes: dict[str, Any] = {}
         self._changing_axes: dict[str, frozenset[tuple[int, int]]] = {}
         self._sizes_change_inside = False
-        self._previous: Batch | None = None
+        self._previous: tuple[str, Any] = "", ()  # The last batch's structure and shapes.
 
     def run(self, group: Sequence[Batch]) -> Any:
         """Runs a step for each batch. Returns the last logs, or all the predictions."""
@@ -74,7 +74,7 @@ class Runner:
                 self._sizes_change_inside = True
                 self._by_batch.clear()
             results.append(self._result(program, batch, outputs, together))
-            self._previous, group = batch, group[together:]
+            self._previous, group = (batch.structure, batch.shapes[0]), group[together:]
         return results
 
     def _can_loop(self, driver: Driver) -> bool:
@@ -190,9 +190,10 @@ class Runner:
 
     def _change(self, batch: Batch) -> str | None:
         """Names the input whose shape differs from that in the previous batch."""
-        if self._previous is None or self._previous.structure != batch.structure:
+        structure, shapes = self._previous
+        if structure != batch.structure:
             return None
-        pairs = zip(self._previous.shapes[0], batch.shapes[0], strict=True)
+        pairs = zip(shapes, batch.shapes[0], strict=True)
         for name, (old, new) in zip(_input_names(batch), pairs, strict=True):
             if old != new:
                 return f"input {name} changed from {old[1]}{list(old[2])} to {new[1]}{list(new[2])}"

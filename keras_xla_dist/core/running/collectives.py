@@ -44,6 +44,11 @@ class Collectives:
 
     def gather(self, parts: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         """Concatenates each of several tensors along its first axis, with two collectives."""
+        if any(tensor.dtype == tf.string for tensor in parts[0]):
+            raise TypeError(
+                "The step gathers strings, which cannot travel between workers. Turn them into "
+                "ids first, for example with `keras.layers.StringLookup`."
+            )
         return self._on_each_device(self._gather, parts)
 
     def _sum(self, launcher: Any, tensor: tf.Tensor) -> tf.Tensor:

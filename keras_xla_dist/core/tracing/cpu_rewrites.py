@@ -1,6 +1,7 @@
 """Other spellings of a few operations, for which XLA's CPU code is slow."""
 
 import itertools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -97,7 +98,7 @@ def _depthwise_convolution(session: Session, op: tf.Operation) -> tf.Tensor:
 
 def _is_in_gelu(op: tf.Operation) -> bool:
     # Elsewhere the tail's relative precision may matter. GELU's tail is next to nothing.
-    return "Gelu" in op.name and op.outputs[0].dtype == tf.float32
+    return bool(re.search(r"(^|/)Gelu[_\d]*/Erfc$", op.name)) and op.outputs[0].dtype == tf.float32
 
 
 def _one_minus_erf(session: Session, op: tf.Operation) -> tf.Tensor:

@@ -23,7 +23,7 @@ Runs = dict[str, dict[str, list[dict[str, Any]]]]
 
 def applies(contender: str, workload: str) -> bool:
     if contender in WORKER_CONTENDERS:
-        return workload in ("bert", "rec-sgd")
+        return workload in ("bert", "rec-sgd", "mlp-wide")
     if contender.endswith("-spe"):
         return workload in ("mlp", "rec-sgd", "tiny")  # Elsewhere a call's cost is negligible.
     return (workload, contender) != ("distilbert", "tf-keras")

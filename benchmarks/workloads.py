@@ -67,7 +67,7 @@ def _bert(layers: Any, ids: Any) -> Any:
 
 def mlp(layers: Any, x: Any, blocks: int = 12) -> Any:
     for _ in range(blocks):
-        x = layers.LayerNormalization()(x + layers.Dense(64, "gelu")(x))
+        x = layers.LayerNormalization()(x + layers.Dense(x.shape[-1], "gelu")(x))
     return x
 
 
@@ -114,5 +114,6 @@ SCALED = {
     "rec-x10": _table(10_000_000, "Adam", 2),
     "rec-sgd-x10": _table(10_000_000, "SGD", 32),
     "cnn-224": Workload(_cnn, (224, 224, 3), 64, 12),
+    "mlp-wide": Workload(mlp, (512,), 64, 32),
     "mlp-x10": Workload(functools.partial(mlp, blocks=120), (64,), 64, 16),
 }

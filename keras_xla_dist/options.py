@@ -38,7 +38,7 @@ class Options:
     compression: Literal["float16"] | None = None
     clip: Literal["after_sum", "before_sum"] = "after_sum"
     loss_is_scaled: bool = False
-    bucket_bytes: int = 4 * 2**20
+    bucket_bytes: int = 64 * 2**20
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0
 

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_xla_dist.core import findings, op_facts
 from keras_xla_dist.core.planning import plan as planning
-from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
 from keras_xla_dist.core.replicas import is_variable
@@ -37,7 +36,7 @@ class Program:
             ragged_inputs=trace.ragged_inputs,
             compiles=bool(jit_compile),
         )
-        packing = Packing(setting.options.bucket_bytes, self.transport.readers)
+        packing = self.transport.packing
         self.plan = planning.make_plan(graph, trace.inputs, trace.outputs, around, packing)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)

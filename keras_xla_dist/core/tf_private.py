@@ -6,6 +6,7 @@ _ROOT = "tensorflow.python"
 _OPS = f"{_ROOT}.framework.ops"
 _DISTRIBUTE = f"{_ROOT}.distribute"
 _FUNCTIONS = f"{_ROOT}.eager.polymorphic_function"
+_LAUNCHER = f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher"
 _WORKERS = f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended"
 
 tf_private = PrivateNames(
@@ -29,11 +30,13 @@ tf_private = PrivateNames(
         f"{_ROOT}.ops.script_ops:_internal_py_func",
         f"{_DISTRIBUTE}.values:DistributedVariable._get_replica",
         f"{_WORKERS}._get_replica_id_in_sync_group",
-        f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher._all_gather",
-        f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher._next_instance_key",
+        f"{_LAUNCHER}._all_gather",
+        f"{_LAUNCHER}._next_instance_key",
+        f"{_LAUNCHER}._use_unique_instance_key",
     ],
     AggregatingVariable=f"{_DISTRIBUTE}.ps_values:AggregatingVariable",
     AtomicFunction=f"{_FUNCTIONS}.atomic_function:AtomicFunction",
+    CollectiveLauncher=_LAUNCHER,
     DistributedVariable=f"{_DISTRIBUTE}.values:DistributedVariable",
     Function=f"{_FUNCTIONS}.polymorphic_function:Function",
     FunctionDef="tensorflow.core.framework.function_pb2:FunctionDef",

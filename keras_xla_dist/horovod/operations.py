@@ -180,7 +180,7 @@ def _sum(tensors: list[tf.Tensor], compression: Compression = Compression.none) 
 
     sent = [tf.cast(tensor, sent_as(tensor.dtype)) for tensor in tensors]
     totals = buckets.through_buckets(
-        sent, Options.bucket_bytes, lambda flat: list(map(job.sum, flat))
+        sent, buckets.Packing(Options.bucket_bytes), lambda flat: list(map(job.sum, flat))
     )
     return [tf.cast(total, tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
 

@@ -10,16 +10,25 @@ import tensorflow as tf
 from keras_xla_dist.core import markers, op_facts
 from keras_xla_dist.core.planning import flow, levels
 
-# Copying a tensor into a buffer pays only while it is small beside the cost of one transfer.
-_TENSORS_PER_BUCKET = 16
+# Copying a tensor into a buffer pays only while that takes less time than one more transfer.
+_TENSORS_PER_BUCKET = 4
+_LARGEST_IN_SHARED_MEMORY = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
     bucket_bytes: int
+    shares_memory: bool = False
     # The number of replicas if they read each other's buffers in place, else 0. The sum is then
     # part of the region that uses it.
-    readers: int
+    readers: int = 0
+
+    def takes(self, tensor: tf.Tensor) -> bool:
+        """Whether `tensor` is worth copying into a buffer."""
+        largest = self.bucket_bytes // _TENSORS_PER_BUCKET
+        if self.shares_memory:
+            largest = min(largest, _LARGEST_IN_SHARED_MEMORY)
+        return op_facts.is_static(tensor) and op_facts.byte_size(tensor) <= largest
 
 
 def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dict[int, tf.Tensor]:
@@ -33,7 +42,7 @@ def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dic
         labels = dict.fromkeys(markers.label_of(node.definition) for node in sums)
         with graph.as_default(), tf.name_scope("exchange"):
             move = functools.partial(_mark_sums, readers=packing.readers, label=", ".join(labels))
-            totals = through_buckets(parts, packing.bucket_bytes, move)
+            totals = through_buckets(parts, packing, move)
         replaced = (tensor for node in sums for tensor in node.op.outputs)
         aliases.update(zip(map(id, replaced), totals, strict=True))
     return aliases
@@ -48,10 +57,10 @@ def _mark_sums(buffers: list[tf.Tensor], readers: int, label: str) -> list[tf.Te
 
 
 def through_buckets(
-    parts: list[tf.Tensor], bucket_bytes: int, move: Callable[[list[tf.Tensor]], list[tf.Tensor]]
+    parts: list[tf.Tensor], packing: Packing, move: Callable[[list[tf.Tensor]], list[tf.Tensor]]
 ) -> list[tf.Tensor]:
     """Packs `parts` into buffers, passes those through `move`, and unpacks the results."""
-    buckets = _fill_buckets(parts, bucket_bytes)
+    buckets = _fill_buckets(parts, packing)
     buffers = [
         tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
         if len(bucket) > 1
@@ -69,15 +78,15 @@ def through_buckets(
     return totals
 
 
-def _fill_buckets(parts: list[tf.Tensor], limit: int) -> list[list[int]]:
+def _fill_buckets(parts: list[tf.Tensor], packing: Packing) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[tf.DType, tuple[list[int], int]] = {}
     for index, part in enumerate(parts):
-        if not op_facts.is_static(part) or op_facts.byte_size(part) * _TENSORS_PER_BUCKET > limit:
+        if not packing.takes(part):
             buckets.append([index])
             continue
         bucket, used = filling.get(part.dtype, ([], 0))
-        if not bucket or used + op_facts.byte_size(part) > limit:
+        if not bucket or used + op_facts.byte_size(part) > packing.bucket_bytes:
             bucket, used = [], 0
             buckets.append(bucket)
         bucket.append(index)

@@ -69,7 +69,7 @@ def make_plan(
 def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:
     """Returns steps that do what `region` does, with the refused nodes outside XLA."""
     groups, places = _group(region.nodes, [list(region.nodes)], region.around, refused)
-    return _steps(groups, places, region.outputs, region.around, buckets.Packing(0, 0))
+    return _steps(groups, places, region.outputs, region.around, buckets.Packing(0))
 
 
 def _group(

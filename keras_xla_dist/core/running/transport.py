@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.running.collectives import Collectives
 from keras_xla_dist.core.tf_private import tf_private
@@ -28,10 +30,9 @@ class Transport:
             and replicas.device_type == "CPU"
             and replicas.worker_count == 1
         )
-        # The number of replicas, if each adds up the others' buffers itself.
-        self.readers = (
-            replicas.count if self.shares_memory and replicas.count <= _MOST_READERS else 0
-        )
+        reads_in_place = self.shares_memory and replicas.count <= _MOST_READERS
+        readers = replicas.count if reads_in_place else 0
+        self.packing = Packing(options.bucket_bytes, self.shares_memory, readers)
         implementations = tf.distribute.experimental.CommunicationImplementation
         use_nccl = options.collective == "nccl" or (
             options.collective == "auto" and _has_whole_gpus(replicas)
@@ -50,7 +51,15 @@ class Transport:
                 return [tf.add_n(list(parts))] * len(parts)
         value = self._per_replica(parts)
         extended = self._replicas.strategy.extended
-        return self._local(extended.reduce_to("SUM", value, value, self._options))
+        # A key for each call of a graph would cost Python time, and a record that is never freed.
+        # One for each place in the graph needs that place to keep its shape.
+        has_own_key = parts[0].shape.is_fully_defined()
+        with hooked(
+            tf_private.CollectiveLauncher,
+            "_use_unique_instance_key",
+            lambda original, launcher: not has_own_key and original(launcher),
+        ):
+            return self._local(extended.reduce_to("SUM", value, value, self._options))
 
     def gather(self, parts: Sequence[Sequence[tf.Tensor]]) -> Sequence[Sequence[tf.Tensor]]:
         """Concatenates each of the replicas' tensors along its first axis."""

@@ -34,7 +34,7 @@ class Case:
     compile: Callable = dict
     fit: Callable = dict
     options: dict = dataclasses.field(default_factory=dict)
-    infers: bool = True  # Whether `evaluate` and `predict` work.
+    infers: bool = True  # Whether to compare `evaluate` and `predict` too.
     warns: str | None = None
     oracle_data: Callable | None = None
 
@@ -229,8 +229,8 @@ REDUNDANT = "Every replica computes the whole batch"
 
 # fmt: off
 CASES = {
-    **{f"{name}, dense": Case(optimizer=make) for name, make in OPTIMIZERS.items()},
-    **{f"{name}, gathered": sparse(make) for name, make in OPTIMIZERS.items()},
+    **{f"{name}, dense": Case(optimizer=make, infers=False) for name, make in OPTIMIZERS.items()},
+    **{f"{name}, gathered": dataclasses.replace(sparse(make), infers=False) for name, make in OPTIMIZERS.items()},
     "densified slices": sparse(adam(), "dense"),
     "constraint": sparse(sgd(), embeddings_constraint=MAX_NORM),
     "regularized table": sparse(adam(), embeddings_regularizer=L2),

@@ -9,6 +9,8 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from tests import support
 
+pytestmark = pytest.mark.xdist_group("dump")
+
 SCRIPT = """
 import json, os, sys, tests.conftest
 import keras, tensorflow as tf, keras_xla_dist as kxd

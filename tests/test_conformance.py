@@ -66,6 +66,7 @@ def oracle(name):
     case = dataclasses.replace(CASES[name], data=CASES[name].oracle_data or CASES[name].data)
     with support.dense_gradients(), warnings.catch_warnings(action="ignore"):
         model = compiled(case)
+        model.jit_compile = False  # On a GPU, Keras would try to compile every case.
         if "schedule free" in name:  # Built during a trace, it would lose its first momenta.
             model.optimizer.build(model.trainable_weights)
         return outcome(model, case)

@@ -151,3 +151,25 @@ def test_python_arguments_and_no_strategy():
     assert_close(scale(np.ones(2), 3, name="other"), {"other": np.full(2, 3)})
     with mirrored().scope(), pytest.raises(RuntimeError, match=r"strategy\.run"):
         scale(np.ones(2), 2)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("jit_compile", [False, "auto"])
+def test_a_write_after_an_exchange_waits_for_a_slow_read_before_it(jit_compile):
+    """Weight decay is such a write: it needs nothing that the exchange brings."""
+    strategy = support.mirrored()
+    with strategy.scope():
+        table = tf.Variable([0.0, 0.0])
+
+    @kxd.function(jit_compile=jit_compile)
+    def step(x):
+        for _ in range(20):
+            x = tf.tanh(x @ x)
+        index = tf.cast(x[0, 0] > 2, tf.int32)
+        row = tf.raw_ops.ResourceGather(resource=table.handle, indices=index, dtype=tf.float32)
+        total = tf.distribute.get_replica_context().all_reduce("SUM", row)
+        table.assign_add([1.0, 1.0])
+        return total
+
+    totals = [strategy.run(step, (tf.ones((200, 200)),)).values[0].numpy() for _ in range(4)]
+    assert totals == [0, 2, 4, 6]

@@ -103,8 +103,10 @@ def _function_definition(region: Region, name: str) -> Any:
             copy.device = original.device
         if original.HasField("experimental_type"):
             copy.experimental_type.CopyFrom(original.experimental_type)
-        signature.is_stateful |= tf_private.op_def(original.op).is_stateful
-        if node.has_effect:
+        is_stateful = tf_private.op_def(original.op).is_stateful
+        signature.is_stateful |= is_stateful
+        # Reads too: once the function is inlined, the next region waits for these alone.
+        if node.has_effect or is_stateful:
             signature.control_output.append(original.name)
             definition.control_ret[original.name] = original.name
 

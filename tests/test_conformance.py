@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from tests import support
-from tests.matrix import CASES
+from tests.matrix import CASES, OPTIMIZERS
 
 # Replicas, jit_compile, and whether to take the routes of GPUs.
 SETUPS = {
@@ -32,6 +32,8 @@ CROSS_SECTION = {
     "steps_per_execution",
     "generator",
 }
+# A GPU's routes end where the optimizer begins, so one of each kind is enough.
+GPU_LIKE_OPTIMIZERS = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
 
 
 def compiled(case, wrap=lambda model: model, **settings):
@@ -72,12 +74,19 @@ def oracle(name):
         return outcome(model, case)
 
 
+def is_worth_running(name, setup):
+    optimizer = name.rpartition(", ")[0]
+    if "GPU-like" in setup and optimizer in OPTIMIZERS:
+        return optimizer in GPU_LIKE_OPTIMIZERS
+    return setup != "no strategy" or name in CROSS_SECTION
+
+
 def runs():
     for name, setup in itertools.product(CASES, SETUPS):
         marks = [] if setup == "2 replicas" else [pytest.mark.slow]
         marks += [pytest.mark.xdist_group(name)]  # One process computes a case's oracle.
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
-        if setup != "no strategy" or name in CROSS_SECTION:
+        if is_worth_running(name, setup):
             yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)
 
 

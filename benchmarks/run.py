@@ -41,7 +41,7 @@ def run_one(contender: str, workload: str, extra: list[str]) -> dict[str, Any]:
     return {"error": result.stderr.strip()[-2000:]}
 
 
-def summarize(runs: list[dict[str, Any]]) -> dict[str, float] | None:
+def summarize(runs: list[dict[str, Any]]) -> dict[str, Any] | None:
     runs = [run for run in runs if "error" not in run]
     if not runs:
         return None
@@ -51,21 +51,34 @@ def summarize(runs: list[dict[str, Any]]) -> dict[str, float] | None:
     others = {
         name: float(np.median([run[name] for run in runs])) for name in runs[0] if name != "step_ms"
     }
-    return {"step_ms": median, "low": low, "high": high, **others}
+    medians = [np.median(run["step_ms"]) for run in runs]
+    return {"step_ms": median, "low": low, "high": high, "medians": medians, **others}
 
 
 def baseline_of(contender: str) -> str:
     return "tf-keras-workers" if contender in WORKER_CONTENDERS else "stock"
 
 
-def speed_up(results: dict[str, Any], contender: str) -> float | None:
+def speed_ups(results: dict[str, Any], contender: str) -> list[float]:
+    """Compares each run with the baseline's of the same round, since a machine's speed drifts."""
     own, baseline = results.get(contender), results.get(baseline_of(contender))
-    return baseline["step_ms"] / own["step_ms"] if own and baseline else None
+    if not own or not baseline:
+        return []
+    return [
+        theirs / ours for ours, theirs in zip(own["medians"], baseline["medians"], strict=False)
+    ]
+
+
+def describe(ratios: list[float]) -> str:
+    if not ratios:
+        return ""
+    spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if min(ratios) < max(ratios) else ""
+    return f"{np.median(ratios):.2f}{spread}"
 
 
 def table(summaries: dict[str, dict[str, Any]]) -> str:
     lines = [
-        "| Workload | Contender | Step, ms (quartiles) | Speed-up "
+        "| Workload | Contender | Step, ms (quartiles) | Speed-up (range) "
         "| Epoch, ms | First step, s | Peak, MB | Loss |",
         "|---|---|---|---|---|---|---|---|",
     ]
@@ -75,12 +88,11 @@ def table(summaries: dict[str, dict[str, Any]]) -> str:
             if own is None:
                 lines.append(f"| {workload} | {contender} | failed | | | | | |")
                 continue
-            ratio = speed_up(results, contender)
-            flag = " (differs)" if abs(own["loss"] - np.median(losses)) > LOSS_TOLERANCE else ""
+            flag = " (differs)" if abs(own["loss"] - losses[0]) > LOSS_TOLERANCE else ""
             lines.append(
                 f"| {workload} | {contender} | {own['step_ms']:.1f} "
                 f"({own['low']:.1f}-{own['high']:.1f}) "
-                f"| {f'{ratio:.2f}' if ratio else ''} | {max(own['epoch_ms'], 0):.0f} "
+                f"| {describe(speed_ups(results, contender))} | {max(own['epoch_ms'], 0):.0f} "
                 f"| {own['first_step_s']:.1f} "
                 f"| {own['peak_mb']:.0f} | {own['loss']:.3f}{flag} |"
             )
@@ -95,8 +107,8 @@ def chart(summaries: dict[str, dict[str, Any]], path: Path) -> None:
     figure = Figure((4.2 * columns, 2.7 * rows), layout="constrained")
     for index, (workload, results) in enumerate(summaries.items(), start=1):
         axes = figure.add_subplot(rows, columns, index)
-        ratios = {name: speed_up(results, name) for name in results if name in CONTENDERS}
-        ratios = {name: ratio for name, ratio in reversed(ratios.items()) if ratio}
+        ratios = {name: speed_ups(results, name) for name in results if name in CONTENDERS}
+        ratios = {name: np.median(each) for name, each in reversed(ratios.items()) if each}
         colours = ["#2a7f3f" if name.startswith("kxd") else "#a8a8a8" for name in ratios]
         axes.bar_label(
             axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.1f", padding=2

@@ -1,12 +1,13 @@
 """Measures what must not grow: memory over steps and fits, and planning time with the model."""
 
 import functools
+import gc
 import time
 from pathlib import Path
 
 import keras
 import tensorflow as tf
-from workloads import WORKLOADS, Workload, mlp
+from workloads import SCALED, WORKLOADS, Workload, mlp
 
 import keras_xla_dist as kxd
 
@@ -20,7 +21,8 @@ def compiled(workload: Workload, replicas: int) -> keras.Model:
     tf.distribute.MirroredStrategy._collective_key_base += 1000
     with tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)]).scope():
         model = kxd.accelerate(workload.model(keras))
-        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(workload.make_optimizer(keras), loss)
         model.optimizer.build(model.trainable_weights)
     return model
 
@@ -35,6 +37,22 @@ def memory() -> None:
     print(
         f"Resident: {readings[0]:.0f} MB, and {readings[-1]:.0f} MB after 20 fits of {steps} steps"
     )
+
+
+def working_memory() -> None:
+    """Prints what a step needs beyond the variables, which a dense gradient would add to."""
+    cases = [(name, "gather") for name in ("rec-sgd", "rec-sgd-x10", "rec", "rec-x10")]
+    for name, route in [*cases, ("rec-sgd", "dense")]:
+        workload = (WORKLOADS | SCALED)[name]
+        model = kxd.accelerate(compiled(workload, 2), "auto", kxd.Options(sparse=route))
+        x, y = (column[: workload.batch] for column in workload.data())
+        model.train_on_batch(x, y)
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        model.train_on_batch(x, y)
+        used = tf.config.experimental.get_memory_info("CPU:0")
+        print(f"A step of {name} on the {route} route: {(used['peak'] - used['current']) >> 20} MB")
+        del model
+        gc.collect()
 
 
 def planning() -> None:
@@ -65,3 +83,4 @@ if __name__ == "__main__":
     memory()
     monitor_cost()
     planning()
+    working_memory()

@@ -85,7 +85,7 @@ class Interpreter:
     def _try_region(
         self, region: Region, frames: list[Frame], call: Callable[[Frame], None]
     ) -> None:
-        # Each device compiles for itself. For CPUs, doing so at once costs a fifth more memory.
+        # Each device compiles for itself. For CPUs, doing so at once raises peak memory.
         at_once = 1 if region.around.replicas.device_type == "CPU" else len(frames)
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
             errors = [attempt.exception() for attempt in [pool.submit(call, f) for f in frames]]

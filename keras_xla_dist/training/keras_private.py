@@ -27,6 +27,7 @@ keras_private = PrivateNames(
     concatenate=f"{_TRAINER}:potentially_ragged_concat",
     data_adapter="keras.src.trainers.data_adapters:get_data_adapter",
     model_supports_jit="keras.src.trainers.trainer:model_supports_jit",
+    rnn="keras.src.backend.tensorflow.rnn",
     seed_generator="keras.src.random.seed_generator",
     sliceable="keras.src.trainers.data_adapters.array_slicing:convert_to_sliceable",
 )

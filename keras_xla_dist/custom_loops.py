@@ -69,8 +69,9 @@ class Function:
         strategy = tf.distribute.get_strategy()
         if not tf.distribute.has_strategy():
             strategy = self._last_strategy or _strategy_of(self._step, args, kwargs) or strategy
-        mode = checks.mode_in_force(self._jit_compile, self._notices)
-        program = self._call.program(strategy, (args, kwargs), mode)
+        notices = Notices()  # Neither these nor the traces are shared with the real calls.
+        mode = checks.mode_in_force(self._jit_compile, notices)
+        program = ReplicaCall(self._trace, notices).program(strategy, (args, kwargs), mode)
         program.rehearse()
         return report_on(program, self._name)
 

@@ -24,8 +24,8 @@ def explain(
 ) -> Report:
     """Traces and plans a step for the first batch of the data, without running it.
 
-    No weight, optimizer state or metric changes. Whatever the step builds on its first call,
-    such as the optimizer's slots, is built.
+    No weight, optimizer state or metric changes, and neither does how later steps run. Whatever
+    the step builds on its first call, such as the optimizer's slots, is built.
 
     Args:
         model: A `DistributedXLAModel`, or a model given to `accelerate`.
@@ -44,8 +44,7 @@ def explain(
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
     data = _first_batch(model, x, y, sample_weight, batch_size)
-    program = engine.runner(step).program_for(batches.make_batch(data, engine.replicas))
-    program.rehearse()
+    program = engine.runner(step).preview(batches.make_batch(data, engine.replicas))
     return report_on(program, f"{step} step of '{model.name}'")
 
 

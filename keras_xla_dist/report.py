@@ -23,6 +23,7 @@ _ADVICE = {
     "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset.",
     "its size depends on the data": "Pad ragged values, and mask values instead of selecting them.",
     "it uses a variable on another": "Make the variable inside `strategy.scope()`.",
+    "XLA compiles for each": "Pad the data to a few lengths.",
     "XLA failed to compile": "Avoid shapes that depend on the values of tensors.",
 }
 
@@ -80,6 +81,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [*_wrapped("", self.headline), ""]
+        lines += [line for text in self._fallbacks_of_no_part() for line in _wrapped("", text)]
         for number, part in enumerate(self.parts, start=1):
             margin = "  " * part.depth
             lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)
@@ -110,12 +112,17 @@ class Report:
             f"{items(_details(part))}</ul></div>"
             for part in self.parts
         ]
+        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._rewrites(), *self.advice]
         return (
             f"<p><b>{html.escape(self.headline)}</b></p>"
             '<div style="display:flex;flex-wrap:wrap;gap:6px;align-items:center">'
             f"{'<span>&rarr;</span>'.join(boxes)}</div>"
-            f"<ul>{items([*self._routes(), *self._rewrites(), *self.advice])}</ul>"
+            f"<ul>{items(notes)}</ul>"
         )
+
+    def _fallbacks_of_no_part(self) -> list[str]:
+        shown = {str(cut) for part in self.parts for cut in part.cuts}
+        return [f"FALLBACK {found}" for found in self.fallbacks if str(found) not in shown]
 
     def _rewrites(self) -> list[str]:
         return [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
@@ -213,14 +220,14 @@ def _known_bytes(exchange: Exchange, replicas: int, kinds: tuple[str, ...]) -> i
 
 def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
     advice = list(program.trace.warnings)
-    if not program.jit_compile:
+    if not program.jit_compile and not program.why_not_compiled:
         advice.append('XLA is off. Use `jit_compile="auto"`, without `run_eagerly`, to turn it on.')
     for finding in program.fallbacks():
         if "Cudnn" in finding.operation:
             advice.append(
                 "`use_cudnn=False` lets XLA compile an RNN. cuDNN is often faster: time both."
             )
-        advice += [text for reason, text in _ADVICE.items() if finding.reason.startswith(reason)]
+        advice += [text for reason, text in _ADVICE.items() if reason in finding.reason]
     for route in program.trace.routes:
         if route.sparse and program.replicas.count > 1:
             costs = {"gather": route.gather_bytes or 0, "dense": route.dense_bytes}

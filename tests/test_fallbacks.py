@@ -1,5 +1,6 @@
 """What XLA cannot run runs outside it, and never silently."""
 
+import importlib
 import inspect
 import re
 import warnings
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from tests import models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
@@ -90,6 +92,12 @@ def test_true_raises_with_the_same_facts_and_changes_no_weight(build):
         train(model)
     assert_close(model.get_weights(), before, 0)
     assert model.optimizer.iterations.numpy() == 0
+
+
+@pytest.mark.parametrize("build", [with_layer(FailsLate), with_late_constraint])
+def test_explain_foresees_a_failure_at_compile_time(build):
+    fallbacks = kxd.explain(pair(build)[0], X, Y).fallbacks
+    assert any("XLA failed to compile" in fallback.reason for fallback in fallbacks)
 
 
 def test_false_is_quiet():
@@ -183,3 +191,30 @@ def test_a_step_that_cannot_match_one_device_gets_a_warning(loss, is_scaled, adv
     model, _ = pair(lambda: models.with_step(loss), distribute_options=options)
     with pytest.warns(UserWarning, match=advice):
         train(model)
+
+
+@pytest.mark.parametrize(
+    ("device_type", "layer", "arguments", "uses_cudnn"),
+    [
+        ("GPU", "LSTM", {}, True),
+        ("GPU", "LSTM", {"recurrent_dropout": 0.5}, False),
+        ("GPU", "GRU", {"activation": "relu"}, False),
+        ("CPU", "LSTM", {}, False),
+        ("CPU", "GRU", {}, False),
+        ("CPU", "GRU", {"use_cudnn": True}, True),
+    ],
+)
+@pytest.mark.versions
+def test_only_an_rnn_that_needs_cudnn_is_reported_for_it(device_type, layer, arguments, uses_cudnn):
+    def build():
+        return support.sequential(getattr(keras.layers, layer)(2, **arguments), shape=(2, 2))
+
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
+    with (
+        mock.patch.object(rnn, "_is_gpu_available", return_value=True),
+        mock.patch.object(Replicas, "device_type", device_type),
+    ):
+        with mirrored().scope():
+            model = kxd.accelerate(build())
+        report = kxd.explain(model, X.reshape(-1, 2, 2), step="predict")
+    assert bool(report.fallbacks) == ("cuDNN" in str(report)) == uses_cudnn

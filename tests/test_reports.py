@@ -3,6 +3,7 @@
 import csv
 import json
 import time
+import warnings
 from unittest import mock
 
 import keras
@@ -12,9 +13,11 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.driver import Driver
+from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.training.pace import choose_steps
 from tests import matrix, models, support
 from tests.support import assert_close, pair, regression_data, state_of, train
+from tests.test_fallbacks import CallsPython
 
 X, Y = regression_data()
 IDS, _ = support.token_data()
@@ -190,3 +193,74 @@ def test_steps_per_execution_auto_groups_steps_when_callbacks_are_slow():
 
 def test_long_steps_are_not_grouped():
     assert [choose_steps(seconds, 0.001) for seconds in (1.0, 0.01, 0.0001)] == [1, 5, 64]
+
+
+def any_length():
+    return support.sequential(keras.layers.GlobalAveragePooling1D(), shape=(None, 1))
+
+
+def of_length(length):
+    return np.ones((2, length, 1), "float32"), Y[:2]
+
+
+def test_explain_does_not_count_against_the_limit_on_shapes():
+    model, _ = pair(any_length, strategy=support.mirrored(1), jit_compile=True)
+    with mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 2):
+        for length in (1, 2, 3):
+            kxd.explain(model, *of_length(length))
+        history = train(model, of_length(4), callbacks=[kxd.callbacks.XLAMonitor()])
+    assert history["compilations"] == [1, 1]
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_what_explain_finds_does_not_reach_the_steps_that_run(is_function):
+    model, _ = pair(strategy=tf.distribute.get_strategy())
+    train(model, epochs=1, sample_weight=np.ones(24))  # Another trace than the one explained.
+    step = kxd.function(lambda x: model(x))
+    refusal = tf.errors.InvalidArgumentError(None, None, "Unsupported")
+    with mock.patch.object(Regions, "_lowering_error", return_value=refusal):
+        assert (step.explain(X) if is_function else kxd.explain(model, X, Y)).fallbacks
+    with warnings.catch_warnings(action="error", category=kxd.FallbackWarning):
+        step(X) if is_function else train(model, batch_size=24)
+
+
+@pytest.mark.versions
+def test_explain_reports_no_fallback_that_a_guessed_size_would_cause():
+    def build():
+        convolutions = keras.layers.Conv2D(2, 2), keras.layers.Conv2D(3, 2)
+        middle = *convolutions, CallsPython(), keras.layers.Flatten()
+        return support.sequential(*middle, shape=(4, 4, 1))
+
+    images = regression_data(features=16)[0].reshape(-1, 4, 4, 1)
+    fallbacks = kxd.explain(pair(build)[0], images, Y).fallbacks
+    assert {fallback.operation for fallback in fallbacks} == {"EagerPyFunc"}
+
+
+def past_the_limit():
+    model, _ = pair(any_length, strategy=support.mirrored(1))
+    with pytest.warns(kxd.FallbackWarning, match="shapes"):
+        for length in (1, 2):
+            train(model, of_length(length))
+    return model
+
+
+@mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 1)
+@pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
+def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
+    model = past_the_limit()
+    train(model, of_length(3), callbacks=[kxd.callbacks.XLAMonitor()])
+    assert "0 XLA regions, 0 exchanges, 1 fallback" in capsys.readouterr().out
+    report = kxd.explain(model, *of_length(4))
+    assert "shapes" in report.fallbacks[0].reason and "FALLBACK" in str(report)
+    assert "XLA is off. Use" not in str(report)
+    assert kxd.explain(model, *of_length(1)).fallbacks == ()
+
+
+@mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 1)
+@pytest.mark.xfail(strict=True, reason="`Engine.running` does not call `Notices.end_of_run` yet.")
+def test_past_the_limit_on_shapes_every_fit_warns_once():
+    model = past_the_limit()
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(3):
+            train(model, of_length(3))
+    assert [warning.category for warning in caught].count(kxd.FallbackWarning) == 3

@@ -21,11 +21,15 @@ from keras_xla_dist.options import JitCompile
 
 
 class Program:
-    """Runs one trace on this process's replicas, for any batch that fits the trace."""
+    """Runs one trace on this process's replicas, for any batch that fits the trace.
 
-    def __init__(self, trace: Trace, jit_compile: JitCompile) -> None:
+    `why_not_compiled` is the reason, if `jit_compile` is off against the user's wish.
+    """
+
+    def __init__(self, trace: Trace, jit_compile: JitCompile, why_not_compiled: str = "") -> None:
         self.trace = trace
         self.jit_compile = jit_compile
+        self.why_not_compiled = why_not_compiled
         setting, graph = trace.setting, trace.graph
         self.replicas = setting.replicas
         self.transport = Transport(self.replicas, setting.options)
@@ -63,6 +67,8 @@ class Program:
 
     def fallbacks(self) -> list[findings.Finding]:
         """Returns the arithmetic that was meant to be compiled and is not."""
+        if self.why_not_compiled:
+            return [findings.Finding("The whole step", self.why_not_compiled, None, None, True)]
         return self._fallbacks_in(self.plan.steps)
 
     def exchange_signature(self) -> list[str]:
@@ -165,11 +171,13 @@ class Notices:
 
     def __init__(self) -> None:
         self._given: set[object] = set()
+        self._reminded: set[str] = set()
 
     def review(self, program: Program) -> None:
         for message in program.trace.warnings:
             self.warn(message, UserWarning)
-        fallbacks = program.fallbacks()
+        # Whoever turned XLA off for the whole step has given its own warning.
+        fallbacks = program.fallbacks() if program.jit_compile else []
         keys = {(finding.operation, finding.layer) for finding in fallbacks}
         if not keys <= self._given:
             self._given |= keys
@@ -183,3 +191,13 @@ class Notices:
         if (topic or message) not in self._given:
             self._given.add(topic or message)
             warnings.warn(message, category, stacklevel=2)
+
+    def remind(self, message: str, category: type[Warning], topic: str) -> None:
+        """Warns once in each `fit`, `evaluate` or `predict`."""
+        if topic not in self._reminded:
+            self._reminded.add(topic)
+            # `warnings.warn` would drop a text that it has shown before.
+            warnings.warn_explicit(message, category, __file__, 0, __name__)
+
+    def end_of_run(self) -> None:
+        self._reminded.clear()

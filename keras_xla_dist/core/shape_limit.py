@@ -7,13 +7,17 @@ from keras_xla_dist.options import JitCompile
 MOST_SHAPES = 32
 
 
+def too_many_shapes(subject: str) -> str:
+    return f"{subject} has had more than {MOST_SHAPES} shapes, and XLA compiles for each"
+
+
 def give_up_on_shapes(jit_compile: JitCompile, notices: Notices, subject: str) -> None:
     """Warns that further shapes run without XLA, or raises if XLA was required."""
-    problem = f"{subject} has had more than {MOST_SHAPES} shapes, and XLA compiles for each."
+    problem = f"{too_many_shapes(subject)}."
     cure = (
         "Pad the data to a few lengths, for example with "
         "`dataset.bucket_by_sequence_length(..., pad_to_bucket_boundary=True)`"
     )
     if jit_compile is True:
         raise NotCompilableError(f'{problem} {cure}, or use `jit_compile="auto"`.')
-    notices.warn(f"{problem} Further shapes run without XLA. {cure}.", FallbackWarning, "shapes")
+    notices.remind(f"{problem} Further shapes run without XLA. {cure}.", FallbackWarning, "shapes")

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
+from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes, too_many_shapes
 from keras_xla_dist.core.tracing.trace import flat_tensors
 from keras_xla_dist.options import JitCompile
-from keras_xla_dist.training import batches, eager, steps
+from keras_xla_dist.training import batches, cudnn, eager, steps
 from keras_xla_dist.training.batches import Batch
 
 if TYPE_CHECKING:
@@ -48,6 +48,16 @@ class Runner:
     def program_for(self, batch: Batch) -> Program:
         return self._driver(batch).program
 
+    def preview(self, batch: Batch) -> Program:
+        """Returns a program like the one that would run `batch`, and changes no later step."""
+        driver = self._by_batch.get(batch.key)
+        if driver is None or not driver.proven:
+            have_run = {key: known for key, known in self._by_trace.items() if known.proven}
+            driver = self._find_or_trace(batch, have_run)
+        if not driver.proven:
+            driver.program.rehearse()
+        return driver.program
+
     def _run_alike(self, group: list[Batch]) -> list[Any]:
         engine, results = self._engine, []
         while group:
@@ -56,6 +66,8 @@ class Runner:
             if engine.must_compare_workers:
                 driver = self._agreed_driver(driver, batch)
             program = driver.program
+            if program.why_not_compiled:
+                self._give_up_on_shapes(batch)
             is_new = batch.key not in driver.proven
             together = len(group) if not is_new and self._can_loop(driver) else 1
             tensors = [self._tensors(program, member) for member in group[:together]]
@@ -70,9 +82,9 @@ class Runner:
             else:
                 outputs = driver.run(batch.key, tensors[0])
             if len(driver.inner_shapes) > MOST_SHAPES and program.jit_compile:
-                give_up_on_shapes(program.jit_compile, engine.notices, "A tensor inside the step")
                 self._sizes_change_inside = True
                 self._by_batch.clear()
+                self._give_up_on_shapes(batch)
             results.append(self._result(program, batch, outputs, together))
             self._previous, group = (batch.structure, batch.shapes[0]), group[together:]
         return results
@@ -133,32 +145,50 @@ class Runner:
         return driver
 
     def _make_driver(self, batch: Batch) -> Driver:
-        engine = self._engine
-        jit_compile: JitCompile = False if self._sizes_change_inside else engine.effective_mode()
-        changing = self._note_changes(batch)
-        unknown_axes = batch.uneven_axes
-        if jit_compile and len(self._by_batch) >= MOST_SHAPES:
-            give_up_on_shapes(jit_compile, engine.notices, f"The batch ({self._change(batch)})")
-            jit_compile = False
-        if not jit_compile:
-            unknown_axes |= changing
-        specs = batch.specs(unknown_axes, hides_rows=True)
-        traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile
-        key: Hashable = batch.structure, tuple(batches.leaves(specs)), traits
-        if key in self._by_trace and batch.can_split:
-            return self._by_trace[key]
+        self._note_changes(batch)
+        return self._find_or_trace(batch, self._by_trace)
 
-        trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
+    def _find_or_trace(self, batch: Batch, known: dict[Hashable, Driver]) -> Driver:
+        """Returns a driver from `known`, or a new one, which it adds if other batches fit it."""
+        engine = self._engine
+        jit_compile: JitCompile = engine.effective_mode()
+        why_not = "op determinism is on" if engine.mode and not jit_compile else ""
+        if jit_compile and (subject := self._past_the_limit()):
+            jit_compile, why_not = False, too_many_shapes(subject.lower())
+        unknown_axes = batch.uneven_axes
+        if not jit_compile:
+            unknown_axes |= self._changing_axes_with(batch)
+        specs = batch.specs(unknown_axes, hides_rows=True)
+        traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile, why_not
+        key: Hashable = batch.structure, tuple(batches.leaves(specs)), traits
+        if key in known and batch.can_split:
+            return known[key]
+
+        with cudnn.only_on_gpus(engine.replicas):
+            trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
         local_count = len(engine.replicas.devices)
         splits = batch.is_global and engine.replicas.count > 1 and not trace.setting.redundant
         driver = Driver(
-            Program(trace, jit_compile),
+            Program(trace, jit_compile, why_not),
             functools.partial(batches.spread, specs=specs, splits=splits, local_count=local_count),
             flat_tensors if self.kind == "predict" else lambda outputs: outputs[0],
         )
         if all(not spec.shape.rank or spec.shape[0] is None for spec in batches.leaves(specs)):
-            self._by_trace[key] = driver
+            known[key] = driver
         return driver
+
+    def _past_the_limit(self) -> str:
+        """Names what has had too many shapes for another to be compiled, if anything has."""
+        if self._sizes_change_inside:
+            return "A tensor inside the step"
+        return "The batch" if len(self._by_batch) >= MOST_SHAPES else ""
+
+    def _give_up_on_shapes(self, batch: Batch) -> None:
+        engine, subject = self._engine, self._past_the_limit()
+        if subject and (mode := engine.effective_mode()):
+            if not self._sizes_change_inside and (change := self._change(batch)):
+                subject += f" ({change})"
+            give_up_on_shapes(mode, engine.notices, subject)
 
     def _agreed_driver(self, driver: Driver, batch: Batch) -> Driver:
         """Takes the chief's routes, and checks that all workers will exchange the same."""
@@ -175,18 +205,20 @@ class Runner:
         engine.team.require_same({"models' steps": driver.program.exchange_signature()})
         return driver
 
-    def _note_changes(self, batch: Batch) -> frozenset[tuple[int, int]]:
-        """Returns the axes whose size has not been the same in all batches so far."""
-        first = self._first_shapes.setdefault(batch.structure, batch.shapes[0])
+    def _note_changes(self, batch: Batch) -> None:
+        self._first_shapes.setdefault(batch.structure, batch.shapes[0])
+        self._changing_axes[batch.structure] = self._changing_axes_with(batch)
+
+    def _changing_axes_with(self, batch: Batch) -> frozenset[tuple[int, int]]:
+        """Returns the axes whose size has not been the same in `batch` and all before it."""
+        first = self._first_shapes.get(batch.structure, batch.shapes[0])
         changed = {
             (index, axis)
             for index, (old, new) in enumerate(zip(first, batch.shapes[0], strict=True))
             for axis, sizes in enumerate(zip(old[2], new[2], strict=False))
             if sizes[0] != sizes[1]
         }
-        known = self._changing_axes.get(batch.structure, frozenset())
-        self._changing_axes[batch.structure] = known | changed
-        return known | changed
+        return self._changing_axes.get(batch.structure, frozenset()) | changed
 
     def _change(self, batch: Batch) -> str | None:
         """Names the input whose shape differs from that in the previous batch."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.planning.flow import Node, functions_called
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Region, Step, split_region
@@ -22,9 +23,11 @@ _COMPILE_ERRORS = (
 )
 # Each split lowers the region again, so give up on it before that takes long.
 _MOST_SPLITS = 8
-# A rehearsal guesses the rows and the integers, so it can fail in these ways for no fault.
-_BAD_GUESS = re.compile(
-    r"shape|dimension|compatible|rank|bounds|range|expected|initialized", re.IGNORECASE
+# How XLA says that it lacks something, whatever the sizes and the values are.
+_REFUSAL = re.compile(
+    r"compile.time constant|XLA compilation|unimplemented|unsupported|only supports?"
+    r"|not (yet |currently )?(implemented|support)",
+    re.IGNORECASE,
 )
 
 
@@ -84,15 +87,33 @@ class Regions:
                 elif tensor.shape.rank is None or None in tensor.shape.as_list()[1:]:
                     return None
                 else:
-                    shape = [rows if size is None else size for size in tensor.shape]
-                    arguments.append(tf.ones(shape, tensor.dtype))
+                    arguments.append(_guess(tensor, rows))
             try:
                 name = self.function(region).name
                 tf_private.context().get_compiler_ir(device, None, name, arguments, [], "hlo")
             except ValueError as error:
-                if not _BAD_GUESS.search(_first_sentence(str(error))):
+                # Any other error may only say that the guesses do not fit together.
+                if _REFUSAL.search(_first_sentence(str(error))) or all(
+                    map(_is_sure, region.inputs)
+                ):
                     return tf.errors.InvalidArgumentError(None, None, str(error))
         return None
+
+
+def _guess(tensor: tf.Tensor, rows: int) -> tf.Tensor:
+    """Returns a value for a rehearsal, taking each unknown size for the number of rows."""
+
+    def sizes(shape: tf.TensorShape) -> list[int]:
+        return [rows if size is None else size for size in shape]
+
+    if tensor.op.type in ("Shape", "ShapeN") and op_facts.is_static(tensor):
+        return tf.constant(sizes(tensor.op.inputs[tensor.value_index].shape), tensor.dtype)
+    return tf.ones(sizes(tensor.shape), tensor.dtype)
+
+
+def _is_sure(tensor: tf.Tensor) -> bool:
+    """Whether XLA makes the same of a guess for `tensor` as of its true value."""
+    return op_facts.is_static(tensor) and not tensor.dtype.is_integer
 
 
 def _named_nodes(region: Region, message: str) -> list[Node]:
@@ -108,5 +129,7 @@ def _named_nodes(region: Region, message: str) -> list[Node]:
 
 
 def _first_sentence(message: str) -> str:
-    text = re.sub(r"\{\{[^}]*\}\}|kxd_xla_\w+(\[[^]]*\])?", "", message).strip()
+    text = re.sub(
+        r"\{\{[^}]*\}\}|kxd_xla_\w+(\[[^]]*\])?|^Failed getting HLO text: '", "", message
+    ).strip()
     return re.split(r"\n|\. ", text)[0].strip(" .:")[:200]

@@ -1,4 +1,4 @@
-"""Four logical CPUs. `CPU:0` is the host, so a misplaced resource fails as it does on GPUs.
+"""Six logical CPUs. `CPU:0` is the host, so a misplaced resource fails as it does on GPUs.
 
 With `KXD_TEST_DEVICE=GPU`, the replicas are logical devices on the first GPU instead.
 """
@@ -17,12 +17,12 @@ if os.environ.setdefault("KXD_TEST_DEVICE", "CPU") == "GPU":
     gpu = tf.config.list_physical_devices("GPU")[0]
     tf.config.set_visible_devices(gpu, "GPU")
     part = tf.config.LogicalDeviceConfiguration(memory_limit=256)
-    tf.config.set_logical_device_configuration(gpu, [part] * 4)
+    tf.config.set_logical_device_configuration(gpu, [part] * 6)
     tf.config.experimental.enable_tensor_float_32_execution(False)
 else:
     tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 6
 )
 
 

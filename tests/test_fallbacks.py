@@ -216,5 +216,6 @@ def test_only_an_rnn_that_needs_cudnn_is_reported_for_it(device_type, layer, arg
     ):
         with mirrored().scope():
             model = kxd.accelerate(build())
-        report = kxd.explain(model, X.reshape(-1, 2, 2), step="predict")
-    assert bool(report.fallbacks) == ("cuDNN" in str(report)) == uses_cudnn
+            custom = kxd.function(lambda x: model(x)).explain(tf.ones((3, 2, 2)))
+        for report in custom, kxd.explain(model, X.reshape(-1, 2, 2), step="predict"):
+            assert bool(report.fallbacks) == ("cuDNN" in str(report)) == uses_cudnn

@@ -14,7 +14,7 @@ from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes, too_many_shapes
 from keras_xla_dist.core.tracing.trace import flat_tensors
 from keras_xla_dist.options import JitCompile
-from keras_xla_dist.training import batches, cudnn, eager, steps
+from keras_xla_dist.training import batches, eager, steps
 from keras_xla_dist.training.batches import Batch
 
 if TYPE_CHECKING:
@@ -164,8 +164,7 @@ class Runner:
         if key in known and batch.can_split:
             return known[key]
 
-        with cudnn.only_on_gpus(engine.replicas):
-            trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
+        trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
         local_count = len(engine.replicas.devices)
         splits = batch.is_global and engine.replicas.count > 1 and not trace.setting.redundant
         driver = Driver(

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tracing import exchange
 from keras_xla_dist.core.tracing.session import Session, eagerly
+from keras_xla_dist.training import cudnn
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import OptimizerWatch
 
@@ -41,6 +42,7 @@ def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[Opti
     watch = OptimizerWatch(session, measures_norms)
     with (
         watch.watching(),
+        cudnn.only_on_gpus(session.replicas),
         hooked(keras_private.seed_generator, "global_seed_generator", draw_seed),
         hooked(keras.layers.BatchNormalization, "_moments", moments),
         hooked(keras.Operation, "__call__", call),

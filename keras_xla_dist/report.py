@@ -186,7 +186,7 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
             summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
             size = _known_bytes(step, program.replicas.count, ("sum", "blocks", "gather"))
             parts.append(Part("exchange", depth, summary, {}, bytes=size))
-        else:
+        elif isinstance(step, Region):
             parts.append(_region_part(step, depth, scopes))
     return parts
 
@@ -196,7 +196,7 @@ def _region_part(region: Region, depth: int, scopes: Any) -> Part:
     for node in region.nodes:
         for definition in placement.definitions_within(node):
             operations[definition.op] = operations.get(definition.op, 0) + 1
-    layers = dict.fromkeys(findings.layer_of(node, scopes) for node in region.nodes)
+    layers = dict.fromkeys(findings.layer_of(node.op, scopes) for node in region.nodes)
     written = {id(handle) for node in region.nodes for handle in node.writes}
     summary = _plural(sum(operations.values()), "operation")
     return Part(

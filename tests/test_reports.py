@@ -257,7 +257,6 @@ def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
 
 
 @mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 1)
-@pytest.mark.xfail(strict=True, reason="`Engine.running` does not call `Notices.end_of_run` yet.")
 def test_past_the_limit_on_shapes_every_fit_warns_once():
     model = past_the_limit()
     with warnings.catch_warnings(record=True, action="default") as caught:

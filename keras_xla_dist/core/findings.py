@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+import tensorflow as tf
+
 from keras_xla_dist.core.planning import placement
 from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
@@ -40,7 +42,7 @@ def findings_of(steps: Iterable[Step], layer_scopes: Mapping[str, str]) -> list[
             place = step.places[node]
             if place.lane is Lane.XLA or not place.is_cause:
                 continue
-            key = place.culprit, place.reason, layer_of(node, layer_scopes)
+            key = place.culprit, place.reason, layer_of(node.op, layer_scopes)
             is_arithmetic = placement.is_arithmetic(node)
             if key not in found or (is_arithmetic and not found[key].is_arithmetic):
                 found[key] = Finding(*key, _user_source(node), is_arithmetic)
@@ -54,9 +56,9 @@ def describe_fallbacks(fallbacks: list[Finding]) -> str:
     return "\n".join(lines)
 
 
-def layer_of(node: Node, layer_scopes: Mapping[str, str]) -> str | None:
-    """Returns the innermost layer that made `node`, or whose gradient it computes."""
-    scope = node.op.name.removeprefix("gradient_tape/")
+def layer_of(op: tf.Operation, layer_scopes: Mapping[str, str]) -> str | None:
+    """Returns the innermost layer that made `op`, or whose gradient it computes."""
+    scope = op.name.removeprefix("gradient_tape/")
     while "/" in scope:
         scope = scope.rsplit("/", 1)[0]
         if scope in layer_scopes:

@@ -12,6 +12,7 @@ Exchange = Literal["sum", "gather", "blocks"]
 _EXCHANGE = "_kxd_exchange"
 _LABEL = "_kxd_label"
 _BUCKETED = "_kxd_bucketed"
+_RIDER = "_kxd_rider"
 
 
 def mark_exchange(tensors: Sequence[tf.Tensor], exchange: Exchange, label: str) -> list[tf.Tensor]:
@@ -20,6 +21,13 @@ def mark_exchange(tensors: Sequence[tf.Tensor], exchange: Exchange, label: str) 
     _annotate(outputs[0].op, _EXCHANGE, exchange)
     _annotate(outputs[0].op, _LABEL, label)
     return list(outputs)
+
+
+def mark_rider(tensor: tf.Tensor, label: str) -> tf.Tensor:
+    """Marks a small sum that is read before those which it travels with are unpacked."""
+    (total,) = mark_exchange([tensor], "sum", label)
+    _annotate(total.op, _RIDER, "yes")
+    return total
 
 
 def mark_bucketed(tensor: tf.Tensor) -> tf.Tensor:
@@ -36,6 +44,10 @@ def exchange_of(node: tf.compat.v1.NodeDef) -> str:
 
 def label_of(node: tf.compat.v1.NodeDef) -> str:
     return node.attr[_LABEL].s.decode()
+
+
+def is_rider(node: tf.compat.v1.NodeDef) -> bool:
+    return _RIDER in node.attr
 
 
 def is_bucketed(node: tf.compat.v1.NodeDef) -> bool:

@@ -54,10 +54,18 @@ def picks_known_dimensions(op: tf.Operation) -> bool:
         return False
     if op.outputs[0].shape.rank == 1:
         return tf_private.value_as_shape(op.outputs[0]).is_fully_defined()
-    if op.outputs[0].shape.rank != 0:
-        return False
+    return known_dimension(op.outputs[0]) is not None
+
+
+def known_dimension(size: tf.Tensor) -> int | None:
+    """Returns the value of a scalar `tf.shape(x)[i]`, if it is known while tracing."""
+    op = size.op
+    if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape" or size.shape.rank != 0:
+        return None
     shape, index = op.inputs[0].op.inputs[0].shape, tf.get_static_value(op.inputs[1])
-    return index is not None and shape.rank is not None and shape[int(index[0])] is not None
+    if index is None:
+        index = tf_private.evaluate_constant(op.inputs[1])  # Slower, but it does arithmetic.
+    return None if index is None or shape.rank is None else shape[int(index[0])]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core.planning import labels
 from keras_xla_dist.core.planning import plan as planning
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
@@ -14,10 +15,13 @@ from keras_xla_dist.core.replicas import is_variable
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.core.running.transport import Transport
+from keras_xla_dist.core.stray_ids import IdWatch
 from keras_xla_dist.core.tracing.session import Layout
 from keras_xla_dist.core.tracing.trace import Trace
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile
+
+_CALLS_BETWEEN_LOOKS = 64
 
 
 class Program:
@@ -41,7 +45,12 @@ class Program:
             compiles=bool(jit_compile),
         )
         packing = self.transport.packing
-        self.plan = planning.make_plan(graph, trace.inputs, trace.outputs, around, packing)
+        watched_devices = self.replicas.devices if jit_compile else ()
+        self.ids = IdWatch(graph, trace.layer_scopes, watched_devices)
+        outputs = [*trace.outputs, *self.ids.outputs]
+        replica_id = Layout(*trace.inputs[: len(Layout._fields)]).replica_id
+        checks = labels.add_checks(graph, outputs, self.replicas, replica_id)
+        self.plan = planning.make_plan(graph, trace.inputs, outputs, around, packing, checks)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
         writes_shared = any(
@@ -113,8 +122,11 @@ class Program:
         with self._undoing_if_refused(frames):
             self._interpreter.run(self.plan.steps, frames)
         shapes = [tf.shape(t) for frame in frames for t in frame.read(self._sized_on_host())]
+        width = len(self.trace.outputs)
+        for frame in frames:
+            self.ids.record(frame.device, frame.read(self.plan.outputs[width:]))
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
-            return [frame.read(self.plan.outputs) for frame in frames], shapes
+            return [frame.read(self.plan.outputs[:width]) for frame in frames], shapes
 
     def _sized_on_host(self) -> list[tf.Tensor]:
         regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]
@@ -172,6 +184,8 @@ class Notices:
     def __init__(self) -> None:
         self._given: set[object] = set()
         self._reminded: set[str] = set()
+        self._unread: set[IdWatch] = set()
+        self._calls = 0
 
     def review(self, program: Program) -> None:
         for message in program.trace.warnings:
@@ -187,6 +201,19 @@ class Notices:
                 FallbackWarning,
             )
 
+    def ran(self, program: Program) -> None:
+        """Notes a call of `program`. Looking at its ids takes time, so that is done seldom."""
+        if program.ids.outputs:
+            self._unread.add(program.ids)
+            self._calls += 1
+            if self._calls < _CALLS_BETWEEN_LOOKS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
+                self._look_at_ids()
+
+    def _look_at_ids(self) -> None:
+        while self._unread:
+            for table, message in self._unread.pop().complaints().items():
+                self.warn(message, UserWarning, f"ids of {table}")
+
     def warn(self, message: str, category: type[Warning], topic: str | None = None) -> None:
         if (topic or message) not in self._given:
             self._given.add(topic or message)
@@ -201,3 +228,4 @@ class Notices:
 
     def end_of_run(self) -> None:
         self._reminded.clear()
+        self._look_at_ids()

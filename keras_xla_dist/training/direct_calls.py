@@ -81,6 +81,7 @@ class ReplicaCall:
             program.rehearse(bodies_only=tf.executing_eagerly())
         if tf.executing_eagerly():
             outputs = driver.run(shapes, tensors)
+            self._notices.ran(program)
         else:
             outputs = flat_tensors(program.run(*_spread(program, tensors))[0])
         if is_new:

@@ -151,6 +151,8 @@ class Engine:
                 self._epochs = self.feed = None
                 self.measures_norms, self.steps_to_skip = False, 0
                 self.activity_log.compile_listeners.clear()
+                if activity != "batch":
+                    self.notices.end_of_run()
 
     def build(self, epochs: Any) -> None:
         """Builds what Keras would have built before the first callback runs."""

@@ -85,6 +85,7 @@ class Runner:
                 self._sizes_change_inside = True
                 self._by_batch.clear()
                 self._give_up_on_shapes(batch)
+            engine.notices.ran(program)
             results.append(self._result(program, batch, outputs, together))
             self._previous, group = (batch.structure, batch.shapes[0]), group[together:]
         return results

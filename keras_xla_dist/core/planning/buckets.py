@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -39,10 +39,12 @@ def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dic
         if not sums:
             continue
         parts = [tensor for node in sums for tensor in node.op.inputs]
+        owners = [node for node in sums for _ in node.op.inputs]
+        riders = {index for index, node in enumerate(owners) if markers.is_rider(node.definition)}
         labels = dict.fromkeys(markers.label_of(node.definition) for node in sums)
         with graph.as_default(), tf.name_scope("exchange"):
             move = functools.partial(_mark_sums, readers=packing.readers, label=", ".join(labels))
-            totals = through_buckets(parts, packing, move)
+            totals = through_buckets(parts, packing, move, riders)
         replaced = (tensor for node in sums for tensor in node.op.outputs)
         aliases.update(zip(map(id, replaced), totals, strict=True))
     return aliases
@@ -57,9 +59,15 @@ def _mark_sums(buffers: list[tf.Tensor], readers: int, label: str) -> list[tf.Te
 
 
 def through_buckets(
-    parts: list[tf.Tensor], packing: Packing, move: Callable[[list[tf.Tensor]], list[tf.Tensor]]
+    parts: list[tf.Tensor],
+    packing: Packing,
+    move: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+    riders: Container[int] = (),
 ) -> list[tf.Tensor]:
-    """Packs `parts` into buffers, passes those through `move`, and unpacks the results."""
+    """Packs `parts` into buffers, passes those through `move`, and unpacks the results.
+
+    The parts at the indices in `riders` can be read without unpacking the others.
+    """
     buckets = _fill_buckets(parts, packing)
     buffers = [
         tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
@@ -72,8 +80,10 @@ def through_buckets(
         if len(bucket) == 1:
             totals[bucket[0]] = total
             continue
-        pieces = tf.split(total, [parts[index].shape.num_elements() for index in bucket])
-        for index, piece in zip(bucket, pieces, strict=True):
+        sizes = [parts[index].shape.num_elements() for index in bucket]
+        for place, (index, piece) in enumerate(zip(bucket, tf.split(total, sizes), strict=True)):
+            if index in riders:
+                piece = tf.slice(total, [sum(sizes[:place])], [sizes[place]])
             totals[index] = tf.reshape(piece, parts[index].shape)
     return totals
 

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.planning import buckets, flow, levels, placement
+from keras_xla_dist.core.planning import buckets, flow, labels, levels, placement
 from keras_xla_dist.core.planning.flow import Node
+from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane, Place, Surroundings
 from keras_xla_dist.core.tf_private import tf_private
 
@@ -41,7 +42,7 @@ class Control:
     bodies: tuple["Plan", ...]
 
 
-Step = Region | Exchange | Control
+Step = Region | Exchange | Control | Check
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,11 +58,16 @@ def make_plan(
     outputs: Sequence[tf.Tensor],
     around: Surroundings,
     packing: buckets.Packing,
+    checks: Sequence[Check] = (),
 ) -> Plan:
-    aliases = buckets.pack_sums(graph, outputs, packing)
-    nodes = flow.live_nodes(graph, outputs, aliases)
+    needed = [*outputs, *(check.is_valid for check in checks if check.is_sent)]
+    aliases = buckets.pack_sums(graph, needed, packing)
+    nodes = flow.live_nodes(graph, needed, aliases)
     outputs = [flow.resolve(tensor, aliases) for tensor in outputs]
-    groups, places = _group(nodes, levels.group_by_exchange(nodes), around, {})
+    rounds: list[list[Node] | Check] = [*levels.group_by_exchange(nodes)]
+    for check in checks:
+        rounds = labels.with_check(rounds, check)
+    groups, places = _group(nodes, rounds, around, {})
     steps = _steps(groups, places, outputs, around, packing)
     return Plan(tuple(inputs), steps, tuple(outputs))
 
@@ -74,20 +80,20 @@ def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...
 
 def _group(
     nodes: Sequence[Node],
-    rounds: list[list[Node]],
+    rounds: Sequence[list[Node] | Check],
     around: Surroundings,
     refused: Mapping[Node, str],
-) -> tuple[list[list[Node]], dict[Node, Place]]:
+) -> tuple[list[list[Node] | Check], dict[Node, Place]]:
     places = placement.place_nodes(nodes, around, refused)
     while True:
-        groups = []
+        groups: list[list[Node] | Check] = []
         for members in rounds:
-            if members[0].exchange:
+            if isinstance(members, Check) or members[0].exchange:
                 groups.append(members)
             else:
                 lanes = {node: places[node].lane for node in members}
                 groups += levels.group_by_level(members, lanes, len(Lane))
-        stranded = _stranded_lists(groups, places)
+        stranded = _stranded_lists([g for g in groups if isinstance(g, list)], places)
         if not stranded:
             return groups, places
         for node in stranded:
@@ -109,14 +115,18 @@ def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> s
 
 
 def _steps(
-    groups: list[list[Node]],
+    groups: list[list[Node] | Check],
     places: Mapping[Node, Place],
     outputs: Sequence[tf.Tensor],
     around: Surroundings,
     packing: buckets.Packing,
 ) -> tuple[Step, ...]:
-    merged: list[tuple[Lane | None, list[Node]]] = []
+    merged: list[tuple[Lane | Check | None, list[Node]]] = []
+    lane: Lane | Check | None
     for group in groups:
+        if isinstance(group, Check):
+            merged.append((group, []))
+            continue
         lane = None if group[0].exchange else places[group[0]].lane
         if lane is Lane.XLA and not any(map(placement.is_arithmetic, group)):
             lane = lane if any(node.writes for node in group) else Lane.HOST
@@ -133,6 +143,9 @@ def _steps(
         inputs = {id(t): t for node in group for t in node.inputs if t.op not in ops}
         if lane is None:
             steps.append(Exchange(tuple(group)))
+        elif isinstance(lane, Check):
+            steps.append(lane)
+            wanted.update(map(id, lane.inputs))
         elif lane is Lane.CONTROL:
             steps += [_control(node, places[node], around, packing) for node in reversed(group)]
         else:
@@ -144,7 +157,7 @@ def _steps(
     return tuple(reversed(steps))
 
 
-def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
+def _repeat_reads(groups: list[tuple[Lane | Check | None, list[Node]]]) -> None:
     """Lets a region read a variable again, instead of being handed a copy of its value."""
     unchanged: dict[int, list[Node]] = {}  # Earlier reads that are still current, by handle.
     for lane, group in groups:

@@ -10,16 +10,18 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import IO
 
+from keras_xla_dist.cli import loopback, reaper
 from keras_xla_dist.cli.gpus import gpu_environments, visible_gpus
 
 # Seconds from SIGTERM to SIGKILL. When all workers are well, they first write a backup.
 _GRACE_AFTER_FAILURE = 5.0
 _GRACE_AFTER_SIGNAL = 60.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_DEFAULTS = {"NCCL_SOCKET_IFNAME": "lo"}  # NCCL opens ports of its own.
 
 
 class _Stopped(Exception):
@@ -40,7 +42,8 @@ def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
         for attempt in range(max_restarts + 1):
             if attempt:
                 _say(f"restarting the job ({attempt} of {max_restarts})")
-            status = _run_once(command, environments)
+            with _reaping() as reap_later:
+                status = _run_once(command, environments, reap_later)
             if status == 0:
                 break
     except _Stopped as stopped:
@@ -48,8 +51,26 @@ def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
     return status
 
 
-def _run_once(command: Sequence[str], environments: list[dict[str, str]]) -> int:
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(environments))]}
+@contextlib.contextmanager
+def _reaping() -> Iterator[Callable[[int], object]]:
+    """Yields a function that takes a process group, which is then killed if this process is."""
+    command = [sys.executable, "-I", reaper.__file__]
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
+    ) as process:
+        assert process.stdin is not None
+        write = process.stdin.write
+        try:
+            yield lambda group: write(b"%d\n" % group)
+        finally:
+            process.kill()  # The groups are gone, and their ids may be given to others.
+
+
+def _run_once(
+    command: Sequence[str], environments: list[dict[str, str]], reap_later: Callable[[int], object]
+) -> int:
+    ports = free_ports(len(environments))
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
     processes: list[subprocess.Popen[bytes]] = []
     relays: list[threading.Thread] = []
     endings: queue.Queue[tuple[int, int]] = queue.Queue()
@@ -59,7 +80,13 @@ def _run_once(command: Sequence[str], environments: list[dict[str, str]]) -> int
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             process = subprocess.Popen(
                 [sys.executable, *command],
-                env={**os.environ, **environment, "TF_CONFIG": config, "PYTHONUNBUFFERED": "1"},
+                env={
+                    **_DEFAULTS,
+                    **os.environ,
+                    **environment,
+                    "TF_CONFIG": config,
+                    "PYTHONUNBUFFERED": "1",
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -67,6 +94,8 @@ def _run_once(command: Sequence[str], environments: list[dict[str, str]]) -> int
                 start_new_session=True,
             )
             processes.append(process)
+            reap_later(process.pid)
+            keep_on_loopback(process, ports[index])
             for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
                 relays.append(_in_background(_relay, source, target.buffer, index))
             _in_background(lambda p, i: endings.put((i, p.wait())), process, index)
@@ -93,6 +122,22 @@ def free_ports(count: int) -> list[int]:
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [server.getsockname()[1] for server in servers]
+
+
+def keep_on_loopback(process: subprocess.Popen[bytes], port: int) -> None:
+    """Shuts other machines out of `port` as soon as `process` opens it, or says that it cannot."""
+
+    def confine() -> None:
+        try:
+            loopback.confine(process, port)
+        except OSError as error:
+            if process.returncode is None:
+                _say(
+                    f"port {port} cannot be kept to loopback ({error}). Whoever reaches it can run "
+                    "code as you: block it with a firewall."
+                )
+
+    _in_background(confine)
 
 
 def _stop_all(processes: list[subprocess.Popen[bytes]], grace: float) -> None:

@@ -10,4 +10,4 @@ class FallbackWarning(UserWarning):
 
 
 class WorkerError(RuntimeError):
-    """Another worker died, stalled, or runs a different model."""
+    """Another worker died, stalled, or runs a different model or step."""

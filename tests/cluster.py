@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from keras_xla_dist.cli.launch import free_ports
+from keras_xla_dist.cli.launch import free_ports, keep_on_loopback
 from tests.support import ROOT
 
 
@@ -18,7 +18,8 @@ class Cluster:
     def __init__(self, folder, job, *arguments, tasks=("worker", "worker")):
         self.folder = folder
         addresses, places = {}, []
-        for task, port in zip(tasks, free_ports(len(tasks)), strict=True):
+        ports = free_ports(len(tasks))
+        for task, port in zip(tasks, ports, strict=True):
             places.append({"type": task, "index": len(addresses.setdefault(task, []))})
             addresses[task].append(f"127.0.0.1:{port}")
         self.processes = []
@@ -35,6 +36,7 @@ class Cluster:
                     stderr=log,
                 )
             self.processes.append(process)
+            keep_on_loopback(process, ports[index])
 
     def __enter__(self):
         return self
@@ -72,3 +74,15 @@ def run_job(folder, job, *arguments, workers=2):
 
 def save_result(folder, index, result):
     (folder / f"{index}.pickle").write_bytes(pickle.dumps(result))
+
+
+def outcome_of(function, *arguments):
+    """Returns what a call raised, in words that can be pickled and compared."""
+    try:
+        return f"returned {function(*arguments)}"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))

@@ -12,6 +12,11 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
+
+# Collectives of three replicas run in another order than the replicas', as on partly linked GPUs.
+context.context()._config = tf.compat.v1.ConfigProto()
+context.context()._config.gpu_options.experimental.collective_ring_order = "1,3,2"
 
 if os.environ.setdefault("KXD_TEST_DEVICE", "CPU") == "GPU":
     gpu = tf.config.list_physical_devices("GPU")[0]

@@ -1,54 +1,143 @@
-"""How sums travel between the devices of one process."""
+"""How tensors travel between the devices of one process."""
 
 from unittest import mock
 
+import keras
+import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_utils
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.communication import collectives
 from keras_xla_dist.core.planning import buckets
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.running.transport import Transport
 from tests import support
 
 RING = kxd.Options(collective="ring")
+DTYPES = [
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+]
 
 
-@pytest.fixture(scope="module")
-def strategy():
-    """Sums with collective operations, which `MirroredStrategy` does on GPUs only."""
-    support.fresh_collective_keys()
-    with mock.patch.object(
-        collective_all_reduce_strategy.CollectiveAllReduceExtended,
-        "_initialize_local_devices",
-        return_value=(("/device:CPU:1", "/device:CPU:2"), "CPU"),
-    ):
-        return tf.distribute.MultiWorkerMirroredStrategy()
+def ring_of(count):
+    return Transport(Replicas.of(support.mirrored(count)), RING)
+
+
+def any_bits(dtype, shape, seed):
+    """Includes every kind of NaN, which only an exact copy keeps."""
+    dtype = tf.as_dtype(dtype)
+    bits = np.random.default_rng(seed).integers(0, 2 if dtype.is_bool else 256, 4096, "uint8")
+    return bits.view(dtype.as_numpy_dtype)[: np.prod(shape)].reshape(shape)
+
+
+def test_the_ring_of_three_replicas_is_out_of_order():
+    group = collectives.Group(Replicas.of(support.mirrored(3)).devices, 1)
+
+    @tf.function
+    def gather():
+        return [group.run("gather", d, tf.fill([1], 1.0 * i)) for i, d in enumerate(group.devices)]
+
+    assert gather()[0].numpy().tolist() == [0, 2, 1]
 
 
 @pytest.mark.versions
-def test_later_steps_take_no_new_collective_keys(strategy):
-    keys = cross_device_utils.CollectiveKeys
-    model, oracle = support.pair(strategy=strategy, distribute_options=RING)
-    with mock.patch.object(
-        keys, "get_instance_key", autospec=True, side_effect=keys.get_instance_key
-    ) as taken:
-        support.train(model)
-        at_first = taken.call_count
-        history = support.train(model)
-    assert 0 < at_first == taken.call_count
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eagerly", "in a graph"])
+def test_gathers_keep_the_replicas_order_and_every_bit(wrap):
+    gather = wrap(ring_of(3).gather)
+    for lengths, row in [((2, 1, 5), (3,)), ((0, 2, 0), ()), ((0, 0, 0), (2,)), ((1, 2, 3), (0,))]:
+        parts = [[any_bits(d, (n, *row), n) for d in DTYPES] for n in lengths]
+        for received in gather(tf.nest.map_structure(tf.constant, parts)):
+            for whole, blocks in zip(received, zip(*parts, strict=True), strict=True):
+                expected = np.concatenate(blocks)
+                assert (whole.dtype, whole.shape) == (expected.dtype, expected.shape)
+                assert whole.numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 2)])
+def test_sums_take_every_numeric_dtype(shape):
+    transport = ring_of(3)
+    for dtype in DTYPES[1:]:
+        for total in transport.sum([tf.cast(tf.fill(shape, n), dtype) for n in (1, 2, 4)]):
+            assert (total.dtype, total.shape) == (dtype, shape) and np.all(total.numpy() == 7)
+
+
+def test_one_graph_sums_tensors_of_changing_size():
+    transport = ring_of(2)
+    add = tf.function(lambda x: transport.sum([x, 2 * x]), [tf.TensorSpec([None])])
+    for size in (2, 5, 0, 2):
+        assert [total.numpy().tolist() for total in add(tf.ones(size))] == [[3.0] * size] * 2
+
+
+def test_loops_and_branches_gather_blocks_of_changing_length():
+    @kxd.function(distribute_options=RING)
+    def step(x):
+        context, total = tf.distribute.get_replica_context(), tf.constant(0.0)
+        for turn in tf.range(4):
+            if turn != 2:
+                rows = context.all_gather(x[: (turn * (1 + tf.cast(x[0], "int32"))) % 3], 0)
+                total += tf.reduce_sum(rows * tf.cast(tf.range(tf.size(rows)), "float32"))
+        return total
+
+    strategy = support.mirrored(3)
+    x = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.fill([3], float(context.replica_id_in_sync_group))
+    )
+    for _ in range(2):  # Only turn 1 has rows: [0, 1, 1].
+        assert [float(total) for total in strategy.run(step, (x,)).values] == [3.0] * 3
+
+
+@pytest.mark.versions
+def test_several_steps_in_a_call_gather_changing_lengths():
+    class Picky(keras.layers.Layer):
+        """Looks up only the ids that are not padding, so its gradient's length changes."""
+
+        def build(self, shape):
+            self.table = self.add_weight((12, 2))
+
+        def call(self, ids):
+            places = tf.where(ids > 0)
+            rows = tf.gather(self.table.value, tf.gather_nd(ids, places))
+            return tf.math.unsorted_segment_sum(rows, places[:, 0], tf.shape(ids)[0]) / 400
+
+    options = kxd.Options(collective="ring", sparse="gather")
+    with support.gpu_routes(), mock.patch("warnings.warn"):
+        model, oracle = support.pair(
+            lambda: support.sequential(Picky(), shape=(400,), dtype="int32"),
+            lambda: keras.optimizers.SGD(0.1),
+            steps_per_execution=3,
+            distribute_options=options,
+        )
+        data = support.token_data(48, 400)
+        history = support.train(model, data)
+    oracle.jit_compile = False
+    support.assert_close(history, support.train(oracle, data))
+    support.assert_close(support.state_of(model), support.state_of(oracle))
+
+
+@pytest.mark.versions
+def test_the_gpu_like_set_up_sums_with_collectives_and_reuses_their_keys():
+    keys, sealed = [], collectives._collective
+
+    def spy(group, kind, device, dtype):
+        def run(flat, key):
+            note = tf.numpy_function(
+                lambda key: keys.append((kind, int(key))) or key, [key], "int32"
+            )
+            return sealed(group, kind, device, dtype)(flat, note)
+
+        return run
+
+    with support.gpu_routes(), mock.patch.object(collectives, "_collective", spy):
+        model, oracle = support.pair(distribute_options=RING)
+        support.train(model, epochs=1)
+        at_first = list(keys)
+        support.train(model, epochs=1)
+    assert "sum" in dict(at_first) and len(keys) > len(at_first) and set(keys) == set(at_first)
     support.train(oracle)
-    support.assert_close(history, support.train(oracle))
     support.assert_close(support.state_of(model), support.state_of(oracle))
     support.assert_replicas_identical(model)
-
-
-def test_one_graph_sums_tensors_of_changing_size(strategy):
-    transport = Transport(Replicas.of(strategy), RING)
-    add = tf.function(lambda x: transport.sum([x, 2 * x]), [tf.TensorSpec([None])])
-    for size in (2, 5, 2):
-        assert [total.numpy().tolist() for total in add(tf.ones(size))] == [[3.0] * size] * 2
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.tracing.session import Layout
 
@@ -26,11 +27,12 @@ class Driver:
 
     def run(self, key: Hashable, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Runs one step. Calls with equal keys must have tensors of equal shapes."""
-        if key in self.proven:
-            results, shapes = self._call(self._step, tensors)
-        else:
-            results, shapes = self._step(*tensors)
-            self.proven.add(key)
+        with watchdog.watching():
+            if key in self.proven:
+                results, shapes = self._call(self._step, tensors)
+            else:
+                results, shapes = self._step(*tensors)
+                self.proven.add(key)
         if shapes:
             self.inner_shapes.add(shapes[0].numpy().tobytes())
         return results
@@ -39,7 +41,8 @@ class Driver:
         """Runs steps of one proven shape in a single call, and returns the last one's results."""
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
-        return self._call(self._steps, stacked)
+        with watchdog.watching():
+            return self._call(self._steps, stacked)
 
     def _call(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
         key = function.__name__, len(tensors), self.program.revision

@@ -60,6 +60,18 @@ class Replicas:
         """Whether a scatter adds repeated indices in the same order on every replica."""
         return self.device_type == "CPU"
 
+    @property
+    def use_collectives(self) -> bool:
+        """Whether the strategy does, as all do that were not given other `cross_device_ops`."""
+        route = getattr(self.strategy.extended, "_cross_device_ops", None)
+        return isinstance(route, tf_private.CollectiveAllReduce)
+
+    @property
+    def chosen_collective(self) -> str:
+        """Returns "ring" if the strategy's `communication_options` ask for it, else "auto"."""
+        implementation = self.strategy.extended._communication_options.implementation
+        return "ring" if implementation.name == "RING" else "auto"
+
     def copies(self, captured: tf.Tensor) -> list[tf.Tensor]:
         """Returns each local replica's counterpart of a tensor that the first one captured."""
         variable = distributed_variable(captured)

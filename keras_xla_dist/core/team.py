@@ -2,23 +2,15 @@
 
 import contextlib
 import json
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.communication import watchdog
+from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.errors import WorkerError
-
-# Far from the keys that TensorFlow's strategies hand out.
-_GROUP_KEY = 0x6B786400
-_LOST_WORKER = (
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.DeadlineExceededError,
-    tf.errors.UnavailableError,
-)
 
 
 class Team:
@@ -27,7 +19,7 @@ class Team:
     def __init__(self, size: int, index: int, timeout: float) -> None:
         self.size = size
         self.index = index
-        self._timeout = timeout
+        self._roll_call = RollCall(size, index, timeout)
 
     @property
     def is_chief(self) -> bool:
@@ -35,21 +27,8 @@ class Team:
 
     def gather_integers(self, values: Sequence[int] | np.ndarray, topic: str) -> np.ndarray:
         """Returns a row of `values` for each worker. All pass equally many."""
-        # TensorFlow keeps a record of each key for ever, so messages of one kind share theirs.
-        key = zlib.crc32(f"{topic} {len(values)}".encode()) % 2**30 + 2**30
-        with tf.device("CPU:0"), self.watching():
-            # Workers learn their place from TensorFlow's order of tasks, which may not be ours.
-            row = np.concatenate([[self.index], values], dtype=np.int64)[None]
-            rows = tf.raw_ops.CollectiveGatherV2(
-                input=row,
-                group_size=self.size,
-                group_key=_GROUP_KEY,
-                instance_key=key,
-                ordering_token=[],
-                communication_hint="ring",
-                timeout_seconds=float(self._timeout),
-            ).numpy()
-        return rows[np.argsort(rows[:, 0]), 1:]
+        subject = f"a message about the {topic}\n{len(values)} numbers about the {topic}"
+        return self._roll_call.gather(subject, np.array(values, np.int64))
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
         table = self.gather_integers([int(flag) for flag in flags], topic)
@@ -92,20 +71,9 @@ class Team:
                         f"{theirs}. Build and compile the model in the same way on every worker."
                     )
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> contextlib.AbstractContextManager[None]:
         """Explains the errors with which TensorFlow's collectives end when a worker is lost."""
-        try:
-            yield
-        except tf.errors.OpError as error:
-            if not isinstance(error, _LOST_WORKER) and "ollective" not in error.message:
-                raise
-            raise WorkerError(
-                f"Worker {self.index} lost touch with another worker, which has died, or has not "
-                f"answered within the timeout of {self._timeout:g} seconds. See the other "
-                "workers' output. Restart all workers, with `keras.callbacks.BackupAndRestore` to "
-                "resume, and raise `kxd.Options(timeout=...)` if a worker is only slow."
-            ) from error
+        return watchdog.watching()
 
 
 def _first_difference(first: Any, second: Any) -> tuple[Any, Any]:

@@ -6,7 +6,6 @@ _ROOT = "tensorflow.python"
 _OPS = f"{_ROOT}.framework.ops"
 _DISTRIBUTE = f"{_ROOT}.distribute"
 _FUNCTIONS = f"{_ROOT}.eager.polymorphic_function"
-_LAUNCHER = f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher"
 _WORKERS = f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended"
 
 tf_private = PrivateNames(
@@ -32,13 +31,10 @@ tf_private = PrivateNames(
         f"{_ROOT}.ops.script_ops:_internal_py_func",
         f"{_DISTRIBUTE}.values:DistributedVariable._get_replica",
         f"{_WORKERS}._get_replica_id_in_sync_group",
-        f"{_LAUNCHER}._all_gather",
-        f"{_LAUNCHER}._next_instance_key",
-        f"{_LAUNCHER}._use_unique_instance_key",
     ],
     AggregatingVariable=f"{_DISTRIBUTE}.ps_values:AggregatingVariable",
     AtomicFunction=f"{_FUNCTIONS}.atomic_function:AtomicFunction",
-    CollectiveLauncher=_LAUNCHER,
+    CollectiveAllReduce=f"{_DISTRIBUTE}.cross_device_ops:CollectiveAllReduce",
     DistributedVariable=f"{_DISTRIBUTE}.values:DistributedVariable",
     Function=f"{_FUNCTIONS}.polymorphic_function:Function",
     FunctionDef="tensorflow.core.framework.function_pb2:FunctionDef",
@@ -60,6 +56,7 @@ tf_private = PrivateNames(
     is_op_determinism_enabled=f"{_ROOT}.framework.config:is_op_determinism_enabled",
     kernels_for=f"{_ROOT}.framework.kernels:get_registered_kernels_for_op",
     lift_to_graph=f"{_ROOT}.eager.lift_to_graph:lift_to_graph",
+    list_local_devices=f"{_ROOT}.client.device_lib:list_local_devices",
     op_def=f"{_ROOT}.framework.op_def_registry:get",
     op_def_library=f"{_ROOT}.framework.op_def_library",
     parallel_for=f"{_ROOT}.ops.parallel_for.control_flow_ops",

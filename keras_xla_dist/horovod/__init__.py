@@ -18,7 +18,15 @@ from keras_xla_dist.horovod.operations import (
     broadcast_variables,
     oob_allreduce,
 )
-from keras_xla_dist.horovod.world import init, is_initialized, local_rank, local_size, rank, size
+from keras_xla_dist.horovod.world import (
+    global_process_set,
+    init,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
 from keras_xla_dist.horovod.wrappers import DistributedGradientTape, DistributedOptimizer
 
 __all__ = [
@@ -32,6 +40,7 @@ __all__ = [
     "allreduce",
     "broadcast",
     "broadcast_variables",
+    "global_process_set",
     "init",
     "is_initialized",
     "local_rank",

@@ -1,16 +1,18 @@
 """Horovod's collectives, with its meanings and its gradients."""
 
 import enum
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core import markers
+from keras_xla_dist.core.communication.channel import packed, summed_as
 from keras_xla_dist.core.planning import buckets
 from keras_xla_dist.core.tracing import slices
-from keras_xla_dist.core.tracing.exchange import wire_dtype
 from keras_xla_dist.horovod import world
+from keras_xla_dist.horovod.world import global_process_set
 from keras_xla_dist.options import Options
 
 
@@ -31,32 +33,38 @@ class Compression(enum.Enum):
 
 def allreduce(
     tensor: Any,
-    *positional: Any,
-    average: bool | None = None,
-    compression: Compression = Compression.none,
+    average: Any = None,
+    device_dense: Any = "",
+    device_sparse: Any = "",
+    compression: Any = Compression.none,
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
+    process_set: Any = global_process_set,
+    ignore_name_scope: bool = False,
+    *,
     param_index: int | None = None,
     num_params: int | None = None,
 ) -> Any:
     """Averages a tensor over the processes, or with `op=Sum` adds it up.
 
-    By position it takes Horovod's `average`, or SageMaker's `param_index, num_params,
-    compression, op`. `name`, `param_index` and `num_params` have no effect.
+    By position it also takes SageMaker's `param_index, num_params, compression, op`. The devices,
+    the names, `param_index` and `num_params` have no effect.
     """
-    if len(positional) == 1 and isinstance(positional[0], bool | None):
-        average = positional[0]
-    elif len(positional) > 2:
-        compression, op = positional[2], positional[3] if len(positional) > 3 else op
+    world.require_all_processes(process_set)
+    if isinstance(device_sparse, Compression):  # SageMaker's order.
+        op = compression if isinstance(compression, ReduceOp) else op
+        average, compression = None, device_sparse
+    elif isinstance(average, numbers.Integral) and not isinstance(average, bool):
+        names_a_device = isinstance(device_dense, str) and device_dense
+        average = average if names_a_device else None  # Else it is SageMaker's `param_index`.
     if average is not None:
         if op is not None:
             raise ValueError("Pass either `op` or `average`, not both.")
         op = Average if average else Sum
-    return reduce_together([tensor], compression, op or Average, prescale_factor, postscale_factor)[
-        0
-    ]
+    factors = prescale_factor, postscale_factor
+    return reduce_together([tensor], compression, op or Average, *factors)[0]
 
 
 def oob_allreduce(
@@ -66,55 +74,63 @@ def oob_allreduce(
     return allreduce(tensor, compression=compression, op=op)
 
 
-def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> tf.Tensor:
     """Concatenates the processes' tensors by rank. Their first dimensions may differ."""
+    world.require_all_processes(process_set)
     job, tensor = world.current(), tf.convert_to_tensor(tensor)
     if job.size == 1:
         return tensor
 
     @tf.custom_gradient
     def gathered(part: tf.Tensor) -> Any:
-        length = tf.shape(part, tf.int64)[0]
-        ranks, lengths = tf.unstack(
-            job.stack(tf.stack([tf.cast(job.rank, tf.int64), length])), 2, 1
-        )
-        longest = tf.maximum(tf.reduce_max(lengths), 1)
-        padding = tf.pad([[0, longest - length]], [[0, tf.rank(part) - 1], [0, 0]])
-        blocks = job.stack(tf.pad(tf.cast(part, wire_dtype(part.dtype)), padding))
-        by_rank = tf.argsort(tf.cast(ranks, tf.int32))
-        block, row = tf.unstack(tf.where(tf.sequence_mask(tf.gather(lengths, by_rank))), 2, 1)
-        rows = tf.gather_nd(
-            blocks, tf.stack([tf.gather(tf.cast(by_rank, tf.int64), block), row], 1)
-        )
-        rows.set_shape(tf.TensorShape([None]).concatenate(part.shape[1:]))
+        rows = job.gather(part)
         if not tf.executing_eagerly():
             rows = markers.mark_bucketed(rows)
 
         def own_rows(upstream: tf.Tensor) -> tf.Tensor:
-            start = tf.reduce_sum(tf.where(ranks < job.rank, lengths, tf.zeros_like(lengths)))
+            length = tf.shape(part, tf.int64)[0]
+            start = tf.reduce_sum(job.gather(length[None])[: job.rank])
             return tf.gather(allreduce(tf.convert_to_tensor(upstream)), start + tf.range(length))
 
-        return tf.cast(rows, part.dtype), own_rows
+        return rows, own_rows
 
     return gathered(tensor[None] if tensor.shape.rank == 0 else tensor)
 
 
-def broadcast(tensor: Any, root_rank: int = 0, name: str | None = None) -> tf.Tensor:
+def broadcast(
+    tensor: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> tf.Tensor:
     """Returns the root's tensor on every process."""
+    world.require_all_processes(process_set)
     job, tensor = _job_with_root(root_rank), tf.convert_to_tensor(tensor)
     if job.size == 1:
         return tensor
 
     @tf.custom_gradient
     def from_root(value: tf.Tensor) -> Any:
-        (result,) = _sum([value if job.rank == root_rank else tf.zeros_like(value)])
+        (result,) = _from_root([value], root_rank)
         return result, lambda upstream: allreduce(upstream) * float(job.rank == root_rank)
 
     return from_root(tensor)
 
 
-def broadcast_variables(variables: Iterable[Any], root_rank: int = 0) -> None:
-    """Gives every process the root's values of `variables`."""
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int = 0,
+    process_set: Any = global_process_set,
+    inplace: bool = False,
+) -> None:
+    """Gives every process the root's values of `variables`. `inplace` has no effect."""
+    world.require_all_processes(process_set)
     job = _job_with_root(root_rank)
     if callable(variables):
         raise TypeError("`variables` must be a list. In Keras 3, use `optimizer.variables`.")
@@ -122,7 +138,7 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int = 0) -> None:
     if job.size == 1:
         return
     values = [tf.convert_to_tensor(variable) for variable in variables]
-    totals = _sum(values if job.rank == root_rank else [tf.zeros_like(value) for value in values])
+    totals = _from_root(values, root_rank)
     for variable, total in zip(variables, totals, strict=True):
         variable.assign(total)
 
@@ -151,7 +167,11 @@ def reduce_together(
 
     @tf.custom_gradient
     def reduced(*parts: tf.Tensor) -> Any:
-        totals = _sum([scaled(part, prescale) for part in parts], compression)
+        totals = _sum(
+            [scaled(part, prescale) for part in parts],
+            f"an allreduce with op={op.name.title()}",
+            compression,
+        )
         results = [scaled(total, postscale, divisor) for total in totals]
         return results, lambda *upstream: reduce_together(
             upstream, compression, op, prescale, postscale
@@ -170,18 +190,27 @@ def reduce_together(
     return results
 
 
-def _sum(tensors: list[tf.Tensor], compression: Compression = Compression.none) -> list[tf.Tensor]:
+def _from_root(values: list[tf.Tensor], root_rank: int) -> list[tf.Tensor]:
+    terms = values if world.rank() == root_rank else [tf.zeros_like(value) for value in values]
+    return _sum(terms, f"a broadcast from rank {root_rank}")
+
+
+def _sum(
+    tensors: list[tf.Tensor], purpose: str, compression: Compression = Compression.none
+) -> list[tf.Tensor]:
     job = world.current()
-    if job.size == 1:
+    if job.size == 1 or not tensors:
         return tensors
 
     def sent_as(dtype: tf.DType) -> tf.DType:
-        return tf.float16 if compression.value and dtype.is_floating else wire_dtype(dtype)
+        return tf.float16 if compression.value and dtype.is_floating else summed_as(dtype)
+
+    def move(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+        sharing = [tensor for tensor in sent if not any(tensor is buffer for buffer in buffers)]
+        return job.sum(buffers, f"{purpose}\n{packed(sharing)}")
 
     sent = [tf.cast(tensor, sent_as(tensor.dtype)) for tensor in tensors]
-    totals = buckets.through_buckets(
-        sent, buckets.Packing(Options.bucket_bytes), lambda flat: list(map(job.sum, flat))
-    )
+    totals = buckets.through_buckets(sent, buckets.Packing(Options.bucket_bytes), move)
     return [tf.cast(total, tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
 
 

@@ -1,19 +1,23 @@
-"""The processes of a Horovod-style job, and the two collectives that the rest is made of."""
+"""The processes of a Horovod-style job, and the exchange that the rest is made of."""
 
 import dataclasses
 import functools
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.cli.gpus import ALL_GPUS
-from keras_xla_dist.core.running.collectives import instance_key
+from keras_xla_dist.core.communication import watchdog
+from keras_xla_dist.core.communication.channel import Channel, Load
+from keras_xla_dist.core.communication.collectives import HOST, sealed
+from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
-# Far from the keys that TensorFlow's strategies hand out.
-_GROUP_KEY = 0x6B786401
+# Horovod's name for all the processes. There are no other sets.
+global_process_set = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,54 +32,66 @@ class World:
     def device(self) -> str:
         return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
 
-    @functools.cached_property
-    def _turn(self) -> tf.Variable:
-        """Every collective takes this variable, so a graph runs them in the script's order."""
-        with tf.init_scope(), tf.device(self.device):
-            return tf.Variable(0.0, trainable=False, name="collective_order")
+    def sum(self, tensors: Sequence[tf.Tensor], remark: str = "") -> list[tf.Tensor]:
+        """Adds up each tensor. `remark` has lines that must be equal on all processes."""
+        totals = self._exchange("sums", tensors, remark)
+        for total, tensor in zip(totals, tensors, strict=True):
+            total.set_shape(tensor.shape)
+        return totals
 
-    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        total = self._collective(
-            tf.raw_ops.CollectiveReduceV2, "sum", tensor, merge_op="Add", final_op="Id"
-        )
-        return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
+    def gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Concatenates the processes' tensors by rank."""
+        (rows,) = self._exchange("gathers", [tensor], "")
+        rows.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+        return rows
 
-    def stack(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Stacks the processes' equally shaped tensors, in an order of TensorFlow's choosing."""
-        stacked = self._collective(tf.raw_ops.CollectiveGatherV2, "gather", tensor)
-        return tf.reshape(stacked, tf.concat([[self.size], tf.shape(tensor)], 0))
+    def _exchange(self, kind: str, tensors: Sequence[tf.Tensor], remark: str) -> list[tf.Tensor]:
+        exchange = _exchange(self, kind, tuple(tensor.dtype for tensor in tensors))
+        with tf.device(HOST):
+            text = tf.constant(remark)
+        with watchdog.watching(), tf.device(self.device):
+            return exchange(text, *map(tf.stop_gradient, tensors))
 
-    def _collective(
-        self, operation: Any, kind: str, tensor: tf.Tensor, **attributes: str
-    ) -> tf.Tensor:
-        key = instance_key(kind, tensor)
-        with tf.device(self.device):
-            return operation(
-                input=tf.reshape(tensor, [-1]),
-                group_size=self.size,
-                group_key=_GROUP_KEY,
-                instance_key=key,
-                ordering_token=[self._turn.handle],
-                communication_hint="nccl" if self.device.startswith("GPU") else "ring",
-                timeout_seconds=float(self.timeout),
-                **attributes,
-            )
+
+@functools.cache
+def _exchange(job: World, kind: str, dtypes: tuple[tf.DType, ...]) -> Callable[..., Any]:
+    """Makes an exchange one operation, so that no compilation can come between its parts."""
+
+    def exchange(remark: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        channel = Channel((job.device,), RollCall(job.size, job.rank, job.timeout), "auto")
+        (received,) = channel.exchange([Load(**{kind: tensors})], remark)
+        return getattr(received, kind)
+
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    return sealed(exchange, tf.TensorSpec([], tf.string), *specs)
 
 
 _world: World | None = None
 
 
-def init(*, timeout: float = Options.timeout) -> None:
+def init(
+    comm: None = None,
+    process_sets: Sequence[Any] | None = None,
+    *,
+    timeout: float = Options.timeout,
+) -> None:
     """Joins the job that `TF_CONFIG` describes, or else makes a job of this one process.
 
     Call it before any TensorFlow operation. The runtime starts with the first of those, so the
     visible GPUs can still be chosen afterwards.
 
     Args:
+        comm: Must be None: there is no MPI.
+        process_sets: Must be None or empty.
         timeout: Seconds that a collective waits for the other processes.
     """
     global _world
     Options(timeout=timeout)
+    if comm is not None or process_sets:
+        raise ValueError(
+            "`comm` and `process_sets` are not supported: all the processes of `TF_CONFIG` work "
+            f"together. Call `hvd.init()`. Received: comm={comm!r}, process_sets={process_sets!r}"
+        )
     if _world is not None:
         return
     if ALL_GPUS in os.environ:
@@ -114,15 +130,36 @@ def _prepare_runtime(resolver: Any, tasks: list[tuple[str, int]]) -> None:
             "making any tensor, dataset or model."
         ) from error
     context.configure_coordination_service(service_type="standalone", service_leader=leader)
-    context.enable_collective_ops(
-        tf.train.ServerDef(
-            cluster=resolver.cluster_spec().as_cluster_def(),
-            default_session_config=context.config,
-            job_name=resolver.task_type,
-            task_index=resolver.task_id,
-            protocol=resolver.rpc_layer or "grpc",
+    context.enable_collective_ops(_LateServerDef(resolver))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LateServerDef:
+    """Stands in for a `ServerDef`, which the runtime reads when it starts.
+
+    The server makes the process's devices from the config in it, so that must be read only after
+    the script has chosen its GPU.
+    """
+
+    resolver: Any
+
+    def __getattr__(self, name: str) -> Any:
+        definition = tf.train.ServerDef(
+            cluster=self.resolver.cluster_spec().as_cluster_def(),
+            default_session_config=tf_private.context().config,
+            job_name=self.resolver.task_type,
+            task_index=self.resolver.task_id,
+            protocol=self.resolver.rpc_layer or "grpc",
         )
-    )
+        return getattr(definition, name)
+
+
+def require_all_processes(process_set: Any) -> None:
+    if process_set is not global_process_set:
+        raise ValueError(
+            "Process sets are not supported: every process takes part in every collective. Leave "
+            f"out `process_set`. Received: process_set={process_set!r}"
+        )
 
 
 def current() -> World:

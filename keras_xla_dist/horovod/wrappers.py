@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.horovod.operations import Average, Compression, ReduceOp, reduce_together
+from keras_xla_dist.horovod.world import global_process_set, require_all_processes
 from keras_xla_dist.training.saving import saved_as_stock
 
 OptimizerT = TypeVar("OptimizerT", bound=keras.Optimizer)
@@ -28,7 +29,10 @@ class _Averaging:
 
 
 class DistributedGradientTape:
-    """Wraps a `tf.GradientTape`, before or after it records. `device_*` have no effect."""
+    """Wraps a `tf.GradientTape`, before or after it records.
+
+    The devices, the groups and `scale_local_gradients` have no effect.
+    """
 
     def __init__(
         self,
@@ -39,11 +43,18 @@ class DistributedGradientTape:
         sparse_as_dense: bool = False,
         op: ReduceOp = Average,
         gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: Any = global_process_set,
+        scale_local_gradients: bool = True,
     ) -> None:
+        require_all_processes(process_set)
         self._wrapped = gradtape
         self._average = _Averaging(compression, sparse_as_dense, op, gradient_predivide_factor)
 
-    def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def gradient(
+        self, target: Any, sources: Any, *args: Any, use_generic_names: bool = False, **kwargs: Any
+    ) -> Any:
         gradients = self._wrapped.gradient(target, sources, *args, **kwargs)
         return tf.nest.pack_sequence_as(gradients, self._average(tf.nest.flatten(gradients)))
 
@@ -61,14 +72,25 @@ class DistributedGradientTape:
 def DistributedOptimizer(
     optimizer: OptimizerT,
     name: str | None = None,
-    *,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
     compression: Compression = Compression.none,
     sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
     op: ReduceOp = Average,
     gradient_predivide_factor: float = 1.0,
-    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: Any = global_process_set,
+    scale_local_gradients: bool = True,
 ) -> OptimizerT:
-    """Makes a Keras optimizer average the gradients that it is given, and returns it."""
+    """Makes a Keras optimizer average the gradients that it is given, and returns it.
+
+    Only `compression`, `sparse_as_dense`, `op` and `gradient_predivide_factor` have an effect.
+    """
+    require_all_processes(process_set)
     if not isinstance(optimizer, keras.Optimizer):
         raise TypeError(f"`optimizer` must be a Keras 3 optimizer. Received: {optimizer!r}")
     if backward_passes_per_step != 1:

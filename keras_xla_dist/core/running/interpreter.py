@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.planning.flow import Node
+from keras_xla_dist.core.communication.channel import Load, packed
 from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Plan, Region, Step
@@ -107,19 +107,22 @@ class Interpreter:
                 self.run(steps, failed)
 
     def _exchange(self, exchange: Exchange, frames: list[Frame]) -> None:
-        def move(nodes: Sequence[Node], carry: Callable[[list[list[tf.Tensor]]], Any]) -> None:
-            received = carry([f.read([t for node in nodes for t in node.inputs]) for f in frames])
-            for frame, values in zip(frames, received, strict=True):
-                frame.write([tensor for node in nodes for tensor in node.op.outputs], values)
+        def ends(kind: str) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+            nodes = [node for node in exchange.nodes if node.exchange == kind]
+            return [t for n in nodes for t in n.inputs], [t for n in nodes for t in n.op.outputs]
 
         for node in exchange.nodes:
-            if node.exchange != "gather":
-                move([node], _blocks if node.exchange == "blocks" else self._sums)
-        if gathers := [node for node in exchange.nodes if node.exchange == "gather"]:
-            move(gathers, self._transport.gather)
-
-    def _sums(self, sent: list[list[tf.Tensor]]) -> list[Sequence[tf.Tensor]]:
-        return list(zip(*map(self._transport.sum, zip(*sent, strict=True)), strict=True))
+            if node.exchange == "blocks":
+                own = node.inputs[: len(node.inputs) // self._transport.replica_count]
+                everyones = self._transport.blocks([frame.read(own) for frame in frames])
+                for frame, blocks in zip(frames, everyones, strict=True):
+                    frame.write(node.op.outputs, blocks)
+        (terms, totals), (parts, wholes) = ends("sum"), ends("gather")
+        if terms or parts:
+            sent = [Load(frame.read(terms), frame.read(parts)) for frame in frames]
+            received = self._transport.exchange(sent, packed(_packed_into(terms)))
+            for frame, load in zip(frames, received, strict=True):
+                frame.write([*totals, *wholes], [*load.sums, *load.gathers])
 
     def _run_control(self, control: Control, frames: list[Frame]) -> None:
         node = control.node
@@ -182,6 +185,7 @@ class Interpreter:
         return [frame.read(plan.outputs) for frame in frames], done
 
 
-def _blocks(sent: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
-    count = len(sent[0]) // len(sent)
-    return [[part for parts in sent for part in parts[:count]]] * len(sent)
+def _packed_into(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns the tensors that planning flattened and joined to make any of `buffers`."""
+    joins = [b.op for b in buffers if b.op.type == "ConcatV2" and b.op.name.startswith("exchange")]
+    return [flat.op.inputs[0] for join in joins for flat in join.inputs[:-1]]

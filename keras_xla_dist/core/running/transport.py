@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.communication import watchdog
+from keras_xla_dist.core.communication.channel import Channel, Load
+from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.running.collectives import Collectives
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
@@ -16,10 +17,11 @@ _MOST_READERS = 2
 
 
 class Transport:
-    """The strategy's own collectives, or plain reads where the replicas share their memory."""
+    """Collectives, plain reads where replicas share their memory, or the strategy's own route."""
 
     def __init__(self, replicas: Replicas, options: Options) -> None:
         self._replicas = replicas
+        self.replica_count = replicas.count
         if options.collective == "nccl" and replicas.device_type != "GPU":
             raise ValueError(
                 f'`Options(collective="nccl")` needs GPUs, but the replicas are on '
@@ -33,61 +35,70 @@ class Transport:
         reads_in_place = self.shares_memory and replicas.count <= _MOST_READERS
         readers = replicas.count if reads_in_place else 0
         self.packing = Packing(options.bucket_bytes, self.shares_memory, readers)
-        implementations = tf.distribute.experimental.CommunicationImplementation
-        use_nccl = options.collective == "nccl" or (
-            options.collective == "auto" and _has_whole_gpus(replicas)
-        )
-        self._options = tf.distribute.experimental.CommunicationOptions(
-            implementation=implementations.NCCL if use_nccl else implementations.RING,
-            timeout_seconds=options.timeout if replicas.worker_count > 1 else None,
-        )
-        self._workers = Collectives(replicas, self._options) if replicas.worker_count > 1 else None
+        self._channel = None
+        if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
+            roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
+            wish = (
+                replicas.chosen_collective if options.collective == "auto" else options.collective
+            )
+            self._channel = Channel(replicas.devices, roll_call, wish)
 
     def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if self._workers:
-            return self._workers.sum(parts)
-        if self.shares_memory:
-            with tf.device(self._replicas.devices[0]):
-                return [tf.add_n(list(parts))] * len(parts)
-        value = self._per_replica(parts)
-        extended = self._replicas.strategy.extended
-        # A key for each call of a graph would cost Python time, and a record that is never freed.
-        # One for each place in the graph needs that place to keep its shape.
-        has_own_key = parts[0].shape.is_fully_defined()
-        with hooked(
-            tf_private.CollectiveLauncher,
-            "_use_unique_instance_key",
-            lambda original, launcher: not has_own_key and original(launcher),
-        ):
-            return self._local(extended.reduce_to("SUM", value, value, self._options))
+        loads = [Load(sums=[tf.convert_to_tensor(part)]) for part in parts]
+        return [load.sums[0] for load in self.exchange(loads)]
 
     def gather(self, parts: Sequence[Sequence[tf.Tensor]]) -> Sequence[Sequence[tf.Tensor]]:
-        """Concatenates each of the replicas' tensors along its first axis."""
-        if self._workers:
-            return self._workers.gather(parts)
-        return list(zip(*map(self._gather_one, zip(*parts, strict=True)), strict=True))
+        """Concatenates each of the replicas' tensors along its first axis, in replica order."""
+        return [load.gathers for load in self.exchange([Load(gathers=own) for own in parts])]
 
-    def _gather_one(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if self.shares_memory or parts[0].dtype == tf.string:
-            with tf.device(self._replicas.devices[0]):
-                return [tf.concat(list(parts), 0)] * len(parts)
-        value = self._per_replica(parts)
-        extended = self._replicas.strategy.extended
-        return self._local(extended._gather_to(value, value, 0, self._options))
+    def blocks(self, parts: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+        """Lists every replica's tensors, in replica order. Their shapes may differ in any axis."""
+        if self._replicas.worker_count == 1:
+            return [[tensor for own in parts for tensor in own]] * len(parts)
+        sent, results = [], []
+        for device, own in zip(self._replicas.devices, parts, strict=True):
+            with tf.device(device):
+                sent.append([tf.reshape(t, [-1]) for t in own] + [tf.shape(t)[None] for t in own])
+        for device, got in zip(self._replicas.devices, self.gather(sent), strict=True):
+            count = len(got) // 2
+            with tf.device(device):
+                columns = list(map(self._unflattened, got[:count], got[count:]))
+            results.append([tensor for own in zip(*columns, strict=True) for tensor in own])
+        return results
 
-    def _per_replica(self, parts: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
+    def _unflattened(self, flat: tf.Tensor, shapes: tf.Tensor) -> list[tf.Tensor]:
+        pieces = tf.split(flat, tf.reduce_prod(shapes, 1), num=self._replicas.count)
+        return [tf.reshape(piece, shapes[index]) for index, piece in enumerate(pieces)]
+
+    def exchange(self, loads: Sequence[Load], remark: str = "") -> list[Load]:
+        """Does several sums and gathers in one round. `remark` must be equal on all workers."""
+        has_strings = any(tensor.dtype == tf.string for tensor in loads[0].gathers)
+        if self._channel and not has_strings:
+            with watchdog.watching():
+                return self._channel.exchange(loads, remark)
+        if self._replicas.worker_count > 1:
+            raise TypeError(
+                "The step gathers strings, which cannot travel between workers. Turn them into "
+                "ids first, for example with `keras.layers.StringLookup`."
+            )
+        terms, parts = zip(*loads, strict=True)
+        sums = [self._sum_locally(column) for column in zip(*terms, strict=True)]
+        with tf.device(self._replicas.devices[0]):
+            gathers = [tf.concat(list(column), 0) for column in zip(*parts, strict=True)]
+        return [Load([totals[index] for totals in sums], gathers) for index in range(len(loads))]
+
+    def _sum_locally(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        replicas = self._replicas
+        if self.shares_memory or replicas.count == 1:
+            with tf.device(replicas.devices[0]):
+                return [tf.add_n(list(parts))] * len(parts)
+        if self._channel:
+            return self.sum(parts)
         placed = []
-        for device, part in zip(self._replicas.devices, parts, strict=True):
+        for device, part in zip(replicas.devices, parts, strict=True):
             with tf.device(device):
                 placed.append(tf.identity(part))
-        return tf_private.PerReplica(placed)
-
-    def _local(self, value: tf.distribute.DistributedValues) -> list[tf.Tensor]:
-        results = list(self._replicas.strategy.experimental_local_results(value))
-        return results * (len(self._replicas.devices) // len(results))
-
-
-def _has_whole_gpus(replicas: Replicas) -> bool:
-    """NCCL refuses two logical devices on one GPU."""
-    physical, logical = tf.config.get_visible_devices("GPU"), tf.config.list_logical_devices("GPU")
-    return replicas.device_type == "GPU" and len(logical) <= len(physical)
+        value = tf_private.PerReplica(placed)
+        total = replicas.strategy.extended.reduce_to("SUM", value, value)
+        results = list(replicas.strategy.experimental_local_results(total))
+        return results * (len(parts) // len(results))

@@ -15,6 +15,13 @@ VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 )
 VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+# The inputs of an operation whose values decide the size of its result.
+SIZE_INPUTS = {
+    "Range": (0, 1),
+    "Fill": (0,),
+    "Slice": (2,),
+    "StridedSlice": (1, 2),
+} | dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "OneHot", "TopKV2"), (1,))
 _SELECTIONS = frozenset(
     """
     Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff

@@ -50,6 +50,21 @@ def functions_called(graph: Any, definition: tf.compat.v1.NodeDef) -> list[Any]:
     return list(found.values())
 
 
+def body_graphs(op: tf.Operation) -> list[Any]:
+    """Returns new graphs of a loop's condition and body, of the branches, or of a call."""
+    attributes = op.node_def.attr
+    names = [
+        function.name
+        for key in ("else_branch", "then_branch", "branches", "cond", "body", "f")
+        if key in attributes
+        for function in (attributes[key].func, *attributes[key].list.func)
+        if function.name
+    ]
+    arguments = op.inputs[1:] if op.type in op_facts.BRANCHES else op.inputs
+    shapes = [tensor.shape for tensor in (op.outputs if op.type in op_facts.LOOPS else arguments)]
+    return [tf_private.body_graph(op, shapes, name) for name in names]
+
+
 def resolve(tensor: tf.Tensor, aliases: Mapping[int, tf.Tensor]) -> tf.Tensor:
     """Skips what only passes a tensor on, where that keeps a region whole."""
     while True:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core import markers, op_facts
-from keras_xla_dist.core.planning import xla_support
+from keras_xla_dist.core.planning import loops, xla_support
 from keras_xla_dist.core.planning.flow import Node, functions_called
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
 
@@ -17,13 +17,6 @@ _BACK_TO_ROWS = (
     *("Segment", "UnsortedSegment", "SparseSegment", "DynamicStitch", "ParallelDynamicStitch"),
     *("DenseBincount", "RaggedBincount", "SparseBincount"),
 )
-# The inputs of an operation whose values decide the size of its result.
-_SIZE_INPUTS = {
-    "Range": (0, 1),
-    "Fill": (0,),
-    "Slice": (2,),
-    "StridedSlice": (1, 2),
-} | dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "OneHot", "TopKV2"), (1,))
 
 
 class Lane(enum.IntEnum):
@@ -115,6 +108,9 @@ def _own_place(node: Node, around: Surroundings) -> Place:
 
     obstacle = _obstacle(node, definitions, around)
     if obstacle is None:
+        if is_control_flow and around.compiles and (resizing := loops.resizing_op(op)):
+            reason = f"XLA gets a loop wrong when sizes inside it change, as at its {resizing.type}"
+            return Place(Lane.HOST, reason, op.type)
         return Place(Lane.XLA)
     has_lists = any(tensor.dtype == tf.variant for tensor in (*node.inputs, *op.outputs))
     is_worth_cutting = is_control_flow and around.compiles and not has_lists and is_arithmetic(node)
@@ -163,7 +159,7 @@ def _ragged_tensors(nodes: Sequence[Node], inputs: Sequence[tf.Tensor]) -> set[i
             counts.update(map(id, op.outputs))
         # XLA would compile again for every value of such a size.
         is_sized_by_values = any(
-            id(node.inputs[i]) in counts for i in _SIZE_INPUTS.get(op.type, ())
+            id(node.inputs[i]) in counts for i in op_facts.SIZE_INPUTS.get(op.type, ())
         )
         if op.type.startswith(_BACK_TO_ROWS) or op_facts.picks_known_dimensions(op):
             continue

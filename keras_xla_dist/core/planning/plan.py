@@ -11,7 +11,6 @@ from keras_xla_dist.core.planning import buckets, flow, labels, levels, placemen
 from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane, Place, Surroundings
-from keras_xla_dist.core.tf_private import tf_private
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,22 +95,27 @@ def _group(
         stranded = _stranded_lists([g for g in groups if isinstance(g, list)], places)
         if not stranded:
             return groups, places
-        for node in stranded:
-            reason = next(iter(refused.values()), "its tensor list would leave XLA")
-            places[node] = Place(Lane.HOST, reason, node.op.type)
+        for node, other_end in stranded.items():
+            if other_end.lane is Lane.HOST and other_end.is_cause and not refused:
+                places[node] = other_end  # The user has one thing to change, so name only that.
+            else:
+                reason = next(iter(refused.values()), "its tensor list would leave XLA")
+                places[node] = Place(Lane.HOST, reason, node.op.type)
 
 
-def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> set[Node]:
-    """Returns the compiled nodes that pass a tensor list over a cut, which XLA cannot."""
+def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> dict[Node, Place]:
+    """Returns the compiled nodes that pass a tensor list over a cut, with its other end's place."""
     home = {node.op: (index, node) for index, group in enumerate(groups) for node in group}
-    ends = set()
+    ends: dict[Node, Place] = {}
     for index, node in home.values():
         for tensor in node.inputs:
             if tensor.dtype == tf.variant:
                 source_index, source = home.get(tensor.op, (-1, node))
                 if source_index != index:
-                    ends |= {node, source}
-    return {node for node in ends if places[node].lane is Lane.XLA}
+                    for end, other in (node, source), (source, node):
+                        if end not in ends or places[other].lane is Lane.HOST:
+                            ends[end] = places[other]
+    return {node: other for node, other in ends.items() if places[node].lane is Lane.XLA}
 
 
 def _steps(
@@ -173,19 +177,10 @@ def _repeat_reads(groups: list[tuple[Lane | Check | None, list[Node]]]) -> None:
 
 
 def _control(node: Node, place: Place, around: Surroundings, packing: buckets.Packing) -> Control:
-    op, attributes = node.op, node.definition.attr
+    op = node.op
     arguments = node.inputs[1:] if op.type in op_facts.BRANCHES else node.inputs
-    names = [
-        function.name
-        for key in ("else_branch", "then_branch", "branches", "cond", "body", "f")
-        if key in attributes
-        for function in (attributes[key].func, *attributes[key].list.func)
-        if function.name
-    ]
-    described = op.outputs if op.type in op_facts.LOOPS else arguments
     bodies = []
-    for name in names:
-        graph = tf_private.body_graph(op, [tensor.shape for tensor in described], name)
+    for graph in flow.body_graphs(op):
         resources = {
             id(inner): around.resources[id(outer)]
             for inner, outer in zip(graph.inputs, arguments, strict=True)

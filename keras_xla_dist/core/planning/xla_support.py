@@ -11,6 +11,8 @@ _OVERRIDES = {
     "CheckNumerics": "XLA drops numeric checks",
     "CheckNumericsV2": "XLA drops numeric checks",
 }
+# With this attribute, a write past the end of a list. XLA overwrites the last element instead.
+_GROWS = "resize_if_index_out_of_bounds"
 _DATA_MOVEMENT = frozenset(
     """
     Bitcast BroadcastTo Cast CheckNumerics CheckNumericsV2 ConcatV2 DynamicPartition DynamicStitch
@@ -29,6 +31,10 @@ def refusal(definition: tf.compat.v1.NodeDef, device_type: str) -> str | None:
         return "it communicates with other replicas"
     if op_type in _OVERRIDES:
         return _OVERRIDES[op_type]
+    if _GROWS in definition.attr and definition.attr[_GROWS].b:
+        return "XLA cannot grow a `TensorArray` that has `dynamic_size=True`"
+    if op_type == "FakeParam" and definition.attr["dtype"].type == tf.variant:
+        return "XLA cannot differentiate a loop inside a branch"
     if op_type in op_facts.PYTHON_CALLS:
         return "it calls Python"
     if op_type in op_facts.CONTROL_FLOW or tf_private.op_def(op_type) is None:

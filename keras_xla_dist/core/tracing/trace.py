@@ -137,10 +137,21 @@ def as_tensor(value: Any) -> Any:
 @contextlib.contextmanager
 def _xla_context() -> Iterator[None]:
     """Makes the gradients of branches and loops avoid operations that XLA lacks."""
+
+    def stand_ins(original: Any, branch: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        # TensorFlow declares their unknown sizes to be 0, which holds for neither branch's result.
+        pairs = zip(original(branch, tensors), tensors, strict=True)
+        with branch.as_default():
+            return [
+                a if a.shape == b.shape else tf.compat.v1.placeholder_with_default(a, b.shape)
+                for a, b in pairs
+            ]
+
     context = tf_private.XLAControlFlowContext()
     context.Enter()
     try:
-        yield
+        with hooked(tf_private.cond_v2, "_create_fakeparams", stand_ins):
+            yield
     finally:
         context.Exit()
 

@@ -124,7 +124,7 @@ def free_ports(count: int) -> list[int]:
         return [server.getsockname()[1] for server in servers]
 
 
-def keep_on_loopback(process: subprocess.Popen[bytes], port: int) -> None:
+def keep_on_loopback(process: subprocess.Popen[bytes], port: int) -> threading.Thread:
     """Shuts other machines out of `port` as soon as `process` opens it, or says that it cannot."""
 
     def confine() -> None:
@@ -137,7 +137,7 @@ def keep_on_loopback(process: subprocess.Popen[bytes], port: int) -> None:
                     "code as you: block it with a firewall."
                 )
 
-    _in_background(confine)
+    return _in_background(confine)
 
 
 def _stop_all(processes: list[subprocess.Popen[bytes]], grace: float) -> None:

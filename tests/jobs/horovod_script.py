@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 import keras_xla_dist.horovod as hvd
 from tests import support
-from tests.cluster import save_result
+from tests.cluster import outcome_of, save_result, thread_count
 
 IDS, Y = support.token_data(24)
 BATCH = 8
@@ -61,6 +62,10 @@ def collectives():
         "average": hvd.allreduce(value),
         "sum": hvd.allreduce(value, op=hvd.Sum),
         "old sum": hvd.allreduce(value, False),
+        "sum on a device": hvd.allreduce(value, False, "/cpu:0"),
+        "named devices": hvd.allreduce(value, device_dense="/cpu:0", device_sparse="/cpu:0"),
+        "all by position": hvd.allreduce(value, None, "", "", hvd.Compression.none, hvd.Sum, 2, 3),
+        "sagemaker's first": hvd.allreduce(value, 0, 1),
         "sagemaker": hvd.allreduce(value, 0, 1, hvd.Compression.none, hvd.ReduceOp.SUM),
         "fp16": hvd.allreduce(
             value / 3, param_index=0, num_params=1, compression=hvd.Compression.fp16
@@ -74,17 +79,51 @@ def collectives():
     return {name: tensor.numpy() for name, tensor in results.items()}
 
 
+def differences():
+    rank = hvd.rank()
+    cases = {
+        "shape": lambda: hvd.allreduce(tf.ones([(2, 3), (3, 2)][rank])),
+        "op": lambda: hvd.allreduce(tf.ones(2), op=[hvd.Average, hvd.Sum][rank]),
+        "root": lambda: hvd.broadcast(tf.ones(2), rank),
+        "rows": lambda: hvd.allgather(tf.ones((2, 4 + rank))),
+        "compiled": kxd.function(lambda: hvd.allreduce(tf.ones(2 + rank) * 2)),
+    }
+    return {name: outcome_of(case) for name, case in cases.items()}
+
+
+def new_threads():
+    step = tf.function(lambda x: hvd.allgather(hvd.allreduce(x)))
+    counts = []
+    for steps in (5, 100):
+        for _ in range(steps):
+            step(tf.ones(2))
+        counts.append(thread_count())
+    return counts[1] - counts[0]
+
+
+def loss_of_a_peer():
+    """Rank 1 ends without a word."""
+    if hvd.rank():
+        time.sleep(1)  # Rank 0 may still be fetching the last sum.
+        os._exit(0)
+    return outcome_of(hvd.allreduce, tf.ones(2))
+
+
 def main(folder):
     warnings.simplefilter("error", kxd.FallbackWarning)
     hvd.init()
     tf.config.set_visible_devices([], "GPU")
-    # Refused once the runtime has started, as a change of the visible GPUs is.
-    tf.config.threading.set_inter_op_parallelism_threads(3)
+    # Like a choice of GPU, this changes the devices that the process's server must make.
+    parts = [tf.config.LogicalDeviceConfiguration()] * (2 + hvd.local_rank())
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     dump = Path(folder) / f"dump{hvd.rank()}"
     os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
     results = {
         "places": [hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()],
+        "devices": sum(f"task:{hvd.rank()}/" in d.name for d in tf.config.list_logical_devices()),
         "collectives": collectives(),
+        "differences": differences(),
+        "new threads": new_threads(),
         "eager": train(lambda step: step),
         "tf.function": train(tf.function, wraps_optimizer=True),
         "kxd.function": train(kxd.function),
@@ -92,6 +131,8 @@ def main(folder):
         "compiled": "".join(path.read_text() for path in dump.glob("*before_optimizations.txt")),
     }
     save_result(Path(folder), hvd.rank(), results)
+    hvd.allreduce(0.0)
+    save_result(Path(folder), hvd.rank(), results | {"loss of a peer": loss_of_a_peer()})
 
 
 if __name__ == "__main__":

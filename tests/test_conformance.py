@@ -93,7 +93,7 @@ def runs():
 @pytest.mark.parametrize(("name", "replicas", "jit_compile", "gpu_like"), list(runs()))
 def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
     case, expected = CASES[name], oracle(name)
-    options = kxd.Options(**case.options, collective="ring" if gpu_like else "auto")
+    options = kxd.Options(**case.options)
     strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
     with (
         support.gpu_routes() if gpu_like else contextlib.nullcontext(),

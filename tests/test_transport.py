@@ -43,7 +43,11 @@ def test_the_ring_of_three_replicas_is_out_of_order():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eagerly", "in a graph"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, pytest.param(tf.function, marks=pytest.mark.slow)],
+    ids=["eagerly", "in a graph"],
+)
 def test_gathers_keep_the_replicas_order_and_every_bit(wrap):
     gather = wrap(ring_of(3).gather)
     for lengths, row in [((2, 1, 5), (3,)), ((0, 2, 0), ()), ((0, 0, 0), (2,)), ((1, 2, 3), (0,))]:
@@ -130,7 +134,7 @@ def test_the_gpu_like_set_up_sums_with_collectives_and_reuses_their_keys():
         return run
 
     with support.gpu_routes(), mock.patch.object(collectives, "_collective", spy):
-        model, oracle = support.pair(distribute_options=RING)
+        model, oracle = support.pair()
         support.train(model, epochs=1)
         at_first = list(keys)
         support.train(model, epochs=1)

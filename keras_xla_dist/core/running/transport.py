@@ -29,7 +29,7 @@ class Transport:
             )
         self.shares_memory = (
             options.collective == "auto"
-            and replicas.device_type == "CPU"
+            and not replicas.have_own_memory
             and replicas.worker_count == 1
         )
         reads_in_place = self.shares_memory and replicas.count <= _MOST_READERS

@@ -14,6 +14,7 @@ from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, che
 from keras_xla_dist.training import checks, saving
 from keras_xla_dist.training.direct_calls import call_train_step
 from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.generation import Generation
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import optimizers_of
 from keras_xla_dist.training.pace import Pace
@@ -89,6 +90,7 @@ class DistributedXLAModel(_Base):
             engine.options = options
         engine.pace = Pace() if is_paced and engine.replicas.worker_count == 1 else None
         engine.unloaded_state.clear()
+        engine.has_met_workers = False
         engine.forget_traces()
         return result
 
@@ -105,7 +107,7 @@ class DistributedXLAModel(_Base):
 
     @property
     def jit_compile(self) -> Any:
-        """Whether a whole function, such as `generate`, may be handed to XLA in one piece."""
+        """Whether Keras may hand a whole function to XLA in one piece."""
         engine = engine_of(self)
         if engine is None:
             return super().jit_compile
@@ -122,6 +124,8 @@ class DistributedXLAModel(_Base):
             keras.Model.jit_compile.fset(self, value)
         else:
             engine.mode = checked_jit_compile(value)
+            if getattr(self, "generate_function", None) is not None:
+                self.generate_function: Any = None
             engine.forget_traces()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -170,7 +174,7 @@ class DistributedXLAModel(_Base):
             engine.build(iterator)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        with _running(self, "fit"):
+        with _running(self, "fit", _named(super().fit, args, kwargs)):
             return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -181,17 +185,39 @@ class DistributedXLAModel(_Base):
         with _running(self, "predict"):
             return super().predict(*args, **kwargs)
 
+    def make_generate_function(self) -> Any:
+        """Compiles the `generate` of a keras-nlp task, which Keras cannot under a strategy."""
+        engine, is_new = engine_of(self), getattr(self, "generate_function", None) is None
+        function = super().make_generate_function()
+        if engine and is_new and hasattr(function, "python_function"):
+            function = self.generate_function = Generation(engine, function.python_function)
+        return function
+
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
-        with saving.writing(engine_of(self), filepath, overwrite) as path:
-            return super().save(path, overwrite, *args, **kwargs)
+        stock = super().save
+        return saving.write(
+            engine_of(self), lambda *first: stock(*first, *args, **kwargs), filepath, overwrite
+        )
 
     def save_weights(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
-        with saving.writing(engine_of(self), filepath, overwrite) as path:
-            return super().save_weights(path, overwrite, *args, **kwargs)
+        stock = super().save_weights
+        return saving.write(
+            engine_of(self), lambda *first: stock(*first, *args, **kwargs), filepath, overwrite
+        )
 
     def load_weights(self, *args: Any, **kwargs: Any) -> Any:
         with saving.loading(engine_of(self)):
             return super().load_weights(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        engine = engine_of(self)
+        with saving.alone(engine):
+            load, arguments, *rest = super().__reduce__()
+        if getattr(load, "__self__", None) is type(self):
+            # Pickle cannot find the class that `accelerate` made by its name.
+            load = getattr(self.__class__, load.__name__)
+        settings = (engine.mode, engine.options, engine.pace is not None) if engine else ()
+        return _unpickle, (load, arguments, *settings), *rest
 
 
 for _name in ("fit", "evaluate", "predict", "save", "save_weights", "load_weights"):
@@ -235,6 +261,20 @@ def accelerate(
     return model
 
 
+def _unpickle(
+    load: Callable[..., keras.Model],
+    arguments: tuple[Any, ...],
+    mode: JitCompile = "auto",
+    options: Options | None = None,
+    is_paced: bool = False,
+) -> keras.Model:
+    """Pickles hold this function's name and arguments."""
+    model = accelerate(load(*arguments), mode, options)
+    if (engine := engine_of(model)) and is_paced and engine.replicas.worker_count == 1:
+        engine.pace = Pace()
+    return model
+
+
 def engine_of(model: keras.Model) -> Engine | None:
     """Returns a model's engine, or None where Keras is left to itself."""
     if not isinstance(model, DistributedXLAModel) or not _is_our_job(model):
@@ -257,10 +297,16 @@ def _is_our_job(model: keras.Model) -> bool:
 
 
 @contextlib.contextmanager
-def _running(model: keras.Model, activity: str) -> Iterator[None]:
+def _running(
+    model: keras.Model, activity: str, arguments: dict[str, Any] | None = None
+) -> Iterator[None]:
     engine = engine_of(model)
-    with engine.running(activity) if engine else contextlib.nullcontext():
+    with engine.running(activity, arguments) if engine else contextlib.nullcontext():
         yield
+
+
+def _named(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs
 
 
 def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_xla_dist as kxd
 from tests import support
@@ -114,3 +115,34 @@ def test_a_task_saves_in_every_way_under_the_strategy(tmp_path):
         assert type(loaded) is nlp.models.BertTextClassifier
         assert_close(loaded.predict(TEXTS, verbose=0), expected)
     assert (tmp_path / "served" / "saved_model.pb").exists()
+
+
+@pytest.mark.slow
+def test_generate_is_compiled_under_a_strategy_and_draws_anew():
+    model = on_replicas(causal_lm, None, "accelerate")
+    in_xla, stock_step = [], model.generate_step
+
+    def generate_step(*args, **kwargs):
+        in_xla.append(tf.__internal__.get_enclosing_xla_context() is not None)
+        return stock_step(*args, **kwargs)
+
+    model.generate_step = generate_step
+    for jit_compile in (False, True):
+        with mirrored().scope():
+            model.compile(sampler=nlp.samplers.RandomSampler(seed=1), jit_compile=jit_compile)
+        assert model.generate("the", max_length=16) != model.generate("the", max_length=16)
+        assert set(in_xla) == {jit_compile}
+        in_xla.clear()
+
+
+@pytest.mark.slow
+def test_a_generate_that_xla_cannot_compile_says_so():
+    model = on_replicas(causal_lm, None, "accelerate")
+    model.generate_step = lambda inputs, stop_token_ids: {
+        name: tf.numpy_function(np.copy, [value], value.dtype) for name, value in inputs.items()
+    }
+    with pytest.warns(kxd.FallbackWarning, match="cannot compile `generate`"):
+        assert model.generate("the", max_length=8) == "the"
+    model.jit_compile = True
+    with pytest.raises(kxd.NotCompilableError, match="cannot compile `generate`"):
+        model.generate("the", max_length=8)

@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import re
 import time
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests import matrix, support, test_conformance
+from tests import matrix, support, test_conformance, test_data
 from tests.cluster import Cluster, run_job
 from tests.jobs import scenarios
 from tests.support import assert_close, state_of, train
@@ -17,12 +19,13 @@ from tests.support import assert_close, state_of, train
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 
 CASES = ["one row, gathered", "mask", "ragged", "strings", "validation_split", "GAN"]
+DATA_AND_FILES = ["mismatches", "reading", "edge_data", "folders"]
 # Workers, replicas in each, and what they run.
 JOBS = {
     "2 workers": (
         2,
         1,
-        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "mismatches", "text"],
+        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "text", *DATA_AND_FILES],
     ),
     "3 workers": (3, 1, ["one row, gathered", "unequal_shards", "shuffling"]),
     "2 workers of 2": (
@@ -119,10 +122,50 @@ def test_only_the_chief_writes_and_all_decide_alike(job):
     assert_close(state_of(model), other["state"], 0)
 
 
-def test_workers_that_differ_are_told_so(job):
-    for options, layers in job("2 workers", "mismatches"):
-        assert "options differ" in options and "sparse='dense'" in options
-        assert "layers differ" in layers and "relu" in layers
+DIFFERENCES = {
+    "options": "options differ.*sparse='gather'.*sparse='dense'",
+    "layers": "layers differ.*tanh.*relu",
+    "loss": "losses differ.*mse.*mae",
+    "loss's setting": "losses differ.*1.0.*2.0",
+    "epochs": "calls differ.*epochs=1.*epochs=2",
+    "batch_size": "data differ.*batch_size=8.*batch_size=9",
+    "rows in fit": "data differ.*rows=32.*rows=20",
+    "rows in predict": "data differ.*rows=32.*rows=20",
+    "values in predict": "data differ.*checksum",
+    "rows of a batch": "data differ.*8 rows.*7 rows",
+    "length of a stream": "data differ.*no more batches.*8 rows",
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_workers_that_differ_are_told_how(job, difference):
+    for outcome in job("2 workers", "mismatches"):
+        assert re.match(f"WorkerError: .*{DIFFERENCES[difference]}", outcome[difference])
+
+
+def test_a_shuffle_keeps_a_datasets_threads_and_copies_no_array(job):
+    for outcome in job("2 workers", "reading"):
+        assert outcome["on main thread"] == [False] * 6
+        assert outcome["memory"] < 0.5  # The order of the rows takes a quarter.
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_workers_skip_empty_batches_and_weigh_their_shards(job):
+    _, oracle = support.pair()
+    history = oracle.fit(test_data.stream(8, 16), steps_per_epoch=2, **test_data.QUIET).history
+    expected = {"gaps": [history, state_of(oracle)]}
+    _, oracle = support.pair(test_data.classifier, loss="sparse_categorical_crossentropy")
+    rows = tf.data.Dataset.from_tensor_slices((test_data.X[:17], test_data.LABELS[:17]))
+    history = oracle.fit(rows.batch(8), **test_data.WEIGHTED).history
+    for outcome in job("2 workers", "edge_data"):
+        assert_close(outcome, {**expected, "class_weight": [history, state_of(oracle)]})
+
+
+def test_all_workers_may_save_to_a_new_folder_that_holds_other_files(job):
+    weights, _ = job("2 workers", "folders")
+    folder = job.folders["2 workers"] / "new" / "nested"
+    assert sorted(path.name for path in folder.glob("notes*")) == ["notes0.txt", "notes1.txt"]
+    assert_close(keras.saving.load_model(folder).get_weights(), weights, 0)
 
 
 def test_a_task_trains_on_raw_text(job):

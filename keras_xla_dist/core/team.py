@@ -59,7 +59,11 @@ class Team:
                 for reply in replies
             ]
 
-    def require_same(self, facts: dict[str, Any]) -> None:
+    def require_same(
+        self,
+        facts: dict[str, Any],
+        cure: str = "Build and compile the model in the same way on every worker.",
+    ) -> None:
         """Raises, on every worker, unless all have the same facts."""
         chief, *others = self.gather_json(facts, "facts")
         for index, other in enumerate(others, start=1):
@@ -68,7 +72,7 @@ class Team:
                     ours, theirs = _first_difference(chief[name], other.get(name))
                     raise WorkerError(
                         f"The workers' {name} differ: worker 0 has {ours}, and worker {index} has "
-                        f"{theirs}. Build and compile the model in the same way on every worker."
+                        f"{theirs}. {cure}"
                     )
 
     def watching(self) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,8 @@
 """Reads batches from in-memory data in ways that Keras's own pipeline cannot."""
 
+import collections
+import concurrent.futures
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,66 +12,83 @@ import tensorflow as tf
 
 from keras_xla_dist.training.keras_private import keras_private
 
-# Below this, slicing a batch takes less time than fetching it from `tf.data`'s threads.
+# Below this, slicing a batch takes less time than fetching it from another thread.
 _SMALL_BATCH_BYTES = 2**20
+_BATCHES_AHEAD = 3
 
 
-class SmallBatches:
-    """The batches of numeric arrays, sliced on demand, in the order that Keras gives them."""
+class Arrays:
+    """The batches of Keras's array adapter, sliced on demand from the arrays as they are."""
 
     def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
         self._inputs = keras.tree.lists_to_tuples(adapter._inputs)
-        self._rows, self._batch_size = adapter._num_samples, adapter.batch_size
-        self._orders = None
-        if adapter._shuffle:
-            rows = np.arange(self._rows)
-            self._orders = keras_private.ArrayDataAdapter(
-                rows, batch_size=len(rows), shuffle=True
-            ).get_tf_dataset()
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            self._orders = self._orders.with_options(options)
-
-    @staticmethod
-    def suit(adapter: Any) -> bool:
-        if not isinstance(adapter, keras_private.ArrayDataAdapter) or adapter._shuffle == "batch":
-            return False
-        arrays = keras.tree.flatten(adapter._inputs)
-        if not all(type(array) is np.ndarray and array.dtype.kind in "biuf" for array in arrays):
-            return False
-        return sum(array[:1].nbytes for array in arrays) * adapter.batch_size <= _SMALL_BATCH_BYTES
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.in_order(None if self._orders is None else next(iter(self._orders)).numpy())
-
-    def in_order(self, order: np.ndarray | None) -> Iterator[Any]:
-        arrays, floatx = tf.nest.flatten(self._inputs), keras.config.floatx()
-        for start in range(0, self._rows, self._batch_size):
-            rows = slice(start, start + self._batch_size)
-            parts = (array[rows if order is None else order[rows]] for array in arrays)
-            with tf.device("CPU:0"):
-                tensors = [
-                    tf.constant(part.astype(floatx, copy=False) if part.dtype.kind == "f" else part)
-                    for part in parts
-                ]
-            yield tf.nest.pack_sequence_as(self._inputs, tensors)
-
-
-def shuffled_alike(adapter: Any, seed: list[int]) -> Iterator[Any]:
-    """Yields an epoch of arrays or of a `PyDataset`, in an order that depends only on `seed`."""
-    generator = np.random.default_rng(seed)
-    if not isinstance(adapter, keras_private.ArrayDataAdapter):
-        for index in generator.permutation(adapter.num_batches):
-            yield adapter._standardize_batch(adapter.py_dataset[index])
-    elif SmallBatches.suit(adapter):
-        yield from SmallBatches(adapter).in_order(generator.permutation(adapter._num_samples))
-    else:
-        order = generator.permutation(adapter._num_samples)
-        shuffled = keras.tree.map_structure(
-            lambda column: None if column is None else column[order],
-            keras_private.sliceable(adapter._inputs),
+        self.rows, self.batch_size = adapter._num_samples, adapter.batch_size
+        arrays = tf.nest.flatten(self._inputs)
+        self.has_small_batches = (
+            all(map(_is_numeric, arrays))
+            and sum(array[:1].nbytes for array in arrays) * self.batch_size <= _SMALL_BATCH_BYTES
         )
-        columns = keras.utils.unpack_x_y_sample_weight(shuffled)
-        yield from keras_private.ArrayDataAdapter(
-            *columns, batch_size=adapter.batch_size
-        ).get_tf_dataset()
+
+    def keras_order(self) -> np.ndarray | None:
+        """Returns the order of rows that Keras would give an epoch, if it shuffles."""
+        return next(iter(self._orders)).numpy() if self._adapter._shuffle else None
+
+    def in_order(self, order: np.ndarray | None, first: int = 0) -> Iterator[Any]:
+        """Yields the batches from number `first` on."""
+        starts = range(first * self.batch_size, self.rows, self.batch_size)
+        slices = (slice(start, min(start + self.batch_size, self.rows)) for start in starts)
+        selections = slices if order is None else (order[rows] for rows in slices)
+        take = functools.partial(self._take, self._columns)
+        if self.has_small_batches:
+            yield from map(take, selections)
+            return
+        pool = concurrent.futures.ThreadPoolExecutor(_BATCHES_AHEAD)  # Ends when it is freed.
+        coming: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        for rows in selections:
+            coming.append(pool.submit(take, rows))
+            if len(coming) > _BATCHES_AHEAD:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+
+    def first_batch(self) -> Any:
+        return self._take(self._columns, slice(0, min(self.batch_size, self.rows)))
+
+    @functools.cached_property
+    def _orders(self) -> tf.data.Dataset:
+        rows = np.arange(self.rows)
+        adapter = keras_private.ArrayDataAdapter(rows, batch_size=len(rows), shuffle=True)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return adapter.get_tf_dataset().with_options(options)
+
+    @functools.cached_property
+    def _columns(self) -> list[Any]:
+        def column(array: Any) -> Any:
+            if array is None or _is_numeric(array):
+                return array
+            converted = keras_private.sliceable(array, target_backend="tensorflow")
+            if isinstance(converted, tuple):  # Keras's wrapper around a sparse tensor.
+                converted = converted.sparse  # type: ignore[attr-defined]
+            elif not tf.is_tensor(converted) and not _is_numeric(converted):
+                converted = tf.convert_to_tensor(converted)
+            return keras_private.sliceable(converted)
+
+        with tf.device("CPU:0"):
+            return [column(array) for array in tf.nest.flatten(self._inputs)]
+
+    def _take(self, columns: list[Any], rows: slice | np.ndarray) -> Any:
+        def take(column: Any) -> Any:
+            part = None if column is None else column[rows]
+            if not isinstance(part, np.ndarray):
+                return part
+            is_float = part.dtype.kind == "f"
+            return tf.constant(part.astype(keras.config.floatx(), copy=False) if is_float else part)
+
+        with tf.device("CPU:0"):
+            return tf.nest.pack_sequence_as(self._inputs, [take(column) for column in columns])
+
+
+def _is_numeric(array: Any) -> bool:
+    return type(array) in (np.ndarray, np.memmap) and array.dtype.kind in "biuf"

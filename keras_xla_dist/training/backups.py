@@ -1,10 +1,9 @@
-"""Files that are whole or absent, however their writer ends."""
+"""Makes `BackupAndRestore` safe against a kill, exact within an epoch, and one for a whole job."""
 
 import contextlib
 import json
-import os
-import shutil
-import tempfile
+import numbers
+import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,90 +11,120 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.training import files
+from keras_xla_dist.training.keras_private import keras_private
 
 if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
 
 
-@contextlib.contextmanager
-def appearing_whole(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Yields a path to write to. What is written moves to `path` when it is complete."""
-    target = Path(path)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
-        yield os.path.join(folder, target.name)
-        for written in Path(folder).iterdir():  # Sharded weights are several files.
-            destination = target.parent / written.name
-            if destination.is_dir():
-                shutil.rmtree(destination)
-            written.replace(destination)
+class Backup:
+    """Writes and reads the files of one `BackupAndRestore` callback, on the chief alone.
 
-
-class SharedBackup:
-    """Makes a `BackupAndRestore` callback work for a whole job. Only the chief uses the files.
-
-    They are Keras's own, with `steps_done` added to the metadata. The weights and the metadata
+    They are Keras's own, with a few more keys in the metadata. The weights and the metadata
     change together: once the next metadata exists, the next weights are complete.
     """
 
-    def __init__(
-        self,
-        engine: "Engine",
-        callback: keras.callbacks.BackupAndRestore,
-        position: Callable[[], tuple[int, int]],
-    ) -> None:
-        if "://" in str(callback.backup_dir):
-            raise ValueError(
-                "With several workers, `BackupAndRestore` needs a local or mounted folder. "
-                f"Received: backup_dir={callback.backup_dir!r}"
-            )
+    def __init__(self, engine: "Engine", callback: keras.callbacks.BackupAndRestore) -> None:
         self._engine = engine
         self._callback = callback
-        self._position = position
-        self._weights = Path(callback._weights_path)
-        self._metadata = Path(callback._training_metadata_path)
-        self._next_weights = self._weights.with_name("next.weights.h5")
-        self._next_metadata = self._metadata.with_name("next_metadata.json")
+        self._disk = keras_private.file_utils
+        self._folder = str(callback.backup_dir)
+        self._weights = callback._weights_path
+        self._metadata = callback._training_metadata_path
+        self._next_weights = self._disk.join(self._folder, "next.weights.h5")
+        self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
 
     @contextlib.contextmanager
-    def active(self) -> Iterator["SharedBackup"]:
-        def end(original: Any, logs: Any = None) -> None:
-            if self._engine.team.is_chief:
-                original(logs)
-
+    def active(self) -> Iterator["Backup"]:
+        progress = self._engine.progress
+        progress.is_backed_up = True
+        if progress.shuffle_seed is None and tf_private.global_seed() is None:
+            progress.shuffle_seed = random.getrandbits(32)
         with (
             hooked(self._callback, "_save_model", lambda original: self.save()),
             hooked(self._callback, "_load_model", self._restore),
-            hooked(self._callback, "on_train_end", end),
+            hooked(self._callback, "on_train_end", self._end),
         ):
-            yield self
+            try:
+                yield self
+            finally:
+                self._engine.model._initial_epoch = None  # Or the next `fit` starts there too.
 
     def save(self) -> None:
         if not self._engine.team.is_chief:
             return
-        epoch, steps_done = self._position()
-        self._weights.parent.mkdir(parents=True, exist_ok=True)
         self._engine.model.save_weights(self._next_weights)
-        metadata = {"epoch": epoch, "batch": max(steps_done - 1, 0), "steps_done": steps_done}
-        with appearing_whole(self._next_metadata) as path:
-            Path(path).write_text(json.dumps(metadata))
+        with files.appearing_whole(self._next_metadata) as path:
+            Path(path).write_text(json.dumps(self._describe()))
+        if self._callback.double_checkpoint:
+            for latest in filter(self._disk.exists, (self._weights, self._metadata)):
+                with files.appearing_whole(f"{latest}.bkp") as path:
+                    self._disk.copy(latest, path)
         self._finish_saving()
 
+    def _describe(self) -> dict[str, Any]:
+        progress = self._engine.progress
+        metadata: dict[str, Any] = {
+            "epoch": progress.epoch,
+            "batch": max(progress.steps_done - 1, 0),
+            "steps_done": progress.steps_done,
+        }
+        if progress.shuffle_seed is not None:
+            metadata["shuffle_seed"] = progress.shuffle_seed
+        if progress.logs:
+            logs = progress.logs.items()
+            metadata["logs"] = {k: float(v) for k, v in logs if isinstance(v, numbers.Real)}
+        return metadata
+
     def _finish_saving(self) -> None:
-        if self._next_metadata.exists():
-            if self._next_weights.exists():
-                self._next_weights.replace(self._weights)
-            self._next_metadata.replace(self._metadata)
+        if self._disk.exists(self._next_metadata):
+            if self._disk.exists(self._next_weights):
+                files.replace(self._next_weights, self._weights)
+            files.replace(self._next_metadata, self._metadata)
 
     def _restore(self, load: Callable[[], None]) -> None:
-        engine, metadata = self._engine, None
-        if engine.team.is_chief:
-            self._finish_saving()
-            load()
-            if self._metadata.exists():
-                metadata = json.loads(self._metadata.read_text())
-        # The others get the weights before the first step, when the workers are aligned.
-        metadata = engine.team.gather_json(metadata, "backup")[0]
-        if metadata is not None:
-            engine.model._initial_epoch = metadata["epoch"]
-            engine.steps_to_skip = metadata.get("steps_done", 0)
+        engine, progress = self._engine, self._engine.progress
+        metadata = self._read(load) if engine.team.is_chief else None
+        if engine.replicas.worker_count > 1:
+            metadata = engine.team.gather_json(metadata, "backup")[0]
+        if metadata is None:
+            return
+        engine.model._initial_epoch = progress.epoch = metadata["epoch"]
+        # Stock Keras notes only the last step's index, and 0 for the end of an epoch.
+        batch = metadata.get("batch", 0)
+        progress.steps_done = metadata.get("steps_done", batch + 1 if batch else 0)
+        progress.logs = metadata.get("logs")
+        progress.shuffle_seed = metadata.get("shuffle_seed", progress.shuffle_seed)
+        progress.must_catch_up = True
+        if engine.replicas.worker_count > 1:
             engine.align_workers()
+
+    def _read(self, load: Callable[[], None]) -> dict[str, Any] | None:
+        disk = self._disk
+        self._finish_saving()
+        self._remove_partial_files()
+        if disk.exists(self._metadata) and not disk.exists(self._weights):
+            disk.remove(self._metadata)  # Keras would skip epochs that these weights never saw.
+        load()
+        if not disk.exists(self._metadata):
+            return None
+        with disk.File(self._metadata) as file:
+            return json.loads(file.read())
+
+    def _remove_partial_files(self) -> None:
+        """Frees the space that a killed writer took."""
+        disk = self._disk
+        for name in disk.listdir(self._folder) if disk.exists(self._folder) else []:
+            if name.startswith(files.PARTIAL):
+                path = disk.join(self._folder, name)
+                (disk.rmtree if disk.isdir(path) else disk.remove)(path)
+
+    def _end(self, end: Callable[[Any], None], logs: Any = None) -> None:
+        if not self._engine.team.is_chief:
+            return
+        if self._callback.delete_checkpoint and self._disk.exists(self._weights):
+            # First, since weights without their metadata would be trained again from epoch 0.
+            self._disk.remove(self._weights)
+        end(logs)

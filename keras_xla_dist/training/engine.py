@@ -17,7 +17,7 @@ from keras_xla_dist.core.team import Team
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.session import Meaning, Setting
 from keras_xla_dist.options import JitCompile, Options
-from keras_xla_dist.training import checks, seeds, workers
+from keras_xla_dist.training import batches, checks, seeds, supervision, workers
 from keras_xla_dist.training.activity import ActivityLog
 from keras_xla_dist.training.batches import Batch
 from keras_xla_dist.training.epochs import take_over
@@ -25,6 +25,7 @@ from keras_xla_dist.training.feed import Feed
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.optimizers import optimizers_of
 from keras_xla_dist.training.pace import Pace
+from keras_xla_dist.training.progress import Progress
 from keras_xla_dist.training.runner import Runner
 
 
@@ -47,13 +48,14 @@ class Engine:
         # About the `fit`, `evaluate` or `predict` under way.
         self.activity: str | None = None
         self.is_validating = False
-        self.epoch = 0
-        self.steps_to_skip = 0
+        self.arguments: dict[str, Any] = {}  # As the user named them.
+        self.progress = Progress()
         self.must_compare_workers = False
         self.must_align_workers = False
         self.has_met_workers = False
         self.feed: Feed | None = None  # Of the last training step.
         self._epochs: Any = None
+        self._last_logs: dict[str, Any] = {}
 
     @property
     def model(self) -> keras.Model:
@@ -121,23 +123,52 @@ class Engine:
             group = list(itertools.islice(self._batches(source), count))
             if not group:
                 raise StopIteration
-            with pace.timing() if pace else contextlib.nullcontext():
-                return self.runner(kind).run(group)
+            try:
+                with pace.timing() if pace else contextlib.nullcontext():
+                    result = self._run(kind, group)
+            except tf.errors.OutOfRangeError as error:
+                if not (self.is_training and self.progress.is_backed_up):
+                    raise
+                # Keras would take it for the end of the data, and back up a half-made step.
+                raise RuntimeError(
+                    f"A training step failed, so no backup is written: {error.message}\nIf the "
+                    "step reads from an iterator of its own, `repeat()` that dataset."
+                ) from error
+            if kind == "train":
+                self.progress.steps_done += len(group)
+            return result
 
         return function
+
+    def _run(self, kind: str, group: list[Batch]) -> Any:
+        """Runs a step for each batch that has rows."""
+        filled = [batch for batch in group if not _is_empty(batch)]
+        if not filled and kind == "predict":  # Only a step knows the shapes of its results.
+            return batches.take_rows(self.runner(kind).run([self._with_a_row(group[0])]), 0, 0)
+        if not filled:
+            return self._last_logs.get(kind, {})
+        result = self.runner(kind).run(filled)
+        if kind != "predict":
+            self._last_logs[kind] = result
+        return result
+
+    def _with_a_row(self, batch: Batch) -> Batch:
+        if not _is_empty(batch):
+            return batch
+        return batches.make_batch(batches.one_blank_row(batch.parts[0]), self.replicas)
 
     def _batches(self, source: Any) -> Iterator[Batch]:
         for item in source:
             yield item if isinstance(item, Batch) else next(Feed(self, iter([item])))
 
     @contextlib.contextmanager
-    def running(self, activity: str) -> Iterator[None]:
+    def running(self, activity: str, arguments: dict[str, Any] | None = None) -> Iterator[None]:
         """Surrounds `fit`, `evaluate`, `predict` or a single batch."""
         outer = self.activity, self.is_validating
         self.is_validating = self.activity == "fit" or self.is_validating
         if self.activity is None:
             checks.check_trainable_setup(self.model)
-            self.activity = activity
+            self.activity, self.arguments = activity, arguments or {}
         try:
             with contextlib.ExitStack() as stack:
                 if self.replicas.worker_count > 1 and outer[0] is None:
@@ -149,7 +180,8 @@ class Engine:
             self.activity, self.is_validating = outer
             if self.activity is None:
                 self._epochs = self.feed = None
-                self.measures_norms, self.steps_to_skip = False, 0
+                self.measures_norms, self.progress = False, Progress()
+                self.arguments, self._last_logs = {}, {}
                 self.activity_log.compile_listeners.clear()
                 if activity != "batch":
                     self.notices.end_of_run()
@@ -178,7 +210,7 @@ class Engine:
         """Makes every variable that the step makes on its first call."""
         batch = self._epochs.peek()
         if batch is not None:
-            Runner(self, kind).program_for(batch)
+            Runner(self, kind).program_for(self._with_a_row(batch))
 
     def restore_optimizers(self) -> None:
         """Gives optimizers that a trace has built the state that `load_weights` kept for them."""
@@ -192,7 +224,7 @@ class Engine:
     def _keras_loop_hooks(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
         def make_epochs(original: Any, epochs: Any, **arguments: Any) -> None:
             if next(calling_frames()).f_locals.get("self") is self.model:
-                take_over(epochs, self, original, arguments)
+                take_over(epochs, self, arguments, cleanup)
             else:
                 original(epochs, **arguments)
 
@@ -200,7 +232,7 @@ class Engine:
             original: Any, holder: Any, callbacks: Any = None, *args: Any, **kwargs: Any
         ) -> None:
             if kwargs.get("model") is self.model:
-                callbacks = self._arranged(keras.tree.flatten(callbacks or []), cleanup)
+                callbacks = supervision.arrange(self, keras.tree.flatten(callbacks or []), cleanup)
                 kwargs["add_progbar"] = kwargs.get("add_progbar") and self.team.is_chief
             original(holder, callbacks, *args, **kwargs)
 
@@ -214,21 +246,13 @@ class Engine:
         ):
             yield
 
-    def _arranged(self, callbacks: list[Any], cleanup: contextlib.ExitStack) -> list[Any]:
-        if self.is_training and any(
-            isinstance(c, keras.callbacks.BackupAndRestore) for c in callbacks
-        ):
-            self._build_for_restoring()
-        # Callbacks that add to the logs go before those that write them.
-        callbacks = sorted(
-            callbacks, key=lambda callback: not getattr(callback, "adds_logs", False)
-        )
-        if self.replicas.worker_count > 1:
-            return workers.arrange_callbacks(self, callbacks, cleanup)
-        return callbacks
-
-    def _build_for_restoring(self) -> None:
+    def build_for_restoring(self) -> None:
         model = self.model
         if not model.built or not all(optimizer.built for optimizer in optimizers_of(model)):
             self.build_by_tracing("train")
         self.build_optimizer()
+
+
+def _is_empty(batch: Batch) -> bool:
+    """Whether a batch has no rows, as opposed to no batch axis."""
+    return not any(batch.rows) and any(leaf.shape.rank for leaf in batches.leaves(batch.parts))

@@ -1,11 +1,10 @@
 """Reads global batches, in step with the other workers."""
 
 import dataclasses
-import itertools
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import tensorflow as tf
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import flat_tensors
-from keras_xla_dist.training import batches, prefetch
+from keras_xla_dist.training import agreement, batches, prefetch
 from keras_xla_dist.training.batches import Batch
 
 if TYPE_CHECKING:
@@ -22,15 +21,29 @@ if TYPE_CHECKING:
 
 
 class Feed:
-    """An iterator of `Batch`. With several workers, it ends when the last has run out."""
+    """An iterator of `Batch`. With several workers, it ends when the last has run out.
 
-    def __init__(self, engine: "Engine", source: Iterator[Any], is_sharded: bool = False) -> None:
+    Args:
+        source: Global batches or, if `is_sharded`, distributed ones. It may have a `skip`.
+        weigh: Gives each shard its sample weights.
+    """
+
+    def __init__(
+        self,
+        engine: "Engine",
+        source: Iterator[Any],
+        is_sharded: bool = False,
+        weigh: Callable[..., Any] | None = None,
+    ) -> None:
         self._engine = engine
+        self._weigh = weigh
         self._peeked: list[Batch] = []
         self._last: Batch | None = None
+        self._to_skip = 0
+        self._skip_unread = getattr(source, "skip", None)
         self._element_spec = getattr(source, "element_spec", None)
         if isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator):
-            weakref.finalize(self, _release_in_background, [source]).atexit = False
+            weakref.finalize(self, release_in_background, [source]).atexit = False
             source = weakref.proxy(source)
         self._batches = _read(source, engine.replicas, is_sharded)
         # Steps that share a call are stacked on the host.
@@ -42,18 +55,35 @@ class Feed:
         return self
 
     def __next__(self) -> Batch:
-        if self._peeked:
-            return self._peeked.pop()
-        if self._engine.replicas.worker_count > 1:
-            self.announce_next([])
-            if not self._peeked:
-                raise StopIteration
-            return self._peeked.pop()
-        return next(batch for batch in self._batches if batch.is_global or any(batch.rows))
+        if self.peek() is None:
+            raise StopIteration
+        return self._peeked.pop()
 
     def peek(self) -> Batch | None:
-        self._peeked = list(itertools.islice(self, 1))
+        while self._to_skip:
+            self._to_skip -= 1
+            self._fetch()
+            self._peeked.clear()
+        self._fetch()
         return self._peeked[0] if self._peeked else None
+
+    def skip(self, count: int) -> None:
+        """Passes over the first batches. They are read only if the way to a later one needs it."""
+        if self._skip_unread:
+            self._skip_unread(count)
+        else:
+            self._to_skip += count
+
+    def _fetch(self) -> None:
+        if self._peeked:
+            return
+        if self._engine.replicas.worker_count > 1:
+            self.announce_next([])
+            return
+        # A distributed dataset makes up empty shards. An empty global batch is the user's.
+        batch = next((b for b in self._batches if b.is_global or any(b.rows)), None)
+        if batch is not None:
+            self._peeked = [self._weighed(batch)]
 
     def announce_next(self, flags: Sequence[bool]) -> list[bool]:
         """Tells the other workers the rows and shapes of this one's next batch.
@@ -62,20 +92,39 @@ class Feed:
         """
         batch, replicas = next(self._batches, None), self._engine.replicas
         local_count = len(replicas.devices)
-        rows, shape_code, content_code = [0] * local_count, -1, -1
+        rows, total, shape_code, content_code = [0] * local_count, -1, -1, -1
         if batch is not None:
             first = replicas.first_id if batch.is_global else 0
             rows = list(batch.rows[first : first + local_count])
+            total = sum(batch.rows) if batch.is_global else -1
             inner_shapes = sorted({str([leaf[2][1:] for leaf in part]) for part in batch.shapes})
             shape_code = zlib.crc32(str(inner_shapes).encode()) * 2 + bool(batch.uneven_axes)
             if self._last is None and batch.is_global:
                 content_code = _checksum(batch)
-        message = [*flags, shape_code, content_code, *rows]
+        message = [*flags, total, shape_code, content_code, *rows]
         table = self._engine.team.gather_integers(message, "batch")
-        answers, table = table[:, : len(flags)], table[:, len(flags) :]
+        answers = [bool(column.any()) for column in table[:, : len(flags)].T]
+        totals, table = table[:, len(flags)], table[:, len(flags) + 1 :]
+        if len(set(totals)) > 1:
+            agreement.require_same_rows(self._engine, None if batch is None else sum(batch.rows))
         if table[:, 2:].any():
-            self._peeked = [self._agreed(batch, rows, table)]
-        return [bool(column.any()) for column in answers.T]
+            self._peeked = [self._weighed(self._agreed(batch, rows, table))]
+        elif batch is not None and batch.is_global:
+            self._peeked = [batch]
+        elif (table[:, 0] >= 0).any():
+            self.announce_next([])
+        return answers
+
+    def _weighed(self, batch: Batch) -> Batch:
+        if self._weigh is None:
+            return batch
+        with tf.device("CPU:0"):
+            parts = tuple(self._weigh(*part) for part in batch.parts)
+        # The weights are the last leaf, and have the leading axes of the labels before them.
+        leaves = batches.leaves(parts[0])
+        last, rank = len(leaves) - 1, leaves[-1].shape.rank
+        uneven = {(last, axis) for i, axis in batch.uneven_axes if i == last - 1 and axis < rank}
+        return dataclasses.replace(batch, parts=parts, uneven_axes=batch.uneven_axes | uneven)
 
     def _agreed(self, batch: Batch | None, rows: list[int], table: np.ndarray) -> Batch:
         """Returns this worker's part in a step, given what all have announced."""
@@ -135,7 +184,7 @@ def _read(source: Iterator[Any], replicas: Replicas, is_sharded: bool) -> Iterat
             yield batches.make_batch(data, replicas)
 
 
-def _release_in_background(holder: list[Any]) -> None:
+def release_in_background(holder: list[Any]) -> None:
     """Freeing a `tf.data` iterator waits for its autotuner to wake, which can take seconds."""
     threading.Thread(target=holder.clear).start()
 

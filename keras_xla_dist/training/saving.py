@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training import workers
-from keras_xla_dist.training.backups import appearing_whole
 from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.files import appearing_whole, can_be_replaced
 from keras_xla_dist.training.keras_private import keras_private
 
 
@@ -23,18 +23,31 @@ def saved_as_stock(mixin: Any, stock: Any) -> type:
     return type(stock)(stock.__name__, (mixin, stock), namespace)
 
 
-@contextlib.contextmanager
-def writing(engine: Engine | None, path: Any, overwrite: bool) -> Iterator[Any]:
-    """Yields where to save. Any of a job's workers may save, alone or at the same time."""
+def write(
+    engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
+) -> Any:
+    """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
+    with alone(engine):
+        if engine is None or not can_be_replaced(path):
+            return save(path, overwrite)
+        if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
+            return None
+        with appearing_whole(path) as target:
+            try:
+                return save(target, True)
+            except ValueError as error:  # Keras quotes the path that it refuses.
+                error.args = tuple(
+                    part.replace(target, str(path)) if isinstance(part, str) else part
+                    for part in error.args
+                )
+                raise
+
+
+def alone(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
+    """Lets a worker read the model's variables without the others."""
     if engine is None or engine.replicas.worker_count == 1:
-        yield path
-        return
-    is_local = isinstance(path, str | os.PathLike) and "://" not in str(path)
-    with (
-        hooked(tf_private.SyncOnReadVariable, "_get_cross_replica", workers.local_metric),
-        appearing_whole(path) if is_local and overwrite else contextlib.nullcontext(path) as target,
-    ):
-        yield target
+        return contextlib.nullcontext()
+    return hooked(tf_private.SyncOnReadVariable, "_get_cross_replica", workers.local_metric)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Trains in many ways under `MultiWorkerMirroredStrategy`, and saves the outcomes."""
 
 import sys
+import threading
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -11,8 +13,8 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.running.transport import Transport
-from tests import matrix, models, support, test_conformance
-from tests.cluster import save_result
+from tests import matrix, models, support, test_conformance, test_data
+from tests.cluster import outcome_of, save_result
 from tests.matrix import X, Y
 from tests.support import state_of, train
 
@@ -140,16 +142,77 @@ def callbacks(strategy, index, folder):
 
 
 def mismatches(strategy, index, folder):
-    messages = []
-    for settings in (
-        {"distribute_options": kxd.Options(sparse="dense" if index else "gather")},
-        {"build": lambda: support.sequential(keras.layers.Dense(3, "relu" if index else "tanh"))},
-    ):
-        try:
-            train(in_scope(strategy, **settings))
-        except kxd.WorkerError as error:
-            messages.append(str(error))
-    return messages
+    def fit(**settings):
+        return train(in_scope(strategy, **settings))
+
+    def stream(*sizes):
+        return ((X[:size], Y[:size]) for size in sizes)
+
+    model, (x, y) = in_scope(strategy), support.regression_data(20 if index else 32)
+    calls = {
+        "options": lambda: fit(distribute_options=kxd.Options(sparse=["gather", "dense"][index])),
+        "layers": lambda: fit(
+            build=lambda: support.sequential(keras.layers.Dense(3, ["tanh", "relu"][index]))
+        ),
+        "loss": lambda: fit(loss=["mse", "mae"][index]),
+        "loss's setting": lambda: fit(loss=keras.losses.Huber(1.0 + index)),
+        "epochs": lambda: train(model, epochs=1 + index),
+        "batch_size": lambda: train(model, batch_size=8 + index),
+        "rows in fit": lambda: train(model, (x, y)),
+        "rows in predict": lambda: model.predict(x, verbose=0),
+        "values in predict": lambda: model.predict(X + index, verbose=0),
+        "rows of a batch": lambda: model.evaluate(stream(8, 8, 8 - index), verbose=0),
+        "length of a stream": lambda: model.evaluate(stream(*[8] * (3 + index)), verbose=0),
+    }
+    return {name: outcome_of(call) for name, call in calls.items()}
+
+
+class Watched(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__(workers=2)
+        self.reads = []
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        self.reads.append(threading.current_thread())
+        return X[8 * index : 8 * index + 8], Y[8 * index : 8 * index + 8]
+
+
+def reading(strategy, index, folder):
+    model, dataset = in_scope(strategy), Watched()
+    # Keras reads a few batches for their shapes, before training begins.
+    begin = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: epoch == 1 and dataset.reads.clear()
+    )
+    model.fit(dataset, epochs=3, callbacks=[begin], verbose=0)
+    x = np.zeros((2**21, 4))  # Keras casts it with NumPy, whose memory Python can trace.
+    tracemalloc.start()
+    model.fit(x, x[:, :2], batch_size=8, steps_per_epoch=2, verbose=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    on_main_thread = [thread is threading.main_thread() for thread in dataset.reads]
+    return {"on main thread": on_main_thread, "memory": peak / x.nbytes}
+
+
+def edge_data(strategy, index, folder):
+    model = in_scope(strategy)
+    gaps = test_data.stream(0, 8, 8, 16, 16)
+    outcome = {"gaps": [model.fit(gaps, **test_data.QUIET).history, state_of(model)]}
+    model = in_scope(strategy, test_data.classifier, loss="sparse_categorical_crossentropy")
+    rows = tf.data.Dataset.from_tensor_slices((test_data.X[:17], test_data.LABELS[:17]))
+    shards = strategy.distribute_datasets_from_function(lambda _: rows.shard(2, index).batch(4))
+    history = model.fit(shards, **test_data.WEIGHTED).history
+    return {**outcome, "class_weight": [history, state_of(model)]}
+
+
+def folders(strategy, index, folder):
+    model, nested = in_scope(strategy), folder / "new" / "nested"
+    model.save(nested, zipped=False)
+    (nested / f"notes{index}.txt").touch()
+    model.save(nested, zipped=False)
+    return model.get_weights()
 
 
 def text(strategy, index, folder):

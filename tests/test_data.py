@@ -1,0 +1,67 @@
+"""Data at its edges: batches without rows, and class weights for shards."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import support
+from tests.support import assert_close, mirrored, pair, state_of
+
+X, Y = support.regression_data()
+LABELS = np.arange(24) % 2
+QUIET = {"shuffle": False, "verbose": 0}
+WEIGHTED = {"class_weight": {0: 0.2, 1: 3.0}, "epochs": 2, **QUIET}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
+
+
+def classifier():
+    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+
+
+def stream(*ends):
+    return ((X[start:end], Y[start:end]) for start, end in zip((0, *ends), ends, strict=False))
+
+
+@pytest.mark.filterwarnings("error::keras_xla_dist.FallbackWarning")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"steps_per_execution": 2}, marks=pytest.mark.slow),
+        pytest.param({"run_eagerly": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_batch_without_rows_changes_nothing(settings):
+    model, oracle = pair(optimizer=lambda: "adam", metrics=["mae"], **settings)
+    with_gaps, whole = (0, 8, 8, 16, 16), (8, 16)
+    # Stock Keras counts the step that finds the data at its end.
+    expected = oracle.fit(stream(*whole), steps_per_epoch=2, **QUIET).history
+    assert_close(model.fit(stream(*with_gaps), **QUIET).history, expected)
+    assert_close(state_of(model), state_of(oracle))
+    for method in ("evaluate", "predict"):
+        ours = getattr(model, method)(stream(*with_gaps), verbose=0)
+        assert_close(ours, getattr(oracle, method)(stream(*whole), verbose=0))
+
+
+@pytest.mark.parametrize("from_function", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_class_weights_apply_to_a_distributed_dataset(from_function):
+    model, oracle = pair(loss="sparse_categorical_crossentropy", build=classifier)
+    rows = tf.data.Dataset.from_tensor_slices((X[:17], LABELS[:17]))
+    if from_function:
+        distributed = mirrored().distribute_datasets_from_function(lambda _: rows.batch(4))
+    else:
+        distributed = mirrored().experimental_distribute_dataset(rows.batch(8))
+    ours = model.fit(distributed, **WEIGHTED).history
+    assert_close(ours, oracle.fit(rows.batch(8), **WEIGHTED).history)
+    assert_close(state_of(model), state_of(oracle))
+
+
+def test_class_weights_beside_sample_weights_are_refused():
+    model, _ = pair(loss="sparse_categorical_crossentropy", build=classifier)
+    before = model.get_weights()
+    rows = tf.data.Dataset.from_tensor_slices((X, LABELS, np.ones(24))).batch(8)
+    with pytest.raises(ValueError, match=r"`class_weight` and `sample_weight`"):
+        model.fit(mirrored().experimental_distribute_dataset(rows), class_weight={0: 2.0}, **QUIET)
+    assert_close(model.get_weights(), before, 0)

@@ -34,7 +34,8 @@ class Function:
         self._jit_compile = jit_compile
         self._options = options
         self._notices = Notices()
-        self._call = ReplicaCall(self._trace, self._notices)
+        # Not `_call`: a `tf.function` around this copies its attributes over its own methods.
+        self._dispatch = ReplicaCall(self._trace, self._notices)
         self._generators: dict[tf.distribute.Strategy, keras.random.SeedGenerator] = {}
         self._last_strategy: tf.distribute.Strategy | None = None
         without_autograph(self)
@@ -58,7 +59,9 @@ class Function:
         if tf.config.functions_run_eagerly():
             return self._step(*args, **kwargs)
         self._last_strategy = tf.distribute.get_strategy()
-        return self._call((args, kwargs), checks.mode_in_force(self._jit_compile, self._notices))
+        return self._dispatch(
+            (args, kwargs), checks.mode_in_force(self._jit_compile, self._notices)
+        )
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """Traces and plans the step for these arguments, without running it.

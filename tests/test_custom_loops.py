@@ -173,3 +173,9 @@ def test_a_write_after_an_exchange_waits_for_a_slow_read_before_it(jit_compile):
 
     totals = [strategy.run(step, (tf.ones((200, 200)),)).values[0].numpy() for _ in range(4)]
     assert totals == [0, 2, 4, 6]
+
+
+def test_tf_function_can_wrap_the_step_itself():
+    step = tf.function(kxd.function(lambda x, y: x - y))
+    assert [float(step(tf.constant(x), tf.constant(1.0))) for x in (3.0, 5.0)] == [2, 4]
+    assert not [name for name in vars(step) if "__" not in name and hasattr(type(step), name)]

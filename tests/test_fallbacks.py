@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.running.functions import RegionFunction
 from keras_xla_dist.core.tf_private import tf_private
 from tests import models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
@@ -98,6 +99,24 @@ def test_true_raises_with_the_same_facts_and_changes_no_weight(build):
 def test_explain_foresees_a_failure_at_compile_time(build):
     fallbacks = kxd.explain(pair(build)[0], X, Y).fallbacks
     assert any("XLA failed to compile" in fallback.reason for fallback in fallbacks)
+
+
+def test_a_region_may_fail_to_compile_on_one_replica_only():
+    run, refused = RegionFunction.__call__, []
+
+    def refuse_once(function, arguments):
+        products = [node for node in function._region.nodes if node.op.type == "MatMul"]
+        if products and not refused:
+            refused.append(products[0].op.name)
+            raise tf.errors.InvalidArgumentError(None, None, f"No. {{{{node {refused[0]}}}}}")
+        return run(function, arguments)
+
+    model, oracle = pair()
+    with mock.patch.object(RegionFunction, "__call__", refuse_once):
+        history, (message,) = train_and_catch(model)
+    assert "MatMul" in message
+    assert_close(history, train(oracle))
+    assert_close(state_of(model), state_of(oracle))
 
 
 def test_false_is_quiet():

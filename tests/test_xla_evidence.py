@@ -17,6 +17,8 @@ import keras, tensorflow as tf, keras_xla_dist as kxd
 from tests import support
 from tests.test_custom_loops import make_step, shards
 
+IDS_AND_Y = support.token_data()
+
 def fit(strategy, **settings):
     build, optimizer = support.embedding_model, keras.optimizers.Adam
     model, _ = support.pair(build, optimizer, strategy=strategy, **settings)
@@ -27,6 +29,14 @@ def loop():
     step = kxd.function(make_step(model))
     run = tf.function(lambda batch: support.mirrored().run(step, batch))
     return lambda: [run(batch) for batch in shards()]
+
+def through(make_layer, x):
+    def build():
+        middle = make_layer(), keras.layers.Flatten()
+        return support.sequential(*middle, shape=x.shape[1:], dtype=x.dtype.name)
+
+    model, _ = support.pair(build, strategy=support.mirrored(1))
+    return lambda rows: lambda: support.train(model, (x[rows], IDS_AND_Y[1][rows]), epochs=1)
 
 def ring(route):
     return fit(support.mirrored(), distribute_options=kxd.Options(sparse=route, collective="ring"))
@@ -39,6 +49,12 @@ runs = {
     "off": fit(support.mirrored(), jit_compile=False),
 }
 runs["again"] = runs["gather"]
+images = support.regression_data(features=64)[0].reshape(-1, 8, 8, 1)
+for name, steps in {
+    "random offsets": through(lambda: keras.layers.RandomCrop(4, 4), images),
+    "sizes from ids": through(lambda: keras.layers.CategoryEncoding(12), IDS_AND_Y[0]),
+}.items():
+    runs[name], runs[f"{name}, later"] = steps(slice(8)), steps(slice(8, None))
 seen, new = set(), {}
 for name, run in runs.items():
     run()
@@ -71,6 +87,11 @@ def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules
 def test_each_region_is_compiled_once_for_each_replica(modules):
     assert len(modules["gather"]) == 4
     assert modules["again"] == []
+
+
+@pytest.mark.parametrize("run", ["random offsets", "sizes from ids"])
+def test_values_that_xla_would_take_for_constants_cause_no_compilation(modules, run):
+    assert modules[run] and modules[f"{run}, later"] == []
 
 
 def test_nothing_is_compiled_when_xla_is_off(modules):

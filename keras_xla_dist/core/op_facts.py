@@ -15,13 +15,25 @@ VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 )
 VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+MEASUREMENTS = frozenset(
+    {"Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListElementShape"}
+)
 # The inputs of an operation whose values decide the size of its result.
-SIZE_INPUTS = {
-    "Range": (0, 1),
-    "Fill": (0,),
-    "Slice": (2,),
-    "StridedSlice": (1, 2),
-} | dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "OneHot", "TopKV2"), (1,))
+SIZE_INPUTS: dict[str, tuple[int, ...]] = {
+    op_type: inputs
+    for inputs, op_types in {
+        (0,): """Fill Empty RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal
+            StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomNormalV2
+            StatelessTruncatedNormalV2""",
+        (1,): """Reshape Tile BroadcastTo OneHot TopKV2 Pad PadV2 MirrorPad SplitV Bincount
+            DenseBincount ResizeBilinear ResizeNearestNeighbor""",
+        (2,): """Slice ScatterNd UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin
+            UnsortedSegmentMax""",
+        (0, 1, 2): "Range",
+        (1, 2, 3): "StridedSlice",
+    }.items()
+    for op_type in op_types.split()
+}
 _SELECTIONS = frozenset(
     """
     Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff

@@ -121,7 +121,9 @@ class Program:
             frames.append(frame)
         with self._undoing_if_refused(frames):
             self._interpreter.run(self.plan.steps, frames)
-        shapes = [tf.shape(t) for frame in frames for t in frame.read(self._sized_on_host())]
+        # If XLA refused a region on some replicas only, the others did not run its parts.
+        sized = [id(tensor) for tensor in self._sized_on_host()]
+        shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
         width = len(self.trace.outputs)
         for frame in frames:
             self.ids.record(frame.device, frame.read(self.plan.outputs[width:]))

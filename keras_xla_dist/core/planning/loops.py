@@ -15,20 +15,7 @@ from keras_xla_dist.core.planning import flow
 
 # A change of size is found where it starts, so not in its measurements. Nor in a gradient's loop,
 # which pops what the forward loop has pushed, and follows it out of XLA.
-_STEADY = frozenset(
-    {"Shape", "ShapeN", "Size", "Rank", "TensorListElementShape", "TensorListPopBack"}
-)
-_SIZE_INPUTS: dict[str, tuple[int, ...]] = {
-    **op_facts.SIZE_INPUTS,
-    "Range": (0, 1, 2),
-    **dict.fromkeys(("Empty", "RandomUniform", "RandomUniformInt", "RandomStandardNormal"), (0,)),
-    **dict.fromkeys(("TruncatedNormal", "StatelessTruncatedNormalV2"), (0,)),
-    **dict.fromkeys(("StatelessRandomUniformV2", "StatelessRandomUniformIntV2"), (0,)),
-    "StatelessRandomNormalV2": (0,),
-    **dict.fromkeys(("Pad", "PadV2", "MirrorPad", "SplitV", "Bincount", "DenseBincount"), (1,)),
-    **dict.fromkeys((f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Min", "Max")), (2,)),
-    "ScatterNd": (2,),
-}
+_STEADY = op_facts.MEASUREMENTS | {"TensorListPopBack"}
 
 
 def resizing_op(op: tf.Operation, changing: Iterable[int] = ()) -> tf.Operation | None:
@@ -100,7 +87,7 @@ def _resizes(op: tf.Operation, changing: set[int]) -> bool:
         sizes = tf.get_static_value(op.inputs[2], partial=True)
         pairs = zip(_entries(op.inputs[1]), () if sizes is None else sizes, strict=False)
         return changes(start for start, size in pairs if size == -1)
-    sizes = (op.inputs[index] for index in _SIZE_INPUTS.get(op.type, ()))
+    sizes = (op.inputs[index] for index in op_facts.SIZE_INPUTS.get(op.type, ()))
     return op_facts.selects_by_value(op) or changes(sizes)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core import markers, op_facts
-from keras_xla_dist.core.planning import loops, xla_support
+from keras_xla_dist.core.planning import constants, loops, xla_support
 from keras_xla_dist.core.planning.flow import Node, functions_called
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
 
@@ -50,6 +50,7 @@ def place_nodes(
 ) -> dict[Node, Place]:
     """Returns each node's place. `refused` holds what failed when XLA tried it."""
     ragged = _ragged_tensors(nodes, around.ragged_inputs)
+    recompiling = constants.recompiling_nodes(nodes)
     places = {}
     for node in nodes:
         place = _own_place(node, around)
@@ -60,6 +61,9 @@ def place_nodes(
                 place = Place(Lane.HOST, refused[node], node.op.type)
             elif any(id(tensor) in ragged for tensor in (*node.inputs, *node.op.outputs)):
                 place = Place(Lane.HOST, "its size depends on the data", node.op.type)
+            elif node in recompiling:
+                reason = "XLA would compile again for each value of its size or offset"
+                place = Place(Lane.HOST, reason, node.op.type)
         places[node] = place
 
     # Preparation for a host operation would only make a region that computes nothing.

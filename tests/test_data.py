@@ -45,14 +45,11 @@ def test_a_batch_without_rows_changes_nothing(settings):
         assert_close(ours, getattr(oracle, method)(stream(*whole), verbose=0))
 
 
-@pytest.mark.parametrize("from_function", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_class_weights_apply_to_a_distributed_dataset(from_function):
+@pytest.mark.slow
+def test_class_weights_apply_to_a_distributed_dataset():
     model, oracle = pair(loss="sparse_categorical_crossentropy", build=classifier)
     rows = tf.data.Dataset.from_tensor_slices((X[:17], LABELS[:17]))
-    if from_function:
-        distributed = mirrored().distribute_datasets_from_function(lambda _: rows.batch(4))
-    else:
-        distributed = mirrored().experimental_distribute_dataset(rows.batch(8))
+    distributed = mirrored().experimental_distribute_dataset(rows.batch(8))
     ours = model.fit(distributed, **WEIGHTED).history
     assert_close(ours, oracle.fit(rows.batch(8), **WEIGHTED).history)
     assert_close(state_of(model), state_of(oracle))

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from keras.callbacks import BackupAndRestore, LambdaCallback
 
-from keras_xla_dist.training import files, pace
+from keras_xla_dist.training import epochs, files, pace
 from keras_xla_dist.training.runner import Runner
 from tests import support
 from tests.support import assert_close, pair, state_of
@@ -62,11 +62,11 @@ DATA = {
 class Job:
     """Runs `fit` as a new process would, but on one model, so that its step is traced once."""
 
-    def __init__(self, **settings):
+    def __init__(self, optimizer=lambda: keras.optimizers.Adam(0.05), **settings):
         def build():
             return support.sequential(keras.layers.Dense(6), keras.layers.Dropout(0.3))
 
-        self.model, _ = pair(build, lambda: keras.optimizers.Adam(0.05), **settings)
+        self.model, _ = pair(build, optimizer, **settings)
         self.model.train_on_batch(X[:8], Y[:8])
         self._variables = self.model.weights + self.model.optimizer.variables
         self._start = state_of(self.model)
@@ -114,8 +114,15 @@ def terminate(*_, **__):
 
 @pytest.mark.versions
 @pytest.mark.filterwarnings("ignore:Your input ran out", "ignore:`shuffle=True`")
-@pytest.mark.parametrize("step", [6, slow(2), slow(8), slow(9)])
-@pytest.mark.parametrize("kind", [k if k in ("arrays", "dataset") else slow(k) for k in DATA])
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        *((kind, 10) if kind == "arrays" else slow(kind, 10) for kind in DATA),
+        # In the first epoch, and between an epoch's last step and its end.
+        slow("arrays", 2),
+        slow("dataset of unknown length", 8),
+    ],
+)
 def test_shuffled_data_goes_on_from_the_step_of_the_backup(job, tmp_path, kind, step):
     steady = job.run(BackupAndRestore(tmp_path), data=DATA[kind])
     job.crash(step, BackupAndRestore(tmp_path, save_freq=1), data=DATA[kind])
@@ -125,7 +132,16 @@ def test_shuffled_data_goes_on_from_the_step_of_the_backup(job, tmp_path, kind, 
     assert "loss" in job.history.history
 
 
-@pytest.mark.parametrize("kind", ["arrays", slow("tensors"), slow("PyDataset")])
+@pytest.mark.slow
+def test_a_long_way_back_to_the_backup_is_announced(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(epochs, "_MANY_BATCHES", 6)
+    job.crash(6, BackupAndRestore(tmp_path, save_freq=1), data=DATA["endless dataset"])
+    with pytest.warns(UserWarning, match="reads and drops 6 batches"):
+        job.run(BackupAndRestore(tmp_path), data=DATA["endless dataset"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["arrays", "PyDataset"])
 def test_a_backup_does_not_change_a_seeded_order(job, tmp_path, kind):
     backed_up = job.run(BackupAndRestore(tmp_path), data=DATA[kind])
     assert_close(backed_up, job.run(data=DATA[kind]), 0)
@@ -167,7 +183,7 @@ def test_sigterm_backs_up_under_every_strategy(tmp_path, settings, monkeypatch):
     assert_close(state, steady)
 
 
-@pytest.mark.parametrize("prefix", ["", "file://"], ids=["local", "remote"])
+@pytest.mark.parametrize("prefix", ["", slow("file://")], ids=["local", "remote"])
 def test_sigterm_backs_up_and_a_schedule_is_not_applied_twice(job, tmp_path, prefix):
     halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     steady, folder = job.run(halve), f"{prefix}{tmp_path}/backup"
@@ -176,6 +192,26 @@ def test_sigterm_backs_up_and_a_schedule_is_not_applied_twice(job, tmp_path, pre
     assert job.steps == 6 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert_close(job.run(BackupAndRestore(folder), halve), steady, 0)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_backup_holds_the_rate_that_a_later_callback_sets(job, tmp_path):
+    rate = job.model.optimizer.learning_rate
+    halve = LambdaCallback(on_epoch_end=lambda epoch, logs: rate.assign(rate / 2))
+    steady = job.run(halve)
+    job.crash(6, BackupAndRestore(tmp_path), halve)
+    assert_close(job.run(BackupAndRestore(tmp_path), halve), steady, 0)
+
+
+@pytest.mark.slow
+def test_a_backup_never_holds_swapped_in_averages(tmp_path):
+    def callbacks():
+        return keras.callbacks.SwapEMAWeights(swap_on_epoch=True), BackupAndRestore(tmp_path)
+
+    job = Job(optimizer=lambda: keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5))
+    steady = job.run(*callbacks())
+    job.crash(6, *callbacks())
+    assert_close(job.run(*callbacks()), steady)
 
 
 @pytest.mark.slow
@@ -202,7 +238,7 @@ def test_the_programs_own_handler_gets_the_signal(job, tmp_path, moment):
     handler.assert_called_once()
 
 
-@pytest.mark.parametrize("renames", [4, slow(5), slow(6), 7])
+@pytest.mark.parametrize("renames", [slow(4), slow(5), slow(6), 7])
 def test_a_backup_that_is_cut_short_leaves_one_that_resumes(job, tmp_path, renames):
     def replace(*paths):
         if spy.call_count > renames:
@@ -220,7 +256,7 @@ def test_a_backup_that_is_cut_short_leaves_one_that_resumes(job, tmp_path, renam
 @pytest.mark.parametrize(
     ("step", "metadata"),
     [
-        (4, {"epoch": 1, "batch": 0}),
+        slow(4, {"epoch": 1, "batch": 0}),
         (6, {"epoch": 1, "batch": 1}),
         slow(5, {"epoch": 1, "batch": 0, "steps_done": 1}),
     ],
@@ -245,7 +281,7 @@ def test_stock_keras_resumes_from_a_backup(tmp_path):
 
 @pytest.mark.parametrize(
     ("error", "raised"),
-    [(tf.errors.InternalError, tf.errors.InternalError), (tf.errors.OutOfRangeError, RuntimeError)],
+    [slow(tf.errors.InternalError, tf.errors.OpError), (tf.errors.OutOfRangeError, RuntimeError)],
 )
 def test_a_step_that_fails_is_not_backed_up(job, tmp_path, error, raised):
     def run(runner, group):

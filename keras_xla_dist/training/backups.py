@@ -14,6 +14,7 @@ from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training import files
 from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.optimizers import optimizers_of
 
 if TYPE_CHECKING:
     from keras_xla_dist.training.engine import Engine
@@ -35,6 +36,7 @@ class Backup:
         self._metadata = callback._training_metadata_path
         self._next_weights = self._disk.join(self._folder, "next.weights.h5")
         self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
+        self._saved: tuple[int, int, list[bytes]] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Backup"]:
@@ -63,6 +65,16 @@ class Backup:
                 with files.appearing_whole(f"{latest}.bkp") as path:
                     self._disk.copy(latest, path)
         self._finish_saving()
+        self._saved = self._moment()
+
+    def refresh(self) -> None:
+        """Saves again if a later callback has changed the learning rate at this same point."""
+        if self._saved and (now := self._moment())[:2] == self._saved[:2] and now != self._saved:
+            self.save()
+
+    def _moment(self) -> tuple[int, int, list[bytes]]:
+        progress, scalars = self._engine.progress, optimizer_scalars(self._engine.model)
+        return progress.epoch, progress.steps_done, [v.numpy().tobytes() for v in scalars]
 
     def _describe(self) -> dict[str, Any]:
         progress = self._engine.progress
@@ -128,3 +140,8 @@ class Backup:
             # First, since weights without their metadata would be trained again from epoch 0.
             self._disk.remove(self._weights)
         end(logs)
+
+
+def optimizer_scalars(model: keras.Model) -> list[keras.Variable]:
+    """Returns the variables that callbacks change, such as the learning rate."""
+    return [v for optimizer in optimizers_of(model) for v in optimizer.variables if v.ndim == 0]

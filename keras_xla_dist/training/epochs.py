@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # What Keras's loops iterate over: the first step, the last (after Keras 3.10), and the batches.
 Call = tuple[Any, ...]
+_MANY_BATCHES = 10_000  # Reading fewer does not look like a hang.
 
 
 def take_over(
@@ -92,7 +93,10 @@ class _Epochs:
         progress, finished = self._engine.progress, 0
         if self._is_training and progress.must_catch_up:
             progress.must_catch_up, resumed, finished = False, progress.epoch, progress.steps_done
-            for epoch in range(self._engine.arguments.get("initial_epoch", 0), resumed):
+            earlier = range(self._engine.arguments.get("initial_epoch", 0), resumed)
+            if self._length is None and self.steps_per_epoch:
+                self._warn_of_long_way(len(earlier) * self.steps_per_epoch + finished)
+            for epoch in earlier:
                 progress.epoch = epoch
                 self._pass_over_epoch()
             progress.epoch = resumed
@@ -100,6 +104,15 @@ class _Epochs:
         if finished:
             calls = self._without_finished(calls, finished)
         return _in_paced_groups(calls, self._pace) if self._pace else calls
+
+    def _warn_of_long_way(self, count: int) -> None:
+        if count >= _MANY_BATCHES:
+            self._engine.notices.warn(
+                f"To resume where the backup was made, `fit` first reads and drops {count} "
+                "batches, because the data has no known length. To spare most of that, pass a "
+                "dataset of one epoch, without `repeat()` and `steps_per_epoch`.",
+                UserWarning,
+            )
 
     def _pass_over_epoch(self) -> None:
         """Leaves the data as an epoch would, and reads only what the next one depends on."""

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_xla_dist.training import agreement
-from keras_xla_dist.training.backups import Backup
+from keras_xla_dist.training.backups import Backup, optimizer_scalars
 from keras_xla_dist.training.feed import Feed
-from keras_xla_dist.training.optimizers import optimizers_of
 from keras_xla_dist.training.progress import Progress
 
 if TYPE_CHECKING:
@@ -44,6 +43,8 @@ def arrange(engine: "Engine", callbacks: list[Any], cleanup: contextlib.ExitStac
         engine.build_for_restoring()
     backups = [cleanup.enter_context(Backup(engine, callback).active()) for callback in restorers]
     swaps_weights = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in callbacks)
+    if swaps_weights:  # A backup must hold the weights that train, not their averages.
+        callbacks.sort(key=lambda callback: callback not in restorers)
     closing = _Closing(engine, backups, swaps_weights)
     if threading.current_thread() is threading.main_thread():
         cleanup.enter_context(closing.catching_sigterm())
@@ -101,8 +102,7 @@ class _Closing(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._engine.progress.steps_done:
-            variables = (v for o in optimizers_of(self._engine.model) for v in o.variables)
-            self._restored = [(v, v.numpy()) for v in variables if v.ndim == 0]
+            self._restored = [(v, v.numpy()) for v in optimizer_scalars(self._engine.model)]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # A resumed epoch begins twice, and a scheduler must not lower the learning rate twice.
@@ -119,6 +119,9 @@ class _Closing(keras.callbacks.Callback):
             self._agree(None, can_back_up=not self._swaps_weights)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not self._swaps_weights:
+            for backup in self._backups:
+                backup.refresh()
         self._agree(None, can_back_up=not self._swaps_weights)
 
     def _agree(self, feed: Feed | None, can_back_up: bool) -> None:

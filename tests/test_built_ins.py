@@ -4,6 +4,7 @@ They are found by listing Keras's modules. Arguments are chosen by their names, 
 joins by itself, or fails until the tables below know how to feed it.
 """
 
+import functools
 import inspect
 import re
 import warnings
@@ -247,32 +248,62 @@ def test_a_loss_is_that_of_one_device(cls):
     check(name, classifier(*time), uniform(*time, 3), y, lambda: make(cls), sample_weight=weights)
 
 
-@pytest.mark.parametrize("cls", list(listed(keras.metrics, keras.Metric)))
-def test_a_metric_is_that_of_one_device(cls):
-    name = cls.__name__
+def make_metric(cls):
     options = inspect.signature(cls).parameters
     given = {"k": 2, "sparse_y_pred": False, "thresholds": 0.25, "threshold": 0.25}
     given = {key: value for key, value in given.items() if key in options}
     if "num_thresholds" in options:
         given.pop("thresholds", None)
+    return make(cls, name=cls.__name__, **given)
 
-    class Tracks(keras.Sequential):
-        """`Mean` and `Sum` take values, not targets and predictions."""
 
-        def compute_metrics(self, x, y, y_pred, sample_weight=None):
-            self.tracker.update_state(y_pred[:, 0], sample_weight)
-            return self.get_metrics_result()
+class Tracking(keras.Sequential):
+    """`Mean` and `Sum` take values, not targets and predictions."""
 
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        self.tracker.update_state(y_pred[:, 0], sample_weight)
+        return self.get_metrics_result()
+
+
+def check_metrics(classes):
     def tracking():
-        model = Tracks([keras.Input((3,)), layers.Dense(CLASSES)])
-        model.tracker = make(cls)
+        model = Tracking([keras.Input((3,)), layers.Dense(CLASSES)])
+        model.tracker = make_metric(classes[0])
         return model
 
+    def metrics():
+        return [make_metric(cls) for cls in classes]
+
+    name = classes[0].__name__
     x, y = 4 * uniform(3) - 2, targets_for(name)
     loss = "sparse_categorical_crossentropy" if y.ndim == 1 else "mse"
     weights = None if name == "BinaryIoU" else uniform(seed=3)  # It wants one for each output.
     if name in ("Mean", "Sum"):
         check(name, tracking, x, y, sample_weight=weights)
     else:
-        metrics = lambda: [make(cls, **given)]  # noqa: E731
         check(name, classifier(), x, y, lambda: loss, metrics, sample_weight=weights)
+
+
+def kind_of_fit(cls):
+    name = cls.__name__
+    return name if name in ("Mean", "Sum", "BinaryIoU") else targets_for(name).tobytes()
+
+
+METRICS = list(listed(keras.metrics, keras.Metric))
+
+
+@functools.cache
+def pass_together(kind):
+    """One `fit` serves many metrics. Each needs its own only to show which is at fault."""
+    try:
+        check_metrics([case.values[0] for case in METRICS if kind_of_fit(*case.values) == kind])
+    except Exception:
+        return False
+    return True
+
+
+@pytest.mark.xdist_group("built-in metrics")
+@pytest.mark.parametrize("cls", METRICS)
+def test_a_metric_is_that_of_one_device(cls):
+    if not pass_together(kind_of_fit(cls)):
+        check_metrics([cls])

@@ -35,7 +35,8 @@ def full_disk():
         ("save", "model.keras", {}),
         ("save", "folder", {"zipped": False}),
         ("save_weights", "model.weights.h5", {}),
-        ("save_weights", "model.weights.json", {"max_shard_size": 1e-7}),
+        # A shard for each layer: Keras 3.10 cannot load a layer that is split.
+        ("save_weights", "model.weights.json", {"max_shard_size": 1.15e-7}),
     ],
 )
 def test_a_failed_save_leaves_the_last_good_files(tmp_path, method, name, settings, prefix):

@@ -118,19 +118,29 @@ def test_a_task_saves_in_every_way_under_the_strategy(tmp_path):
 
 
 @pytest.mark.slow
-def test_generate_is_compiled_under_a_strategy_and_draws_anew():
+def test_generate_is_compiled_under_a_strategy_and_draws_as_one_device():
     model = on_replicas(causal_lm, None, "accelerate")
+    oracle = causal_lm()
+    oracle.set_weights(model.get_weights())
     in_xla, stock_step = [], model.generate_step
 
     def generate_step(*args, **kwargs):
         in_xla.append(tf.__internal__.get_enclosing_xla_context() is not None)
         return stock_step(*args, **kwargs)
 
+    def draw(task):
+        return task.generate("the", max_length=16, stop_token_ids=None)
+
     model.generate_step = generate_step
     for jit_compile in (False, True):
         with mirrored().scope():
             model.compile(sampler=nlp.samplers.RandomSampler(seed=1), jit_compile=jit_compile)
-        assert model.generate("the", max_length=16) != model.generate("the", max_length=16)
+        oracle.compile(sampler=nlp.samplers.RandomSampler(seed=1), jit_compile=jit_compile)
+        first = draw(model)
+        with mirrored().scope():
+            second = draw(model)
+        assert [first, second] == [draw(oracle), draw(oracle)]
+        assert first != second
         assert set(in_xla) == {jit_compile}
         in_xla.clear()
 

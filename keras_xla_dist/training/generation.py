@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.communication.collectives import in_own_thread
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.training import seeds
 
@@ -26,16 +26,21 @@ class Generation:
     def __init__(self, engine: "Engine", step: Callable[..., Any]) -> None:
         self._engine = engine
         self._step = step
-        self._plain = tf.function(self._stateless_step, jit_compile=False)
+        of_sampler = getattr(getattr(engine.model, "sampler", None), "variables", [])
+        self._states = [*of_sampler, *(g.state for g in seeds.generators_of(engine.model))]
+        # XLA cannot write to the other replicas' copies of a seed, so it gets one of its own.
+        self._own_states = in_own_thread(self._make_own_states)
+        self._plain = tf.function(self._step_on_own_states, jit_compile=False)
         mode = engine.effective_mode()
-        self._compiled = tf.function(self._stateless_step, jit_compile=True) if mode else None
+        self._compiled = tf.function(self._step_on_own_states, jit_compile=True) if mode else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        replicas, states = self._engine.replicas, self._states()
-        with tf.device(replicas.devices[0]) if replicas.has_strategy else contextlib.nullcontext():
-            result, values = self._run([tf.identity(s.value) for s in states], args, kwargs)
-        for state, value in zip(states, values, strict=True):
-            state.assign(value)
+        with self._on_first_replica():
+            for own, state in zip(self._own_states, self._states, strict=True):
+                own.assign(state.value)
+            result = self._run(args, kwargs)
+        for own, state in zip(self._own_states, self._states, strict=True):
+            state.assign(own.read_value())
         return result
 
     def _run(self, *arguments: Any) -> Any:
@@ -53,14 +58,23 @@ class Generation:
         self._compiled = None
         return result
 
-    def _states(self) -> list[keras.Variable]:
-        model = self._engine.model
-        of_sampler = getattr(getattr(model, "sampler", None), "variables", [])
-        return [*of_sampler, *(generator.state for generator in seeds.generators_of(model))]
+    def _on_first_replica(self) -> Any:
+        replicas = self._engine.replicas
+        return tf.device(replicas.devices[0]) if replicas.has_strategy else contextlib.nullcontext()
 
-    def _stateless_step(self, values: list[tf.Tensor], args: Any, kwargs: Any) -> Any:
-        """Returns the seeds' new states, since XLA cannot write to the other replicas' copies."""
-        states = self._states()
-        with keras.StatelessScope(list(zip(states, values, strict=True))) as scope:
-            result = self._step(*args, **kwargs)
-        return result, [scope.get_current_value(state) for state in states]
+    def _make_own_states(self) -> list[tf.Variable]:
+        with self._on_first_replica():
+            return [tf.Variable(tf.zeros(s.shape, s.dtype), trainable=False) for s in self._states]
+
+    def _step_on_own_states(self, args: Any, kwargs: Any) -> Any:
+        # Keras's `StatelessScope` cannot carry a state out of the sampler's loop.
+        shared = [state.value for state in self._states]
+        self._use(self._own_states)
+        try:
+            return self._step(*args, **kwargs)
+        finally:
+            self._use(shared)
+
+    def _use(self, variables: list[tf.Variable]) -> None:
+        for state, variable in zip(self._states, variables, strict=True):
+            state._value = variable

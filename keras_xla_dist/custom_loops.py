@@ -12,9 +12,11 @@ import tensorflow as tf
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.program import Notices
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.setting import Meaning, Setting
 from keras_xla_dist.core.tracing import session
-from keras_xla_dist.core.tracing.session import Meaning, Session, Setting, eagerly
-from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step, with_autograph
+from keras_xla_dist.core.tracing.recording import with_autograph
+from keras_xla_dist.core.tracing.session import Session, eagerly
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks, seeds

@@ -11,6 +11,7 @@ _CHOICES = {
     "compression": (None, "float16"),
     "clip": ("after_sum", "before_sum"),
     "loss_is_scaled": (False, True),
+    "batch_norm": ("replica", "global"),
     "collective": ("auto", "nccl", "ring"),
 }
 
@@ -28,9 +29,13 @@ class Options:
             clips each replica's share, which gives another result.
         loss_is_scaled: `True` if `train_step` already scales its loss for several replicas,
             so that the replicas' losses add up to the loss of the global batch.
+        batch_norm: `"replica"` normalises each replica's own rows, unless a layer is
+            `synchronized`. `"global"` makes every `BatchNormalization` that of one device, at the
+            cost of exchanges in each.
         bucket_bytes: Small tensors travel together in flat buffers of at most this size.
             0 sends every tensor alone.
-        collective: `"nccl"` or `"ring"`. `"auto"` is NCCL on GPUs.
+        collective: `"nccl"` or `"ring"`. `"auto"` is NCCL if every replica has a GPU of its
+            own, unless the strategy asks for the ring.
         timeout: Seconds to wait for another worker before raising `WorkerError`.
     """
 
@@ -38,6 +43,7 @@ class Options:
     compression: Literal["float16"] | None = None
     clip: Literal["after_sum", "before_sum"] = "after_sum"
     loss_is_scaled: bool = False
+    batch_norm: Literal["replica", "global"] = "replica"
     bucket_bytes: int = 64 * 2**20
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0

@@ -7,13 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import findings, markers, op_facts
+from keras_xla_dist.core import findings, gathers, markers, op_facts
 from keras_xla_dist.core.findings import Finding
+from keras_xla_dist.core.gathers import Gather
 from keras_xla_dist.core.planning import placement
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.tracing.session import Route
+from keras_xla_dist.core.setting import Route
 
 _WIDTH = 100
 _MOST_NAMES = 6
@@ -39,6 +40,7 @@ class Part:
     layers: tuple[str, ...] = ()
     cuts: tuple[Finding, ...] = ()
     bytes: int = 0  # Of the tensors of known size that a replica contributes.
+    gathers: tuple[Gather, ...] = ()  # Those that keep the step the same as on one device.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -77,6 +79,7 @@ class Report:
             "regions": [part for part in parts if part["kind"] == "xla"],
             "exchanges": [part for part in parts if part["kind"] == "exchange"],
             "cuts": [cut for part in parts for cut in part["cuts"]],
+            "gathers": [gather for part in parts for gather in part["gathers"]],
         }
 
     def __repr__(self) -> str:
@@ -168,7 +171,8 @@ def bytes_per_step(program: Program) -> int:
         if isinstance(step, Exchange)
     )
     slices = sum(r.gather_bytes or 0 for r in program.trace.routes if r.route == "gather")
-    return 2 * summed * (count - 1) // count + slices
+    rows = sum(gather.bytes for gather in gathers.gathers_in(program.steps(), program.trace))
+    return (2 * summed + rows) * (count - 1) // count + slices
 
 
 def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
@@ -185,7 +189,8 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
             labels = (markers.label_of(node.definition).split(", ") for node in step.nodes)
             summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
             size = _known_bytes(step, program.replicas.count, ("sum", "blocks", "gather"))
-            parts.append(Part("exchange", depth, summary, {}, bytes=size))
+            rows = tuple(gathers.gathers_in([step], program.trace))
+            parts.append(Part("exchange", depth, summary, {}, bytes=size, gathers=rows))
         elif isinstance(step, Region):
             parts.append(_region_part(step, depth, scopes))
     return parts
@@ -196,7 +201,7 @@ def _region_part(region: Region, depth: int, scopes: Any) -> Part:
     for node in region.nodes:
         for definition in placement.definitions_within(node):
             operations[definition.op] = operations.get(definition.op, 0) + 1
-    layers = dict.fromkeys(findings.layer_of(node.op, scopes) for node in region.nodes)
+    layers = dict.fromkeys(findings.layer_of(node.op.name, scopes) for node in region.nodes)
     written = {id(handle) for node in region.nodes for handle in node.writes}
     summary = _plural(sum(operations.values()), "operation")
     return Part(
@@ -240,8 +245,8 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
             "Every exchange makes the replicas wait for each other. Synchronised batch norm needs "
             "two for each layer. Plain batch norm and layer norm need none."
         )
-    if program.trace.setting.redundant and program.replicas.count > 1:
-        advice.append("Every replica computes the whole batch. Let the step take any batch size.")
+    if repeated := gathers.repeated_work(list(program.steps()), program.trace):
+        advice.append(repeated)
     return list(dict.fromkeys(advice))
 
 
@@ -258,7 +263,7 @@ def _details(part: Part) -> list[str]:
         details.append(f"layers: {', '.join(part.layers[:_MOST_NAMES])}{rest}")
     if part.bytes:
         details.append(f"{_size(part.bytes)} of fixed size from each replica")
-    return details
+    return details + [f"gathers {gather}" for gather in part.gathers]
 
 
 def _wrapped(prefix: str, text: str) -> list[str]:

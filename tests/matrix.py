@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 from keras import layers, losses, metrics, ops, optimizers
 
-from tests import models
+from tests import families, models
 from tests.models import mean_error, squared_errors, with_loss, with_step
 from tests.support import embedding_model, mlp, regression_data, sequential, token_data
 
@@ -132,6 +132,11 @@ def gan(**kwargs):
     )
 
 
+def family(objective, rows):
+    model = functools.partial(families.Family, objective)
+    return Case(model, arrays(X[:rows], Y[:rows]), loss=None, infers=False)
+
+
 def text_model():
     vectorizer = layers.TextVectorization(vocabulary=list("abcdefghijkl"), output_sequence_length=5)
     middle = vectorizer, layers.Embedding(14, 3, mask_zero=True), models.MaskedSum()
@@ -225,7 +230,17 @@ if hasattr(optimizers, "ScheduleFreeAdamW"):
 L2, MAX_NORM = keras.regularizers.L2(0.1), keras.constraints.MaxNorm(0.05)
 ONE_HOT = np.eye(3, dtype="float32")[CLASSES]
 TWO_X, TWO_Y = {"a": X, "b": Y > 0}, {"u": Y, "v": X[:, :1]}
-REDUNDANT = "Every replica computes the whole batch"
+# Batches of 6, 6 and 4 rows: on five replicas, uneven shards and an empty one.
+FAMILIES = {
+    **{one.__name__: family(one, 16) for one in families.ANY_ROWS},
+    **{one.__name__: family(one, 12) for one in families.SIX_ROWS},
+    "a saved model": dataclasses.replace(family(None, 16), model=families.with_a_saved_model),
+    "global batch norm": Case(
+        around(lambda: layers.BatchNormalization(momentum=0.5, epsilon=0.1)),
+        arrays(X[:16], Y[:16]),
+        options={"batch_norm": "global"},
+    ),
+}
 
 # fmt: off
 CASES = {
@@ -281,6 +296,7 @@ CASES = {
     "contrastive": stepping(models.contrastive),
     "contrastive, local rows": stepping(models.local_contrastive),
     "contrastive, idle replica": stepping(models.contrastive, data=arrays(batch_size=8)),
+    "labels from the replica's id": family(families.labels_from_the_replica_id, 12),
     "compute_average_loss": stepping(lambda *ys: tf.nn.compute_average_loss(squared_errors(*ys))),
     "fixed global batch": stepping(lambda *ys: tf.nn.compute_average_loss(squared_errors(*ys), global_batch_size=BATCH)),
     "own all_reduce of a count": stepping(models.over_reduced_count),
@@ -295,8 +311,10 @@ CASES = {
     "LSTM": tagger(lambda: layers.Bidirectional(layers.LSTM(2, return_sequences=True))),
     "depthwise and pooling": convnet(kernel_size=3, padding="same", strides=2, depth_multiplier=2),
     "depthwise, no padding": convnet(kernel_size=(3, 5)),
-    "stateful RNN": Case(stateful, arrays(X[:12].reshape(12, 2, 2), Y[:12]), warns=REDUNDANT),
-    "static batch size": Case(lambda: with_loss(lambda y, p: ops.sum((y - p) ** 2) / y.shape[0]), arrays(X[:12], Y[:12]), loss=None, warns=REDUNDANT),
+    "stateful RNN": Case(stateful, arrays(X[:12].reshape(12, 2, 2), Y[:12])),
+    "static batch size": Case(lambda: with_loss(lambda y, p: ops.sum((y - p) ** 2) / y.shape[0]), arrays(X[:12], Y[:12]), loss=None),
+
+    **FAMILIES,
 
     "lists": Case(data=lambda: {"x": [X], "y": [Y], "batch_size": BATCH}),
     "pandas": Case(data=arrays(pd.DataFrame(X), pd.DataFrame(Y))),

@@ -24,11 +24,6 @@ pytestmark = pytest.mark.slow
 ROWS, BATCH, CLASSES = 10, 5, 4  # The replicas' shares are uneven.
 ABSTRACT = {"Layer", "InputLayer", "Wrapper", "Loss", "Metric"}
 FOREIGN = {"FlaxLayer", "JaxLayer", "TorchModuleWrapper"}  # They need another backend.
-# These raise or differ from one device, and must be taken off the list when they are mended.
-KNOWN_FAULTS = {
-    "layers.RandomElasticTransform": "Tracing warns of fixed rows, wrongly.",
-    "losses.Circle": "It compares rows with each other, and gets one replica's only.",
-}
 # These warn that some of their arithmetic runs outside XLA. No other may warn of anything.
 FALL_BACK = set(
     """
@@ -87,9 +82,7 @@ def listed(module, base):
     for cls in dict.fromkeys(classes):
         if cls.__name__ not in ABSTRACT | FOREIGN:
             name = f"{module.__name__.split('.')[-1]}.{cls.__name__}"
-            fault = KNOWN_FAULTS.get(name)
-            marks = [pytest.mark.xfail(reason=fault, strict=True)] if fault else []
-            yield pytest.param(cls, id=name, marks=marks)
+            yield pytest.param(cls, id=name)
 
 
 def make(cls, **given):

@@ -12,13 +12,14 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from tests import support
-from tests.matrix import CASES, OPTIMIZERS
+from tests.matrix import CASES, FAMILIES, OPTIMIZERS
 
 # Replicas, jit_compile, and whether to take the routes of GPUs.
 SETUPS = {
     "2 replicas": (2, "auto", False),
     "3 GPU-like replicas": (3, "auto", True),
     "3 replicas, no XLA": (3, False, False),
+    "5 replicas": (5, "auto", False),
     "no strategy": (0, "auto", False),
 }
 # These also run without a strategy, and on the oldest and the newest versions.
@@ -28,12 +29,14 @@ CROSS_SECTION = {
     "last batch of one row",
     "synchronised batch norm",
     "GAN",
+    "simclr",
+    "in_a_loop",
     "strings",
     "steps_per_execution",
     "generator",
 }
-# A GPU's routes end where the optimizer begins, so one of each kind is enough.
-GPU_LIKE_OPTIMIZERS = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
+# Routes and uneven shards end where the optimizer begins, so one of each kind is enough for them.
+ONE_OF_EACH_KIND = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
 
 
 def compiled(case, wrap=lambda model: model, **settings):
@@ -76,14 +79,20 @@ def oracle(name):
 
 def is_worth_running(name, setup):
     optimizer = name.rpartition(", ")[0]
-    if "GPU-like" in setup and optimizer in OPTIMIZERS:
-        return optimizer in GPU_LIKE_OPTIMIZERS
+    if setup.startswith("3") and optimizer in OPTIMIZERS:
+        return optimizer in ONE_OF_EACH_KIND
+    if setup == "5 replicas" or name in FAMILIES:
+        is_thorough = name in CROSS_SECTION and setup != "no strategy"
+        return name in FAMILIES and (
+            is_thorough or setup in ("2 replicas", "5 replicas", "3 replicas, no XLA")
+        )
     return setup != "no strategy" or name in CROSS_SECTION
 
 
 def runs():
     for name, setup in itertools.product(CASES, SETUPS):
-        marks = [] if setup == "2 replicas" else [pytest.mark.slow]
+        is_quick = setup == "2 replicas" and (name not in FAMILIES or name in CROSS_SECTION)
+        marks = [] if is_quick else [pytest.mark.slow]
         marks += [pytest.mark.xdist_group(name)]  # One process computes a case's oracle.
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
         if is_worth_running(name, setup):

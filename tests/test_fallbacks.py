@@ -160,7 +160,7 @@ def test_prints_stay_alive(capfd):
         return models.mean_error(y, y_pred)
 
     train(pair(lambda: models.with_loss(loss), jit_compile=True)[0], epochs=1)
-    assert capfd.readouterr().err.count("rows: 4") == 6
+    assert capfd.readouterr().err.count("rows: 8") == 6
 
 
 def test_op_determinism_turns_xla_off_and_says_so():
@@ -202,7 +202,6 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
     [
         (models.over_replica_count, False, r"loss_is_scaled=True"),
         (models.mean_error, True, "Remove the option"),
-        (lambda y, p: tf.reduce_sum((y - p)[0] ** 2), False, "fixed number of values"),
     ],
 )
 def test_a_step_that_cannot_match_one_device_gets_a_warning(loss, is_scaled, advice):

@@ -33,7 +33,7 @@ class Draws(keras.Model):
     [
         lambda self, x: self.dropout(x, training=True),
         lambda self, x: keras.random.normal(keras.ops.shape(x)),
-        lambda self, x: x * keras.random.uniform((64,), seed=self.seeds),
+        lambda self, x: keras.random.uniform(keras.ops.shape(x), seed=self.seeds),
         lambda self, x: self.generator.normal(tf.shape(x)),
         lambda self, x: tf.random.uniform(tf.shape(x)),
     ],

@@ -19,6 +19,7 @@ from tests.support import assert_close, state_of, train
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 
 CASES = ["one row, gathered", "mask", "ragged", "strings", "validation_split", "GAN"]
+CASES += ["simclr", "nnclr", "in_a_loop", "stateful RNN", "static batch size"]
 DATA_AND_FILES = ["mismatches", "reading", "edge_data", "folders"]
 # Workers, replicas in each, and what they run.
 JOBS = {
@@ -64,7 +65,7 @@ def test_every_worker_ends_with_the_weights_and_logs_of_one_device(job, name, ca
 
 def test_workers_agree_on_the_weights_and_the_shuffle(job):
     outcomes = job("3 workers", "shuffling")
-    epochs = np.concatenate([np.reshape(outcome["seen"], (4, 8)) for outcome in outcomes], 1)
+    epochs = np.reshape(outcomes[0]["seen"], (4, 24))  # Gathered from all workers' shards.
     assert (np.sort(epochs) == np.arange(24)).all()
     assert (epochs[0] != epochs[1]).any() and (epochs[2] != epochs[3]).any()
     for outcome in outcomes:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.tracing.session import Layout
+from keras_xla_dist.core.setting import Layout
 
 # Turns a call's tensors into each local replica's layout and inputs.
 Spread = Callable[[Sequence[tf.Tensor]], tuple[list[Layout], list[list[tf.Tensor]]]]
@@ -18,7 +18,7 @@ Collect = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 class Driver:
     def __init__(self, program: Program, spread: Spread, collect: Collect) -> None:
         self.program = program
-        self._spread = spread
+        self.spread = spread
         self._collect = collect
         self.proven: set[Hashable] = set()
         # Shapes that host operations have handed to compiled regions.
@@ -54,7 +54,7 @@ class Driver:
         return graph._call_flat(tensors, graph.captured_inputs)
 
     def _step(self, *tensors: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        outputs, shapes = self.program.run(*self._spread(tensors))
+        outputs, shapes = self.program.run(*self.spread(tensors))
         return self._collect(outputs), [tf.concat(shapes, 0)] if shapes else []
 
     def _steps(self, *stacked: tf.Tensor) -> list[tf.Tensor]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from keras_xla_dist.core import markers
 from keras_xla_dist.core.planning import placement
-from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Region, Step
 
@@ -42,10 +42,10 @@ def findings_of(steps: Iterable[Step], layer_scopes: Mapping[str, str]) -> list[
             place = step.places[node]
             if place.lane is Lane.XLA or not place.is_cause:
                 continue
-            key = place.culprit, place.reason, layer_of(node.op, layer_scopes)
+            key = place.culprit, place.reason, layer_of(node.op.name, layer_scopes)
             is_arithmetic = placement.is_arithmetic(node)
             if key not in found or (is_arithmetic and not found[key].is_arithmetic):
-                found[key] = Finding(*key, _user_source(node), is_arithmetic)
+                found[key] = Finding(*key, user_source(node.op), is_arithmetic)
     return list(found.values())
 
 
@@ -56,9 +56,9 @@ def describe_fallbacks(fallbacks: list[Finding]) -> str:
     return "\n".join(lines)
 
 
-def layer_of(op: tf.Operation, layer_scopes: Mapping[str, str]) -> str | None:
-    """Returns the innermost layer that made `op`, or whose gradient it computes."""
-    scope = op.name.removeprefix("gradient_tape/")
+def layer_of(op_name: str, layer_scopes: Mapping[str, str]) -> str | None:
+    """Returns the innermost layer that made an operation, or whose gradient it computes."""
+    scope = op_name.removeprefix("gradient_tape/")
     while "/" in scope:
         scope = scope.rsplit("/", 1)[0]
         if scope in layer_scopes:
@@ -66,8 +66,8 @@ def layer_of(op: tf.Operation, layer_scopes: Mapping[str, str]) -> str | None:
     return None
 
 
-def _user_source(node: Node) -> str | None:
-    for frame in reversed(list(node.op.traceback or ())):
+def user_source(op: tf.Operation) -> str | None:
+    for frame in reversed(list(markers.origin_of(op).traceback or ())):
         is_library = _LIBRARIES.search(frame.filename) or frame.filename.startswith(_THIS_PACKAGE)
         if not is_library and not frame.filename.endswith("contextlib.py"):
             return f"{frame.filename}:{frame.lineno}"

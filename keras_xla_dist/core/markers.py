@@ -1,6 +1,9 @@
-"""Notes that tracing leaves in a graph for the planner."""
+"""Marks that one stage leaves in a graph for the next."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import tensorflow as tf
@@ -13,6 +16,51 @@ _EXCHANGE = "_kxd_exchange"
 _LABEL = "_kxd_label"
 _BUCKETED = "_kxd_bucketed"
 _RIDER = "_kxd_rider"
+_NOTE = "_kxd_note"
+_CAUSE = "_kxd_cause"
+_watcher: contextvars.ContextVar[Callable[[tf.Operation], None] | None] = contextvars.ContextVar(
+    "watcher", default=None
+)
+
+
+def mark_note(tensors: Sequence[tf.Tensor], number: int) -> list[tf.Tensor]:
+    """Passes tensors on, and tells the partitioner which rule to apply to them."""
+    outputs = tf.raw_ops.IdentityN(input=list(tensors), name="note")
+    _annotate(outputs[0].op, _NOTE, str(number))
+    return list(outputs)
+
+
+def note_of(op: tf.Operation) -> int | None:
+    is_note = op.type == "IdentityN" and _NOTE in op.node_def.attr
+    return int(op.get_attr(_NOTE)) if is_note else None
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[tf.Operation], None]) -> Iterator[None]:
+    """Shows `watcher` each exchange that is marked."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def mark_origin(op: tf.Operation, recorded: tf.Operation) -> None:
+    """Says which recorded operation `op` stands for, whose traceback leads to the user's line."""
+    op._kxd_origin = origin_of(recorded)
+
+
+def origin_of(op: tf.Operation) -> tf.Operation:
+    return getattr(op, "_kxd_origin", op)
+
+
+def mark_cause(exchange: tf.Operation, cause: tf.Operation, size: int) -> None:
+    """Says which recorded operation needs a gather, and of how many bytes."""
+    _annotate(exchange, _CAUSE, json.dumps([cause.type, cause.name, size]))
+
+
+def cause_of(node: tf.compat.v1.NodeDef) -> tuple[str, str, int] | None:
+    return tuple(json.loads(node.attr[_CAUSE].s)) if _CAUSE in node.attr else None
 
 
 def mark_exchange(tensors: Sequence[tf.Tensor], exchange: Exchange, label: str) -> list[tf.Tensor]:
@@ -20,6 +68,8 @@ def mark_exchange(tensors: Sequence[tf.Tensor], exchange: Exchange, label: str) 
     outputs = tf.raw_ops.IdentityN(input=list(tensors), name=f"all_{exchange}")
     _annotate(outputs[0].op, _EXCHANGE, exchange)
     _annotate(outputs[0].op, _LABEL, label)
+    if watcher := _watcher.get():
+        watcher(outputs[0].op)
     return list(outputs)
 
 

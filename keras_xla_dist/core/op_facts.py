@@ -67,6 +67,18 @@ def selects_by_value(op: tf.Operation) -> bool:
     )
 
 
+def scales_by(op: tf.Operation, factor: float) -> bool:
+    """Whether `op` multiplies by the constant `factor`, or divides by its inverse."""
+    if op.type == "Mul":
+        operands, expected = op.inputs, factor
+    elif op.type in ("RealDiv", "DivNoNan"):
+        operands, expected = op.inputs[1:], 1 / factor
+    else:
+        return False
+    values = (tf.get_static_value(operand) for operand in operands if operand.shape.rank == 0)
+    return any(value is not None and abs(float(value) / expected - 1) < 1e-3 for value in values)
+
+
 def picks_known_dimensions(op: tf.Operation) -> bool:
     """Whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
     if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core import findings, gathers, op_facts
 from keras_xla_dist.core.planning import labels
 from keras_xla_dist.core.planning import plan as planning
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
@@ -15,8 +15,8 @@ from keras_xla_dist.core.replicas import is_variable
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.core.running.transport import Transport
+from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.stray_ids import IdWatch
-from keras_xla_dist.core.tracing.session import Layout
 from keras_xla_dist.core.tracing.trace import Trace
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile
@@ -192,6 +192,8 @@ class Notices:
     def review(self, program: Program) -> None:
         for message in program.trace.warnings:
             self.warn(message, UserWarning)
+        if repeated := gathers.repeated_work(list(program.steps()), program.trace):
+            self.warn(repeated, UserWarning, "repeated work")
         # Whoever turned XLA off for the whole step has given its own warning.
         fallbacks = program.fallbacks() if program.jit_compile else []
         keys = {(finding.operation, finding.layer) for finding in fallbacks}

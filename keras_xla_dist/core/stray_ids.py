@@ -83,7 +83,7 @@ def _lookup(
     """Describes `op` if it is the user's own lookup of rows in a variable."""
     if op.type not in ("ResourceGather", "GatherV2") or op.get_attr("batch_dims"):
         return None
-    layer = findings.layer_of(op, layer_scopes)
+    layer = findings.layer_of(op.name, layer_scopes)
     if op.name.startswith("gradient") or not (layer or "embedding_lookup" in op.name):
         return None
     rows = _rows_of_table(op, handles)

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_xla_dist.core import markers
 from keras_xla_dist.core.communication.channel import packed, summed_as
+from keras_xla_dist.core.partitioning import slices
 from keras_xla_dist.core.planning import buckets
-from keras_xla_dist.core.tracing import slices
 from keras_xla_dist.horovod import world
 from keras_xla_dist.horovod.world import global_process_set
 from keras_xla_dist.options import Options

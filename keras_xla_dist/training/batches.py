@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.session import Layout
 from keras_xla_dist.core.tracing.trace import flat_tensors, replace_tensors
 from keras_xla_dist.training.keras_private import keras_private
 
@@ -25,7 +25,6 @@ class Batch:
     is_global: bool
     rows: tuple[int, ...]  # For every replica of the job. 0 makes a replica idle.
     starts: tuple[int, ...]  # Where each local replica's rows begin in its part.
-    can_split: bool = True
     # Dimensions that differ between replicas, as (leaf, axis).
     uneven_axes: frozenset[tuple[int, int]] = frozenset()
     # The local replicas' tensors of a global batch, if they are on their devices already.
@@ -45,14 +44,25 @@ class Batch:
         """Equal for batches that the same compiled code can run."""
         return self.structure, self.shapes, self.rows, self.uneven_axes
 
-    def specs(self, unknown_axes: frozenset[tuple[int, int]], hides_rows: bool) -> Any:
-        """Describes one replica's shard."""
+    @functools.cached_property
+    def odd_leaves(self) -> frozenset[int]:
+        """The leaves whose first axis, if they have one, is not the rows."""
+        return frozenset(
+            index
+            for part in self.parts
+            for index, leaf in enumerate(leaves(part))
+            if not leaf.shape.rank or leaf.shape[0] != count_rows(part)
+        )
+
+    def specs(self, unknown_axes: frozenset[tuple[int, int]], rows: int | None = None) -> Any:
+        """Describes one replica's shard or, given its number of rows, the global batch."""
         specs = []
         for index, leaf in enumerate(leaves(self.parts[0])):
-            shape = [
-                None if (index, axis) in unknown_axes or (axis == 0 and hides_rows) else size
-                for axis, size in enumerate(leaf.shape)
-            ]
+            shape = [None if (index, a) in unknown_axes else n for a, n in enumerate(leaf.shape)]
+            if index not in self.odd_leaves:
+                shape[0] = rows
+            elif shape and not self.is_global:
+                shape[0] = None
             specs.append(spec_like(leaf, shape))
         return with_leaves(self.parts[0], specs)
 
@@ -69,12 +79,11 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
     if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data)):
         return batch_of_shards([tf_private.select_replica(i, data) for i in range(local_count)])
     data = as_tensors(data)
-    sizes = {leaf.shape[0] for leaf in leaves(data) if leaf.shape.rank}
-    total = max(sizes, default=0)
+    total = count_rows(data)
     rows = [total // replicas.count + (i < total % replicas.count) for i in range(replicas.count)]
     own = range(replicas.first_id, replicas.first_id + local_count)
     starts = tuple(sum(rows[:index]) if rows[index] else 0 for index in own)
-    return Batch((data,), True, tuple(rows), starts, can_split=len(sizes) == 1 and total > 0)
+    return Batch((data,), True, tuple(rows), starts)
 
 
 def batch_of_shards(shards: Sequence[Any]) -> Batch:
@@ -125,9 +134,9 @@ def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
     return kind(shape, leaf.dtype)
 
 
-def take_rows(data: Any, start: Any, count: Any) -> Any:
-    def take(leaf: Any) -> Any:
-        if leaf.shape.rank == 0:
+def take_rows(data: Any, start: Any, count: Any, whole: frozenset[int] = frozenset()) -> Any:
+    def take(index: int, leaf: Any) -> Any:
+        if leaf.shape.rank == 0 or index in whole:
             return leaf
         if not isinstance(leaf, tf.SparseTensor):
             return leaf[start : start + count]
@@ -135,7 +144,7 @@ def take_rows(data: Any, start: Any, count: Any) -> Any:
         size = tf.concat([tf.cast([count], tf.int64), leaf.dense_shape[1:]], 0)
         return tf.sparse.slice(leaf, begin, size)
 
-    return with_leaves(data, [take(leaf) for leaf in leaves(data)])
+    return with_leaves(data, [take(*pair) for pair in enumerate(leaves(data))])
 
 
 def one_blank_row(like: Any) -> Any:
@@ -157,14 +166,14 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return with_leaves(parts[0], [keras_private.concatenate(list(column)) for column in columns])
 
 
-def step_tensors(batch: Batch, replicas: Replicas, redundant: bool) -> list[tf.Tensor]:
+def step_tensors(batch: Batch, replicas: Replicas) -> list[tf.Tensor]:
     """Returns the arguments of `spread`."""
-    table = _layout_table(batch.rows, batch.starts, replicas.first_id, redundant)
+    table = _layout_table(batch.rows, batch.starts, replicas.first_id)
     return [table, *flat_tensors(batch.parts), *batch.placed]
 
 
 def spread(
-    tensors: Sequence[tf.Tensor], specs: Any, splits: bool, local_count: int
+    tensors: Sequence[tf.Tensor], specs: Any, splits: bool, whole: frozenset[int], local_count: int
 ) -> tuple[list[Layout], list[list[tf.Tensor]]]:
     """Returns each local replica's layout and inputs. Works eagerly and in a graph."""
     table, *data = tensors
@@ -179,7 +188,7 @@ def spread(
             layouts.append(Layout(*layout))
             own = data[index * width : (index + 1) * width] if len(data) > width else data
             if splits:
-                own = flat_tensors(take_rows(replace_tensors(specs, own), start, count))
+                own = flat_tensors(take_rows(replace_tensors(specs, own), start, count, whole))
             inputs.append(own)
     return layouts, inputs
 
@@ -188,14 +197,18 @@ _COLUMNS = len(Layout._fields) + 2
 
 
 @functools.lru_cache(maxsize=256)
-def _layout_table(
-    rows: tuple[int, ...], starts: tuple[int, ...], first_id: int, redundant: bool
-) -> tf.Tensor:
-    if redundant:
-        rows = (1,) * len(rows)
+def _layout_table(rows: tuple[int, ...], starts: tuple[int, ...], first_id: int) -> tf.Tensor:
     busy = sum(map(bool, rows))
     table = [
-        [index, rows[index], sum(rows), busy, start, max(rows[index], 1)]
+        [
+            index,
+            sum(rows[:index]) if rows[index] else 0,
+            rows[index],
+            sum(rows),
+            busy,
+            start,
+            max(rows[index], 1),
+        ]
         for index, start in enumerate(starts, first_id)
     ]
     with tf.device("CPU:0"):

@@ -12,10 +12,10 @@ from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.program import Notices, Program
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.session import Layout
-from keras_xla_dist.core.tracing.trace import Trace, flat_tensors
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, partition, replace_tensors
 from keras_xla_dist.options import JitCompile
 from keras_xla_dist.training import batches, steps
 from keras_xla_dist.training.engine import Engine
@@ -83,7 +83,7 @@ class ReplicaCall:
             outputs = driver.run(shapes, tensors)
             self._notices.ran(program)
         else:
-            outputs = flat_tensors(program.run(*_spread(program, tensors))[0])
+            outputs = flat_tensors(program.run(*driver.spread(tensors))[0])
         if is_new:
             self._notices.review(program)
         width = len(program.trace.outputs)
@@ -100,7 +100,7 @@ class ReplicaCall:
         driver = self._drivers.get(key)
         if driver is None:
             program = Program(self._tracer(replicas, specs, bool(mode)), mode)
-            driver = Driver(program, functools.partial(_spread, program), flat_tensors)
+            driver = Driver(program, functools.partial(_spread, program, specs), flat_tensors)
             if not any(map(tf.is_symbolic_tensor, program.trace.graph.external_captures)):
                 self._drivers[key] = driver
         return driver
@@ -156,21 +156,50 @@ def _by_replica(replicas: Replicas, arguments: Any) -> list[Any]:
     ]
 
 
-def _spread(program: Program, tensors: Sequence[tf.Tensor]) -> tuple[list[Layout], list[list[Any]]]:
+def _spread(
+    program: Program, specs: Any, tensors: Sequence[tf.Tensor]
+) -> tuple[list[Layout], list[list[Any]]]:
     replicas, trace = program.replicas, program.trace
     width = len(tensors) // len(replicas.devices)
     inputs = [list(tensors[i * width : (i + 1) * width]) for i in range(len(replicas.devices))]
-    rows = [tf.constant(1)] * len(inputs)
-    totals = [tf.constant(replicas.count)] * len(inputs)
-    if Layout(*trace.inputs[: len(Layout._fields)]).total_rows.consumers():
-        rows = [next((tf.shape(t)[0] for t in own if t.shape.rank), rows[0]) for own in inputs]
-        sums = program.transport.sum([tf.cast(count, tf.int64) for count in rows])
-        totals = [tf.cast(total, tf.int32) for total in sums]
-    layouts = [
-        Layout(tf.constant(index), count, total, tf.constant(replicas.count))
-        for index, (count, total) in enumerate(zip(rows, totals, strict=True), replicas.first_id)
+    ids = range(replicas.first_id, replicas.first_id + len(inputs))
+    if not any(part.consumers() for part in trace.inputs[1 : len(Layout._fields)]):
+        unread = [(index, index, 1, replicas.count, replicas.count) for index in ids]
+        return [Layout(*map(tf.constant, layout)) for layout in unread], inputs
+
+    own_rows = [_count_rows(replace_tensors(specs, own)) for own in inputs]
+    sent = [
+        tf.one_hot(i, replicas.count, dtype=tf.int64) * n
+        for i, n in zip(ids, own_rows, strict=True)
     ]
+    layouts = []
+    for index, counts in zip(ids, program.transport.sum(sent), strict=True):
+        counts = tf.cast(counts, tf.int32)
+        first = tf.reduce_sum(counts[:index]) * tf.sign(counts[index])
+        totals = tf.reduce_sum(counts), tf.reduce_sum(tf.sign(counts))
+        layouts.append(Layout(tf.constant(index), first, counts[index], *totals))
+    if trace.setting.some_idle:
+        inputs = [
+            flat_tensors(tf.nest.map_structure(_with_a_row, replace_tensors(specs, own)))
+            for own in inputs
+        ]
     return layouts, inputs
+
+
+def _count_rows(arguments: Any) -> tf.Tensor:
+    for leaf in tf.nest.flatten(arguments):
+        if isinstance(leaf, _TENSORS) and leaf.shape.rank:
+            is_ragged = isinstance(leaf, tf.RaggedTensor)
+            return leaf.nrows(tf.int64) if is_ragged else tf.shape(leaf, tf.int64)[0]
+    return tf.constant(1, tf.int64)
+
+
+def _with_a_row(leaf: Any) -> Any:
+    """Gives an empty shard the filler row that an idle replica runs on."""
+    if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank or leaf.shape[0]:
+        return leaf
+    margins = [[0, tf.maximum(1 - tf.shape(leaf)[0], 0)]] + [[0, 0]] * (leaf.shape.rank - 1)
+    return tf.pad(leaf, margins, constant_values=tf.zeros((), leaf.dtype))
 
 
 def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> Any:
@@ -178,9 +207,11 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
     if "train" not in engine.direct_calls:
 
         def trace(replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
-            # Nothing says that these shards are alike, so their sizes are exchanged.
-            setting = dataclasses.replace(engine.setting(for_xla), uneven_inputs=True)
-            return steps.trace_model_step(engine, "train", step, specs, setting)
+            # Nothing says that these shards are alike, or that each has rows.
+            setting = dataclasses.replace(
+                engine.setting(for_xla), uneven_inputs=True, some_idle=replicas.count > 1
+            )
+            return partition(*steps.record_model_step(engine, "train", step, specs, setting), specs)
 
         hides_rows = engine.replicas.count > 1
         engine.direct_calls["train"] = ReplicaCall(trace, engine.notices, hides_rows)

@@ -13,9 +13,9 @@ import tensorflow as tf
 from keras_xla_dist.core.hooks import calling_frames, hooked
 from keras_xla_dist.core.program import Notices
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.setting import Meaning, Setting
 from keras_xla_dist.core.team import Team
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.session import Meaning, Setting
 from keras_xla_dist.options import JitCompile, Options
 from keras_xla_dist.training import batches, checks, seeds, supervision, workers
 from keras_xla_dist.training.activity import ActivityLog

@@ -9,7 +9,6 @@ keras_private = PrivateNames(
     members=[
         "keras.callbacks:BackupAndRestore._load_model",
         "keras.callbacks:BackupAndRestore._save_model",
-        "keras.layers:BatchNormalization._moments",
         "keras.layers:Layer._flatten_layers",
         "keras:Model._resolve_auto_jit_compile",
         f"{_OPTIMIZER}._all_reduce_sum_gradients",

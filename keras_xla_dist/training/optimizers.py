@@ -8,8 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.core.tracing import exchange, gradients, row_updates, slices
-from keras_xla_dist.core.tracing.session import Meaning, Session, eagerly
+from keras_xla_dist.core.partitioning import gradient_sums, slices
+from keras_xla_dist.core.partitioning.gradient_sums import Origin
+from keras_xla_dist.core.tracing import gradients
+from keras_xla_dist.core.tracing.gradients import values_of, with_values
+from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
 
 LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
@@ -45,7 +48,7 @@ class OptimizerWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         def check_finite(original: Any, optimizer: Any, grads: list[Any]) -> Any:
-            return original(optimizer, [_values(gradient) for gradient in grads])
+            return original(optimizer, [values_of(gradient) for gradient in grads])
 
         def clip(original: Any, optimizer: Any, grads: list[Any]) -> Any:
             return grads if self._already_clipped else original(optimizer, grads)
@@ -99,81 +102,60 @@ class OptimizerWatch:
             self._already_clipped &= not is_outermost
 
     def _summed(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
-        session = self._session
-        if session.replicas.count == 1:
-            for index, (gradient, variable) in enumerate(zip(grads, variables, strict=True)):
-                if gradient is not None:
-                    route = gradients.choose_route(session, gradient, variable).route
-                    grads[index] = tf.convert_to_tensor(gradient) if route == "dense" else gradient
-        else:
-            shares = [None if g is None or gradients.is_summed(session, g) else g for g in grads]
-            if session.setting.meaning is Meaning.ONE_DEVICE:
-                # These came from no tape that we saw, so each is that of a replica's own mean.
-                shares = [self._times_row_fraction(share) for share in shares]
-            if session.options.clip == "before_sum":
-                shares = self._clipped_shares(optimizer, grads, shares)
-            totals = gradients.sum_gradients(session, shares, variables)
-            grads = [old if new is None else new for old, new in zip(grads, totals, strict=True)]
-        with session.paused():
-            return [slices.pad_to_bucket(session, gradient) for gradient in grads]
-
-    def _clipped_shares(self, optimizer: Any, grads: list[Any], shares: list[Any]) -> list[Any]:
-        session, inner = self._session, innermost(optimizer)
-        if not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue):
-            return shares
-        own = [
-            session.local_gradients.get(id(gradient), (None, share))[1]
-            for gradient, share in zip(grads, shares, strict=True)
-        ]
-        if any(
-            (part is None) != (gradient is None) for part, gradient in zip(own, grads, strict=True)
+        session, origin = self._session, Origin.STEP
+        if session.options.clip == "before_sum" and (
+            shares := self._clipped_shares(optimizer, grads)
         ):
+            grads, origin = shares, Origin.ALL_REDUCE
+        totals = gradients.summed(session, grads, variables, origin)
+        return [gradients.with_few_lengths(session, gradient) for gradient in totals]
+
+    def _clipped_shares(self, optimizer: Any, grads: list[Any]) -> list[Any] | None:
+        session, inner = self._session, innermost(optimizer)
+        clips = inner.clipnorm or inner.global_clipnorm or inner.clipvalue
+        if not clips or session.replicas.count == 1:
+            return None
+        present = [index for index, gradient in enumerate(grads) if gradient is not None]
+        are_changed = any(id(grads[index]) not in session.summed_gradients for index in present)
+        if are_changed and session.summed_gradients:
             session.warn(
                 '`Options(clip="before_sum")` has no effect, because the step changes its '
                 "gradients after they are summed. They are clipped after the sum."
             )
-            return shares
-        present = [index for index, part in enumerate(own) if part is not None]
-        with session.paused():
-            scale = tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))
-            parts = [_merged(own[index]) for index in present]
-            unscaled = [_values(part) / tf.cast(scale, part.dtype) for part in parts]
-            for index, part, values in zip(
-                present, parts, inner._clip_gradients(unscaled), strict=True
-            ):
-                # Clipping must not hide an overflow from the loss scale.
-                values = tf.where(tf.math.is_finite(_values(part)), values, _values(part))
-                own[index] = _with_values(part, values * tf.cast(scale, part.dtype))
-        self._already_clipped = True
-        return own
-
-    def _times_row_fraction(self, gradient: Any) -> Any:
-        if gradient is None:
             return None
-        fraction = exchange.row_fraction(self._session, gradient.dtype)
-        return _with_values(gradient, _values(gradient) * fraction)
+        scale = tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))
+        parts = [
+            _merged(gradients.noted(session, grads[i], gradient_sums.own_terms)) for i in present
+        ]
+        unscaled = [values_of(part) / tf.cast(scale, part.dtype) for part in parts]
+        shares = list(grads)
+        for index, part, values in zip(
+            present, parts, inner._clip_gradients(unscaled), strict=True
+        ):
+            # Clipping must not hide an overflow from the loss scale.
+            values = tf.where(tf.math.is_finite(values_of(part)), values, values_of(part))
+            shares[index] = with_values(part, values * tf.cast(scale, part.dtype))
+        self._already_clipped = True
+        return shares
 
     def _as_dense(self, gradient: Any, variable: Any) -> Any:
         # Keras squares repeated slices before it sums them, so it never sees slices.
         if not isinstance(gradient, tf.IndexedSlices):
             return gradient
-        return row_updates.as_dense(self._session, gradient, tf.TensorShape(variable.shape))
+        return gradients.as_dense(self._session, gradient, tf.TensorShape(variable.shape))
 
     def _measure(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> None:
         def squared(tensors: list[Any]) -> tf.Tensor:
             return tf.add_n([tf.reduce_sum(tf.square(tf.cast(t, tf.float32))) for t in tensors])
 
-        with self._session.paused():
-            scale = tf.cast(optimizer.scale_loss(tf.constant(1.0)), tf.float32)
-            values = [_values(_merged(gradient)) for gradient in grads if gradient is not None]
-            self._squares["gradient_norm"].append(
-                squared([tf.cast(value, tf.float32) / scale for value in values])
-            )
-            self._squares["weight_norm"].append(
-                squared([tf.convert_to_tensor(v) for v in variables])
-            )
-            is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
-            self._skipped.append(~is_finite & isinstance(optimizer, LossScaleOptimizer))
+        scale = tf.cast(optimizer.scale_loss(tf.constant(1.0)), tf.float32)
+        values = [values_of(_merged(gradient)) for gradient in grads if gradient is not None]
+        self._squares["gradient_norm"].append(
+            squared([tf.cast(value, tf.float32) / scale for value in values])
+        )
+        self._squares["weight_norm"].append(squared([tf.convert_to_tensor(v) for v in variables]))
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
+        self._skipped.append(~is_finite & isinstance(optimizer, LossScaleOptimizer))
 
 
 def with_dense_gradients(
@@ -182,16 +164,6 @@ def with_dense_gradients(
     """A hook for `apply` in eager steps, where speed does not matter."""
     dense = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
     return original(optimizer, dense, *args, **kwargs)
-
-
-def _values(gradient: Any) -> Any:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def _with_values(gradient: Any, values: tf.Tensor) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return values
 
 
 def _merged(gradient: Any) -> Any:

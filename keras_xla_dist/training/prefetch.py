@@ -37,7 +37,7 @@ def prefetched(source: Iterator[Batch], replicas: Replicas) -> Iterator[Batch]:
 
 def _bytes_to_copy(batch: Batch) -> int:
     leaves = batches.leaves(batch.parts)
-    is_plain = batch.is_global and batch.can_split and all(batch.rows)
+    is_plain = batch.is_global and not batch.odd_leaves and all(batch.rows)
     if not is_plain or not all(isinstance(leaf, tf.Tensor) for leaf in leaves):
         return 0
     copied = (leaf for leaf in leaves if leaf.dtype not in _HOST_DTYPES)

@@ -1,6 +1,5 @@
 """Runs a model's train, test or predict step on batches, tracing it when needed."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
@@ -70,7 +69,7 @@ class Runner:
                 self._give_up_on_shapes(batch)
             is_new = batch.key not in driver.proven
             together = len(group) if not is_new and self._can_loop(driver) else 1
-            tensors = [self._tensors(program, member) for member in group[:together]]
+            tensors = [batches.step_tensors(member, engine.replicas) for member in group[:together]]
             if is_new:
                 program.check_strictly()
                 program.rehearse(bodies_only=True)
@@ -98,12 +97,6 @@ class Runner:
             and not driver.program.trace.ragged_inputs
             and len(driver.inner_shapes) <= 1
         )
-
-    def _tensors(self, program: Program, batch: Batch) -> list[tf.Tensor]:
-        redundant = program.trace.setting.redundant
-        if redundant:
-            batch = dataclasses.replace(batch, parts=(batch.whole(),), placed=())
-        return batches.step_tensors(batch, program.replicas, redundant)
 
     def _result(self, program: Program, batch: Batch, outputs: list[tf.Tensor], count: int) -> Any:
         if self.kind == "predict":
@@ -159,22 +152,25 @@ class Runner:
         unknown_axes = batch.uneven_axes
         if not jit_compile:
             unknown_axes |= self._changing_axes_with(batch)
-        specs = batch.specs(unknown_axes, hides_rows=True)
+        specs = batch.specs(unknown_axes)
         traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile, why_not
-        key: Hashable = batch.structure, tuple(batches.leaves(specs)), traits
-        if key in known and batch.can_split:
-            return known[key]
+        key: Hashable = batch.structure, tuple(batches.leaves(specs)), batch.odd_leaves, traits
+        if driver := known.get((key, None)) or known.get((key, sum(batch.rows))):
+            return driver
 
-        trace, specs = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
-        local_count = len(engine.replicas.devices)
-        splits = batch.is_global and engine.replicas.count > 1 and not trace.setting.redundant
-        driver = Driver(
+        trace = steps.trace_for(engine, self.kind, batch, specs, bool(jit_compile))
+        spread = functools.partial(
+            batches.spread,
+            specs=specs,
+            splits=batch.is_global and engine.replicas.count > 1,
+            whole=trace.setting.whole_inputs,
+            local_count=len(engine.replicas.devices),
+        )
+        known[key, trace.fixed_rows] = driver = Driver(
             Program(trace, jit_compile, why_not),
-            functools.partial(batches.spread, specs=specs, splits=splits, local_count=local_count),
+            spread,
             flat_tensors if self.kind == "predict" else lambda outputs: outputs[0],
         )
-        if all(not spec.shape.rank or spec.shape[0] is None for spec in batches.leaves(specs)):
-            known[key] = driver
         return driver
 
     def _past_the_limit(self) -> str:

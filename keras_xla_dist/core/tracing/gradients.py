@@ -1,76 +1,123 @@
-"""Makes the gradients that a step asks for those of the global batch."""
+"""Notes how each gradient of a variable travels between the replicas."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.tracing import exchange, reductions, slices
-from keras_xla_dist.core.tracing.lineage import Kind
-from keras_xla_dist.core.tracing.session import Meaning, Route, Session
+from keras_xla_dist.core.partitioning import gradient_sums, row_updates, slices
+from keras_xla_dist.core.partitioning.emitting import with_unknown_size
+from keras_xla_dist.core.partitioning.gradient_sums import Origin
+from keras_xla_dist.core.partitioning.site import Rule
+from keras_xla_dist.core.setting import Meaning, Route
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.session import Session
 
-_LABEL = "gradients"
-_FLOAT16_HEADROOM = 2.0**15
+_RESHAPES = frozenset({"Reshape", "Identity", "Cast", "ExpandDims", "Squeeze"})
 
 
 def differentiate(
     session: Session, compute: Callable[[Any], Any], target: Any, sources: Any, seeds: Any
 ) -> Any:
-    """Stands in for `tape.gradient` and `tf.gradients`.
-
-    Each replica differentiates its share of the target, so the shares' gradients add up to
-    the one-device gradient. `compute` takes the seeds and returns this replica's gradients.
-    """
-    if session.is_paused or session.replicas.count == 1:
+    """Stands in for `tape.gradient` and `tf.gradients`. `compute` takes the seeds."""
+    if session.is_differentiating or session.replicas.count == 1:
         return compute(seeds)
-    lineage = session.lineage
-    if session.setting.meaning is Meaning.REPLICA:
-        return tf.nest.map_structure(lambda part: _as_share(session, part), compute(seeds))
-
     targets = [tf.convert_to_tensor(value) for value in tf.nest.flatten(target)]
-    if any(lineage.kind(value) == Kind.ELEMENT for value in targets):
-        with session.paused():  # The gradient of one row, inside a loop over rows.
-            return compute(seeds)
-    for value in targets:
-        _check_scaling(session, value)
-    given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
-    with session.paused():
-        gradients = compute([_seed(session, *pair) for pair in zip(targets, given, strict=True)])
-
-    flat, flat_sources = tf.nest.flatten(gradients), tf.nest.flatten(sources)
-    shared = [
-        index
-        for index, source in enumerate(flat_sources)
-        if not (tf.is_symbolic_tensor(source) and lineage.varies(source))
-    ]
-    totals = sum_gradients(session, [flat[i] for i in shared], [flat_sources[i] for i in shared])
-    for index, total in zip(shared, totals, strict=True):
-        session.local_gradients[id(total)] = total, flat[index]
-        flat[index] = total
+    if session.setting.meaning is not Meaning.REPLICA:
+        for value in targets:
+            _check_scaling(session, value)
+    if session.setting.meaning is Meaning.ONE_DEVICE and session.has_local_sizes:
+        given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
+        seeds = [
+            session.note(
+                [tf.ones_like(loss) if seed is None else seed, loss], gradient_sums.weigh_seed
+            )[0]
+            for loss, seed in zip(targets, given, strict=True)
+        ]
+    with session.under_tape():
+        session.is_differentiating = True
+        try:
+            gradients = compute(seeds)
+        finally:
+            session.is_differentiating = False
+        flat, flat_sources = tf.nest.flatten(gradients), tf.nest.flatten(sources)
+        if session.setting.meaning is Meaning.REPLICA:
+            flat = [g if g is None else noted(session, g, gradient_sums.keep_apart) for g in flat]
+        elif not tf_private.tape_is_recording():
+            pairs = zip(flat, flat_sources, strict=True)
+            of_variables = [None if tf.is_symbolic_tensor(source) else g for g, source in pairs]
+            totals = summed(session, of_variables, flat_sources, Origin.TAPE)
+            flat = [old if new is None else new for old, new in zip(flat, totals, strict=True)]
     return tf.nest.pack_sequence_as(gradients, flat)
 
 
-def sum_gradients(session: Session, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-    """Adds gradients over the replicas, each by its own route. None stays None."""
+def summed(
+    session: Session, gradients: Sequence[Any], sources: Sequence[Any], origin: Origin
+) -> list[Any]:
+    """Returns the gradients of the global batch, each by its own route. None stays None."""
     totals = list(gradients)
     dense: dict[int, tf.Tensor] = {}
-    with session.paused():
-        for index, (gradient, source) in enumerate(zip(gradients, sources, strict=True)):
-            if gradient is None:
-                continue
-            if choose_route(session, gradient, source).route == "gather":
-                totals[index] = slices.gather_slices(session, gradient)
-            elif getattr(source, "overwrite_with_gradient", False):
-                # Float8 training passes the largest magnitude seen in place of a gradient.
-                totals[index] = tf.reduce_max(exchange.stack_replicas(session, gradient, _LABEL), 0)
-            else:
-                dense[index] = tf.convert_to_tensor(gradient)
-                if source is not None and source.shape.is_fully_defined():
-                    dense[index].set_shape(source.shape)
-        for index, total in zip(dense, _sum_dense(session, list(dense.values())), strict=True):
-            totals[index] = total
+    for index, (gradient, source) in enumerate(zip(gradients, sources, strict=True)):
+        if gradient is None or id(gradient) in session.summed_gradients:
+            continue
+        if choose_route(session, gradient, source).route == "gather":
+            parts = [with_unknown_size(t, 0) for part in _parts(gradient) for t in part]
+            values, indices, *_ = session.note(
+                parts, functools.partial(gradient_sums.sum_slices, origin)
+            )
+            totals[index] = tf.IndexedSlices(values, indices, gradient.dense_shape)
+        elif getattr(source, "overwrite_with_gradient", False):
+            (totals[index],) = session.note([gradient], gradient_sums.take_largest)
+        else:
+            dense[index] = _densified(gradient)
+            if source is not None and source.shape.is_fully_defined():
+                dense[index].set_shape(source.shape)
+    rule = functools.partial(gradient_sums.sum_dense, origin)
+    for index, total in zip(dense, session.note(list(dense.values()), rule), strict=True):
+        totals[index] = total
+    if origin is Origin.TAPE:
+        session.summed_gradients |= {id(total): total for total in totals if total is not None}
     return totals
+
+
+def noted(session: Session, gradient: Any, rule: Rule) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return session.note([gradient], rule)[0]
+    values, indices = session.note([gradient.values, gradient.indices], rule)
+    return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+
+def with_few_lengths(session: Session, gradient: Any) -> Any:
+    """Pads slices whose number depends on the data, for XLA's sake."""
+    if not isinstance(gradient, tf.IndexedSlices) or not session.setting.for_xla:
+        return gradient
+    varies = any(
+        id(tensor) in session.ragged_inputs or op_facts.selects_by_value(tensor.op)
+        for tensor in _ancestors(gradient.indices, lambda tensor: not op_facts.is_static(tensor))
+    )
+    return slices.pad_to_bucket(gradient) if varies else gradient
+
+
+def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
+    """Returns `gradient` as a dense tensor whose arithmetic will be done row by row."""
+    values = tf.convert_to_tensor(gradient.values)
+    values.set_shape([None, *shape[1:]])
+    dense = tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
+    dense.set_shape(shape)
+    return session.note([dense, values, gradient.indices], row_updates.begin)[0]
+
+
+def values_of(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def with_values(gradient: Any, values: tf.Tensor) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values
 
 
 def choose_route(session: Session, gradient: Any, source: Any) -> Route:
@@ -83,7 +130,7 @@ def choose_route(session: Session, gradient: Any, source: Any) -> Route:
     dense_bytes, gather_bytes, route = 2 * elements * gradient.dtype.size, None, "dense"
     if is_sparse:
         row_bytes = (gradient.values.shape[1:].num_elements() or 1) * gradient.dtype.size + 8
-        gather_bytes = slices.estimate_count(session, gradient.indices) * row_bytes
+        gather_bytes = _estimate_count(session, gradient.indices) * row_bytes
         route = session.setting.routes.get(name, session.options.sparse)
         if route == "auto":
             route = "gather" if gather_bytes < dense_bytes or not elements else "dense"
@@ -91,13 +138,6 @@ def choose_route(session: Session, gradient: Any, source: Any) -> Route:
     decision = Route(name, is_sparse, route, dense_bytes * (count - 1) // count, gather_bytes)
     session.routes[name] = decision
     return decision
-
-
-def is_summed(session: Session, gradient: Any) -> bool:
-    """Whether an optimizer can apply `gradient` as it is."""
-    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    kind = session.lineage.kind(tf.convert_to_tensor(values))
-    return kind == Kind.GLOBAL or (kind < Kind.GLOBAL and session.is_like_one_device)
 
 
 def _name(session: Session, source: Any) -> str:
@@ -112,35 +152,55 @@ def _name(session: Session, source: Any) -> str:
     return session.variable_names[key]
 
 
-def _as_share(session: Session, gradient: Any) -> Any:
-    """Marks a gradient as one that is yet to be summed, even if all replicas' are equal."""
-    if isinstance(gradient, tf.IndexedSlices):
-        values = _as_share(session, gradient.values)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    if gradient is None or session.lineage.varies(gradient):
-        return gradient
-    return session.lineage.declare(tf.identity(gradient), Kind.VARYING)
+def _parts(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Takes apart the slices from several uses of a table, whose rows need not line up."""
+    values, indices = (tf.convert_to_tensor(t) for t in (gradient.values, gradient.indices))
+    is_joined = values.op.type == indices.op.type == "ConcatV2" and any(
+        frame.name == "AggregateIndexedSlicesGradients" for frame in values.op.traceback
+    )
+    if not is_joined:
+        return [(values, indices)]
+    pairs = zip(values.op.inputs[:-1], indices.op.inputs[:-1], strict=True)
+    return [part for pair in pairs for part in _parts(tf.IndexedSlices(*pair))]
 
 
-def _seed(session: Session, target: tf.Tensor, given: Any) -> Any:
-    is_share = session.setting.meaning is Meaning.SCALED_LOSS and not session.setting.redundant
-    if is_share or session.lineage.has_rows(target):
-        return tf.ones_like(target) if given is None else given
-    if session.lineage.varies(target):
-        share = exchange.row_fraction(session, target.dtype)
-    else:
-        share = 1 / exchange.busy_replicas(session, target.dtype)
-    if given is not None:
-        return given * share
-    return tf.fill(target.shape if op_facts.is_static(target) else tf.shape(target), share)
+def _densified(gradient: Any) -> tf.Tensor:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return tf.convert_to_tensor(gradient)
+    parts = (tf.IndexedSlices(*part, gradient.dense_shape) for part in _parts(gradient))
+    return functools.reduce(tf.add, map(tf.convert_to_tensor, parts))
+
+
+def _estimate_count(session: Session, indices: tf.Tensor) -> int:
+    """Guesses how many slices all replicas make, taking an unknown dimension for the batch."""
+    indices = tf.convert_to_tensor(indices)
+    if indices.shape.is_fully_defined():
+        return indices.shape.num_elements() * (1 if session.knows_rows else session.replicas.count)
+    op = indices.op
+    if op.type == "ConcatV2":
+        return sum(_estimate_count(session, part) for part in op.inputs[:-1])
+    known = math.prod(size for size in indices.shape or () if size is not None)
+    earlier = _estimate_count(session, op.inputs[0]) if op.type in _RESHAPES else 0
+    return max(known * session.setting.typical_rows, earlier)
+
+
+def _ancestors(tensor: tf.Tensor, follows: Callable[[tf.Tensor], bool]) -> Iterator[tf.Tensor]:
+    pending, seen = [tensor], {id(tensor)}
+    while pending:
+        yield (tensor := pending.pop())
+        sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
+        seen.update(map(id, sources))
+        pending += sources
 
 
 def _check_scaling(session: Session, target: tf.Tensor) -> None:
     """Warns when the loss does not look the way `Options.loss_is_scaled` says."""
-    sources = list(reductions.scalar_ancestors(session, target))
-    divided = any(reductions.scales_by(value.op, 1 / session.replicas.count) for value in sources)
-    if session.setting.meaning is Meaning.SCALED_LOSS:
-        has_mean = any(v.op.type == "Mean" and id(v) in session.loss_shares for v in sources)
+    sources = list(_ancestors(target, lambda tensor: tensor.shape.rank == 0))
+    divided = any(op_facts.scales_by(value.op, 1 / session.replicas.count) for value in sources)
+    if session.has_scaled_loss:
+        has_mean = any(
+            v.op.type == "Mean" and not op_facts.is_static(v.op.inputs[0]) for v in sources
+        )
         if has_mean and not divided and not session.replica_count_was_read:
             session.warn(
                 "`Options(loss_is_scaled=True)` is set, but the loss looks like a plain mean over "
@@ -153,35 +213,3 @@ def _check_scaling(session: Session, target: tf.Tensor) -> None:
             "reductions already cover the global batch, which makes the gradients too small. "
             "Remove the division, or pass `distribute_options=kxd.Options(loss_is_scaled=True)`."
         )
-    elif session.lineage.varies(target) and op_facts.is_static(target):
-        session.warn(
-            "The loss differs between replicas in a way that cannot be traced to a reduction "
-            "over the batch, so the mean of the replicas' losses is minimised, weighted by their "
-            "rows. That equals one device only for a mean over rows. To be exact, reduce over "
-            "the batch outside any `cond` or loop, with operations such as `keras.ops.sum`."
-        )
-
-
-def _sum_dense(session: Session, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-    compressed = [
-        index
-        for index, gradient in enumerate(gradients)
-        if session.options.compression and gradient.dtype == tf.float32
-    ]
-    if not compressed or session.replicas.count == 1:
-        return exchange.all_sum(session, gradients, _LABEL)
-    # The sum of the replicas' largest magnitudes bounds every partial sum, so that nothing
-    # overflows on the way. A power of two scales without rounding.
-    largest = tf.stack([tf.reduce_max(tf.abs(gradients[index])) for index in compressed])
-    (bounds,) = exchange.all_sum(session, [largest], "float16 scales")
-    exponents = tf.floor(tf.math.log(_FLOAT16_HEADROOM / bounds) / tf.math.log(2.0))
-    exponents = tf.where(tf.math.is_finite(exponents), tf.clip_by_value(exponents, -120, 120), 0.0)
-    scales = dict(zip(compressed, tf.unstack(2.0**exponents), strict=True))
-    sent = [
-        tf.cast(gradient * scales[index], tf.float16) if index in scales else gradient
-        for index, gradient in enumerate(gradients)
-    ]
-    return [
-        tf.cast(total, tf.float32) / scales[index] if index in scales else total
-        for index, total in enumerate(exchange.all_sum(session, sent, _LABEL))
-    ]

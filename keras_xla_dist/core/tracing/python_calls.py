@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.partitioning import per_replica
 from keras_xla_dist.core.tracing.session import Session
 
 
@@ -49,19 +50,20 @@ def call_with_own_tape(
         targets, seeds = map(list, zip(*pairs, strict=True))
         return tape.gradient(targets, sources, seeds, tf.UnconnectedGradients.ZERO)
 
+    def replica_id() -> tf.Tensor:
+        return session.note([0], per_replica.hidden_replica_id)[0]
+
     @tf.custom_gradient
     def called(*values: tf.Tensor) -> Any:
         def gradient(*upstream: Any) -> list[tf.Tensor | None]:
             seeds = [0.0 if seed is None else tf.convert_to_tensor(seed) for seed in upstream]
-            found = call(
-                backward, [session.layout.replica_id, *seeds], [values[i].dtype for i in watched]
-            )
+            found = call(backward, [replica_id(), *seeds], [values[i].dtype for i in watched])
             by_index = dict(zip(watched, found, strict=True))
             for index, result in by_index.items():
                 result.set_shape(values[index].shape)
             return [by_index.get(index) for index in range(len(values))]
 
-        return call(forward, [session.layout.replica_id, *values], dtypes), gradient
+        return call(forward, [replica_id(), *values], dtypes), gradient
 
     return called(*inputs)
 

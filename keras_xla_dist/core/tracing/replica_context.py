@@ -1,16 +1,21 @@
 """Lets a step run as one replica of a strategy, with no other replica beside it."""
 
 import contextlib
+import functools
+import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import calling_frames, hooked, without_autograph
-from keras_xla_dist.core.replicas import link_copies
+from keras_xla_dist.core.partitioning import gradient_sums, per_replica
+from keras_xla_dist.core.partitioning.emitting import with_unknown_size
+from keras_xla_dist.core.replicas import Replicas, link_copies
+from keras_xla_dist.core.setting import Meaning
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing import exchange, gradients, reductions, variables
-from keras_xla_dist.core.tracing.lineage import Kind
+from keras_xla_dist.core.tracing import gradients
 from keras_xla_dist.core.tracing.session import Session
 
 # Modules that scale a loss by the number of replicas on the user's behalf.
@@ -34,7 +39,7 @@ class SoloContext(tf.distribute.ReplicaContext):
 
 
 class RecordingContext(SoloContext):
-    """The context of every replica at once: its collectives leave markers in the trace."""
+    """The context of every replica at once: its collectives leave notes in the recording."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session.replicas.strategy, session.replicas.first_id)
@@ -42,81 +47,122 @@ class RecordingContext(SoloContext):
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        return (
-            tf.constant(0) if self._session.setting.redundant else self._session.layout.replica_id
-        )
+        callers = itertools.islice(traceback.walk_stack(None), 4)
+        # A `tf.random.Generator` asks so as to vary its draws, which the partitioner does for it.
+        if self._session.knows_rows or any(
+            _module(frame).endswith("stateful_random_ops") for frame, _ in callers
+        ):
+            return tf.constant(0)
+        self._session.replica_id_was_read = True
+        return self._session.note([0], per_replica.replica_id)[0]
 
     @without_autograph
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         if isinstance(reduce_op, str):
             reduce_op = tf.distribute.ReduceOp(reduce_op.upper())
+        if self._is_alone():
+            return value
         is_mean = reduce_op == tf.distribute.ReduceOp.MEAN
         return tf.nest.map_structure(lambda part: self._reduce(part, is_mean), value)
 
     @without_autograph
     def all_gather(self, value: Any, axis: Any, options: Any = None) -> Any:
-        session, axis = self._session, int(tf.get_static_value(axis))
-        if session.setting.redundant:
+        if self._is_alone():
             return value
-        return tf.nest.map_structure(
-            lambda part: exchange.all_gather(
-                session, tf.convert_to_tensor(part), "all_gather", axis
-            ),
-            value,
-        )
+        axis = int(tf.get_static_value(axis))
+        return tf.nest.map_structure(lambda part: self._gather(part, axis), value)
+
+    def _is_alone(self) -> bool:
+        self._session.calls_collectives = True
+        return self._session.knows_rows or self._session.replicas.count == 1
 
     def _reduce(self, value: Any, is_mean: bool) -> Any:
-        session, lineage = self._session, self._session.lineage
-        is_sparse = isinstance(value, tf.IndexedSlices)
-        tensor = tf.convert_to_tensor(value.values if is_sparse else value)
-        # What the trace has made global is already the one-device value.
-        if session.is_like_one_device and lineage.kind(tensor) == Kind.GLOBAL:
-            return value
-        if is_sparse:
-            (total,) = gradients.sum_gradients(session, [value], [None])
-        else:
-            (total,) = exchange.sum_or_multiply(session, [tensor], "all_reduce")
-        if not is_mean:
-            return total
-        is_sparse = isinstance(total, tf.IndexedSlices)
-        mean = (total.values if is_sparse else total) / exchange.busy_replicas(session, total.dtype)
-        if not session.is_like_one_device:
-            # Under `tf.distribute` an optimizer sums such a mean again, and users count on it.
-            lineage.declare(mean, Kind.SAME)
-        return tf.IndexedSlices(mean, total.indices, total.dense_shape) if is_sparse else mean
+        session, rules = self._session, per_replica.AllReduce(is_mean)
+        if isinstance(value, tf.IndexedSlices):
+            if id(value) in session.summed_gradients:
+                return value
+            (total,) = gradients.summed(session, [value], [None], gradient_sums.Origin.ALL_REDUCE)
+            if not is_mean:
+                return total
+            (values,) = session.note([gradients.values_of(total)], per_replica.divide_by_replicas)
+            return gradients.with_values(total, values)
+
+        @tf.custom_gradient
+        def reduced(part: tf.Tensor) -> Any:
+            (total,) = session.note([part], rules.forward)
+            return total, lambda upstream: session.note([upstream], rules.backward)[0]
+
+        return reduced(tf.convert_to_tensor(value))
+
+    def _gather(self, value: Any, axis: int) -> tf.Tensor:
+        session, value = self._session, tf.convert_to_tensor(value)
+        axis %= value.shape.rank or 1
+        rules = per_replica.AllGather(axis)
+
+        @tf.custom_gradient
+        def gathered(part: tf.Tensor) -> Any:
+            def own_rows(upstream: Any) -> tf.Tensor:
+                upstream = with_unknown_size(tf.convert_to_tensor(upstream), axis)
+                return session.note([upstream, tf.shape(part)], rules.backward)[0]
+
+            return session.note([with_unknown_size(part, axis)], rules.forward)[0], own_rows
+
+        return gathered(value)
 
 
 @contextlib.contextmanager
 def recording(session: Session) -> Iterator[None]:
-    """Enters the replica context of a trace."""
+    """Enters the replica context of a recording."""
 
     def replica_count(original: Callable[..., int], strategy: Any) -> int:
-        if session.setting.redundant:
+        if session.knows_rows:
             return 1
-        module = next(
-            name
-            for frame in calling_frames()
-            if not (name := frame.f_globals.get("__name__", "")).endswith("distribute_lib")
-        )
+        modules = map(_module, calling_frames())
+        module = next(name for name in modules if not name.endswith("distribute_lib"))
+        is_scaled = session.has_scaled_loss and tf_private.tape_is_recording()
         if not module.endswith(_LOSS_HELPERS):
             session.replica_count_was_read = True
-        elif session.is_like_one_device and not session.is_in_scaled_loss:
+        elif session.setting.is_like_one_device and not is_scaled:
             return 1
         return original(strategy)
 
-    def prepare(variable: tf.Variable, value: Any) -> Any:
+    def aggregated(variable: tf.Variable, value: Any) -> Any:
         link_copies(variable)
-        return variables.aggregated(session, variable, value)
+        if (
+            value is None
+            or session.setting.meaning is not Meaning.REPLICA
+            or variable.aggregation == tf.VariableAggregation.NONE
+            or isinstance(variable, tf_private.SyncOnReadVariable)
+            or isinstance(value, tf.IndexedSlices)
+        ):
+            return value
+        rule = functools.partial(per_replica.aggregate, variable.aggregation)
+        return session.note([tf.convert_to_tensor(value, variable.dtype)], rule)[0]
 
     def use(original: Any, variable: Any, *args: Any) -> Any:
         link_copies(variable)
         return original(variable, *args)
 
     with (
-        local_writes(session.replicas.strategy, prepare, replica_count),
+        local_writes(session.replicas.strategy, aggregated, replica_count),
         hooked(tf_private.DistributedVariable, "_get_replica", use),
         hooked(tf_private.DistributedVariable, "handle", use),
         RecordingContext(session),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def as_any_replica(replicas: Replicas) -> Iterator[None]:
+    """Lets the partitioner use variables of its own, such as the state of its random draws."""
+
+    def linked(variable: tf.Variable, value: Any) -> Any:
+        link_copies(variable)
+        return value
+
+    with (
+        local_writes(replicas.strategy, linked, lambda original, strategy: original(strategy)),
+        SoloContext(replicas.strategy, replicas.first_id),
     ):
         yield
 
@@ -155,10 +201,5 @@ def local_writes(
         yield
 
 
-def whole_value(session: Session, value: Any) -> Any:
-    """Returns the one-device value of something that the step logs."""
-    if not session.is_like_one_device or not isinstance(value, tf.Tensor):
-        return value
-    if session.lineage.has_rows(value) and value.shape.rank:
-        return exchange.all_gather(session, value, "logs")
-    return reductions.settle(session, value, "logs")
+def _module(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "")

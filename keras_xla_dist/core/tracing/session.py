@@ -1,78 +1,28 @@
-"""The state of one trace, which every hook reads."""
+"""The state of one recording, which every hook reads."""
 
 import contextlib
 import contextvars
-import dataclasses
-import enum
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core import markers
+from keras_xla_dist.core.partitioning.site import Recording, Rule
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.lineage import Kind, Lineage
-from keras_xla_dist.options import Options
-
-
-class Meaning(enum.Enum):
-    """What the step's author had in mind."""
-
-    ONE_DEVICE = enum.auto()  # A reduction over the batch is one over the global batch.
-    SCALED_LOSS = enum.auto()  # The same, but under a tape the step handles replicas itself.
-    REPLICA = enum.auto()  # Plain `tf.distribute`: nothing is global unless the step says so.
-
-
-class Layout(NamedTuple):
-    """A replica's place in one step, as int32 scalars."""
-
-    replica_id: Any
-    rows: Any  # 0 on an idle replica, which runs on a filler row and contributes nothing.
-    total_rows: Any
-    busy_replicas: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class Route:
-    """How one gradient travels. Bytes are those that one replica receives in a step."""
-
-    variable: str
-    sparse: bool
-    route: str
-    dense_bytes: int
-    gather_bytes: int | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """Everything but the step and its arguments that decides what a trace looks like."""
-
-    replicas: Replicas
-    options: Options
-    meaning: Meaning
-    draw_seed: Callable[[], tf.Tensor]
-    for_xla: bool = True
-    typical_rows: int = 1  # In the global batch. Only used to estimate sizes.
-    some_idle: bool = False
-    # The replicas' inputs may differ in more than their numbers of rows.
-    uneven_inputs: bool = False
-    shares_scalars: bool = False  # Scalar inputs are the same on all replicas.
-    # Every replica computes the whole batch, so all must draw the same numbers.
-    redundant: bool = False
-    routes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Decided earlier.
-
+from keras_xla_dist.core.setting import Meaning, Route, Setting
 
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("trace", default=None)
 
 
 def current() -> "Session | None":
-    """Returns the trace that this thread is making, if any."""
+    """Returns the recording that this thread is making, if any."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def eagerly(replicas: Replicas) -> Iterator[None]:
-    """Leaves a trace, to do something once and for all replicas."""
+    """Leaves a recording, to do something once and for all replicas."""
     with (
         tf.init_scope(),
         contextlib.nullcontext() if tf.distribute.has_strategy() else replicas.scope(),
@@ -81,33 +31,30 @@ def eagerly(replicas: Replicas) -> Iterator[None]:
 
 
 class Session:
-    """A trace under way."""
+    """A recording under way."""
 
-    def __init__(self, setting: Setting, layout: Layout) -> None:
+    def __init__(self, setting: Setting, knows_rows: bool) -> None:
         self.setting = setting
         self.replicas = setting.replicas
         self.options = setting.options
         self.graph = tf.compat.v1.get_default_graph()
-        self.lineage = Lineage(self.graph, Kind.GLOBAL if setting.redundant else max(Kind))
-        self.layout = layout
-        for value, kind in zip(layout, [Kind.VARYING] * 2 + [Kind.GLOBAL] * 2, strict=True):
-            self.lineage.declare(value, kind)
-        # Graphs that all replicas run together: the step, and bodies that open a tape.
-        self.lockstep_graphs = {self.graph}
-        self.is_paused = False
+        # The step sees the global batch's size as a number, and itself as the only replica.
+        self.knows_rows = knows_rows
+        self.ragged_inputs: set[int] = set()
         self.routes: dict[str, Route] = {}
         self.variable_names: dict[int, str] = {}  # By the id of a handle.
         self.private_variables: set[int] = set()  # Handles of state that each replica owns.
         self.layer_scopes: dict[str, str] = {}
-        self.local_gradients: dict[int, tuple[Any, Any]] = {}  # By the id of their sum.
-        self.sparse_shapes: set[int] = set()  # The `dense_shape` of each sparse input.
-        self.loss_shares: set[int] = set()
-        self.row_updates: dict[int, Any] = {}
+        self.summed_gradients: dict[int, Any] = {}
+        self.is_differentiating = False
+        self.has_own_scalars = False
+        self.replica_id_was_read = False
         self.replica_count_was_read = False
+        self.calls_collectives = False
         self.made_variables = False
-        self.has_inexact_metrics = False
-        self.rewrites: set[str] = set()
         self.warnings: list[str] = []
+        self._notes: list[Rule] = []
+        self._scaled_spans: list[tuple[Any, int, int]] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -117,26 +64,47 @@ class Session:
         finally:
             _current.reset(token)
 
+    def note(self, tensors: Sequence[Any], rule: Rule) -> list[tf.Tensor]:
+        """Returns `tensors`, and has the partitioner apply `rule` to them."""
+        if not tensors:
+            return []
+        self._notes.append(rule)
+        return markers.mark_note(list(map(tf.convert_to_tensor, tensors)), len(self._notes) - 1)
+
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keeps reductions and gradients local to the replica."""
-        was_paused, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = was_paused
+    def under_tape(self) -> Iterator[None]:
+        """Marks the operations that `loss_is_scaled` leaves to each replica."""
+        graph = tf.compat.v1.get_default_graph()
+        first = graph.num_operations()
+        yield
+        if self.has_scaled_loss:
+            self._scaled_spans.append((graph, first, graph.num_operations()))
 
     @property
-    def is_like_one_device(self) -> bool:
-        return self.setting.meaning is not Meaning.REPLICA and self.replicas.count > 1
+    def has_scaled_loss(self) -> bool:
+        return self.setting.meaning is Meaning.SCALED_LOSS and not self.knows_rows
 
     @property
-    def is_in_scaled_loss(self) -> bool:
-        return self.setting.meaning is Meaning.SCALED_LOSS and tf_private.tape_is_recording()
+    def has_local_sizes(self) -> bool:
+        """Whether the step has shown that it was written with several replicas in mind."""
+        return not self.knows_rows and (
+            self.has_scaled_loss
+            or self.has_own_scalars
+            or self.replica_id_was_read
+            or (self.replica_count_was_read and self.calls_collectives)
+        )
 
-    def in_lockstep(self) -> bool:
-        """Whether all replicas will reach the operation being made equally often."""
-        return tf.compat.v1.get_default_graph() in self.lockstep_graphs
+    def recording(self) -> Recording:
+        spans = self._scaled_spans
+        return Recording(
+            self.graph,
+            self._notes,
+            self.has_local_sizes and self.setting.is_like_one_device,
+            frozenset(
+                op for graph, first, last in spans for op in graph.get_operations()[first:last]
+            ),
+            frozenset(self.private_variables),
+        )
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

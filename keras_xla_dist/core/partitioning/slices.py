@@ -3,26 +3,22 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core import markers
-from keras_xla_dist.core.tracing import exchange
-from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.core.partitioning import exchange
+from keras_xla_dist.core.partitioning.site import Site
 
 _LABEL = "sparse gradients"
 _SMALLEST_BUCKET = 256
-_RESHAPES = frozenset({"Reshape", "Identity", "Cast", "ExpandDims", "Squeeze"})
 
 
-def gather_slices(session: Session, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+def gather_slices(site: Site, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     """Returns the slices of all replicas. Like one device's, they may repeat an index."""
-    if session.replicas.count == 1:
-        return gradient
-    gather = functools.partial(exchange.all_gather, session, label=_LABEL)
-    if not session.replicas.scatters_in_order:
-        return combine(gradient, gather, session.replicas.count)
+    gather = functools.partial(exchange.all_gather, site, label=_LABEL)
+    if not site.replicas.scatters_in_order:
+        return combine(gradient, gather, site.replicas.count)
     return tf.IndexedSlices(gather(gradient.values), gather(gradient.indices), gradient.dense_shape)
 
 
@@ -55,13 +51,9 @@ def only_rows(keep: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.where(keep, values, tf.zeros((), values.dtype))
 
 
-def pad_to_bucket(session: Session, gradient: Any) -> Any:
+def pad_to_bucket(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     """Pads slices of any number with zeros to a power of two, so that XLA meets few lengths."""
-    if not isinstance(gradient, tf.IndexedSlices) or not session.setting.for_xla:
-        return gradient
     indices, values = gradient.indices, gradient.values
-    if not session.lineage.origin(indices).uneven:
-        return gradient
     length = tf.size(indices)
     buckets = tf.constant([2**power for power in range(int(math.log2(_SMALLEST_BUCKET)), 31)])
     missing = tf.reduce_min(tf.where(buckets >= length, buckets, buckets[-1])) - length
@@ -69,19 +61,6 @@ def pad_to_bucket(session: Session, gradient: Any) -> Any:
     padded.set_shape([None, *values.shape[1:]])
     indices = markers.mark_bucketed(tf.pad(indices, [[0, missing]]))
     return tf.IndexedSlices(markers.mark_bucketed(padded), indices, gradient.dense_shape)
-
-
-def estimate_count(session: Session, indices: tf.Tensor) -> int:
-    """Guesses how many slices all replicas make, taking an unknown dimension for the batch."""
-    indices = session.lineage.source(indices)
-    if indices.shape.is_fully_defined():
-        return indices.shape.num_elements() * session.replicas.count
-    op = indices.op
-    if op.type == "ConcatV2":
-        return sum(estimate_count(session, part) for part in op.inputs[:-1])
-    known = math.prod(size for size in indices.shape or () if size is not None)
-    earlier = estimate_count(session, op.inputs[0]) if op.type in _RESHAPES else 0
-    return max(known * session.setting.typical_rows, earlier)
 
 
 def _starts_run(sorted_indices: tf.Tensor) -> tf.Tensor:

@@ -7,14 +7,13 @@ variable takes the result in that form, and the dense operations end up unused.
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.tracing import slices
-from keras_xla_dist.core.tracing.reductions import copy_op
-from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.core.partitioning import slices
+from keras_xla_dist.core.partitioning.copying import copy_op
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import Value
 
 # The inputs that make the result zero by being zero.
 _ZERO_IF_ANY = {"Mul": (0, 1), "RealDiv": (0,), "DivNoNan": (0,)} | dict.fromkeys(
@@ -36,24 +35,19 @@ class Rows:
     addends: tf.IndexedSlices | None = None
 
 
-def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
-    """Returns `gradient` as a dense tensor whose arithmetic will be done row by row."""
-    with session.paused():
-        indices, values = gradient.indices, gradient.values
-        values.set_shape([None, *shape[1:]])
-        dense = tf.math.unsorted_segment_sum(values, indices, shape[0])
-        dense.set_shape(shape)
-        addends = gradient if session.replicas.scatters_in_order else None
-        rows = Rows(dense, *slices.sum_repeats(indices, values), addends=addends)
-        session.row_updates[id(dense)] = rows
-    return dense
+def begin(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """The rule for a note on a dense gradient, and the values and indices that it is made of."""
+    dense, values, indices = (value.tensor for value in inputs)
+    addends = tf.IndexedSlices(values, indices) if site.replicas.scatters_in_order else None
+    site.row_updates[id(dense)] = Rows(dense, *slices.sum_repeats(indices, values), addends=addends)
+    return inputs
 
 
-def follow(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
+def follow(site: Site, op: tf.Operation) -> tf.Tensor | None:
     """Repeats a new operation on rows. Returns what replaces its result, if anything does."""
     if op.type not in _ELEMENTWISE and op.type != "Sum":
         return None
-    operands: list[Rows | None] = [session.row_updates.get(id(tensor)) for tensor in op.inputs]
+    operands: list[Rows | None] = [site.row_updates.get(id(tensor)) for tensor in op.inputs]
     first = next((rows for rows in operands if rows), None)
     if first is None:
         return None
@@ -61,7 +55,9 @@ def follow(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None
     if op.type == "Sum":
         if first.background is not None or output.shape.num_elements() != 1:
             return None
-        return lambda: _total(session, first, output.shape)
+        return tf.reshape(
+            tf.reduce_sum(slices.only_rows(first.is_first, first.values)), output.shape
+        )
 
     shape = first.dense.shape
     fits = all(
@@ -69,13 +65,13 @@ def follow(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None
         for rows, t in zip(operands, op.inputs, strict=True)
     )
     if fits and output.shape == shape:
-        session.row_updates[id(output)] = _repeat_on_rows(op, operands, first)
+        site.row_updates[id(output)] = _repeat_on_rows(op, operands, first)
     return None
 
 
-def write(session: Session, op_type: str, handle: tf.Tensor, value: Any) -> tf.Operation | None:
+def write(site: Site, op_type: str, handle: tf.Tensor, value: tf.Tensor) -> tf.Operation | None:
     """Makes a variable assignment from rows. Returns None if `value` has no such form."""
-    rows: Rows | None = session.row_updates.get(id(value))
+    rows: Rows | None = site.row_updates.get(id(value))
     if rows is None:
         return None
     values, background = rows.values, rows.background
@@ -117,8 +113,8 @@ def _repeat_on_rows(op: tf.Operation, operands: list[Rows | None], first: Rows) 
             backgrounds.append(tf.zeros((), tensor.dtype) if zero else rows.background)
     deciding = (operands[index] for index in _ZERO_IF_ANY.get(op.type, ()))
     is_zero = any(rows and rows.background is None for rows in deciding)
-    background = None if is_zero else copy_op(op, backgrounds)[0]
-    results = copy_op(op, values)[0]
+    background = None if is_zero else copy_op(op, backgrounds).outputs[0]
+    results = copy_op(op, values).outputs[0]
     return Rows(
         op.outputs[0], first.indices, results, first.is_first, background, _addends(op, operands)
     )
@@ -132,9 +128,4 @@ def _addends(op: tf.Operation, operands: list[Rows | None]) -> tf.IndexedSlices 
     if not is_scaling or others or rows.addends is None or any(t.shape.rank for t in factors):
         return None
     inputs = [*factors[:index], rows.addends.values, *factors[index:]]
-    return tf.IndexedSlices(copy_op(op, inputs)[0], rows.addends.indices)
-
-
-def _total(session: Session, rows: Rows, shape: tf.TensorShape) -> tf.Tensor:
-    with session.paused():
-        return tf.reshape(tf.reduce_sum(slices.only_rows(rows.is_first, rows.values)), shape)
+    return tf.IndexedSlices(copy_op(op, inputs).outputs[0], rows.addends.indices)

@@ -1,37 +1,40 @@
 """Other spellings of a few operations, for which XLA's CPU code is slow."""
 
 import itertools
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.tracing.session import Session
+from keras_xla_dist.core.partitioning.site import Site
 
 _LARGEST_DEPTHWISE_WINDOW = 49
+_SHIFTED = "depthwise convolutions are computed as shifted products"
+# Which operand each is the gradient of.
+_DEPTHWISE_GRADIENTS = {
+    "DepthwiseConv2dNativeBackpropInput": 0,
+    "DepthwiseConv2dNativeBackpropFilter": 1,
+}
+
+Tensors = Sequence[tf.Tensor]
 
 
-def replacement(session: Session, op: tf.Operation) -> Callable[[], tf.Tensor] | None:
-    """Returns what computes the result of a new operation more quickly, if anything does."""
-    if op.type not in _REWRITES or not session.setting.for_xla:
+def respelled(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor | None:
+    """Computes the result of a recorded operation more quickly, if that is possible."""
+    if op.type not in _REWRITES or not site.setting.for_xla:
         return None
     applies, rewrite, note = _REWRITES[op.type]
-    if session.replicas.device_type != "CPU" or not applies(op):
+    if site.replicas.device_type != "CPU" or not applies(op):
         return None
-    session.rewrites.add(note)
-
-    def result() -> tf.Tensor:
-        with session.paused():
-            value = rewrite(session, op)
-        value.set_shape(op.outputs[0].shape)
-        return value
-
-    return result
+    site.rewrites.add(note)
+    with tf.compat.v1.get_default_graph().name_scope(op.name):
+        return rewrite(site, op, inputs)
 
 
-def _has_known_image(op: tf.Operation) -> bool:
-    shape = op.inputs[0].shape
+def _has_known_image(op: tf.Operation, image: tf.Tensor) -> bool:
+    shape = image.shape
     return (
         op.get_attr("data_format") == b"NHWC" and shape.rank == 4 and shape[1:].is_fully_defined()
     )
@@ -40,7 +43,7 @@ def _has_known_image(op: tf.Operation) -> bool:
 def _pools_whole_tiles(op: tf.Operation) -> bool:
     window = op.get_attr("ksize")
     return (
-        _has_known_image(op)
+        _has_known_image(op, op.inputs[0])
         and op.get_attr("padding") != b"EXPLICIT"
         and window == op.get_attr("strides")
         and window[0] == window[3] == 1
@@ -48,10 +51,10 @@ def _pools_whole_tiles(op: tf.Operation) -> bool:
     )
 
 
-def _max_pool_gradient(session: Session, op: tf.Operation) -> tf.Tensor:
+def _max_pool_gradient(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
-    images, _, upstream = op.inputs
-    _, height, width, channels = images.shape
+    images, _, upstream = inputs
+    _, height, width, channels = op.inputs[0].shape
     _, down, across, _ = op.get_attr("ksize")
     tiles = tf.reshape(images, [-1, height // down, down, width // across, across, channels])
     # Not by comparing with the forward maxima: XLA may compute the images again, and round
@@ -66,22 +69,44 @@ def _max_pool_gradient(session: Session, op: tf.Operation) -> tf.Tensor:
     return tf.reshape(spread, [-1, height, width, channels])
 
 
+def _depthwise_operands(op: tf.Operation) -> list[tf.Tensor]:
+    """Returns the image and the kernel, or for a gradient what has the same shape."""
+    operands = list(op.inputs[:2])
+    if op.type in _DEPTHWISE_GRADIENTS:
+        operands[_DEPTHWISE_GRADIENTS[op.type]] = op.outputs[0]
+    return operands
+
+
 def _is_small_depthwise(op: tf.Operation) -> bool:
-    kernel = op.inputs[1].shape
+    images, kernel = _depthwise_operands(op)
     return (
-        _has_known_image(op)
+        _has_known_image(op, images)
         and op.get_attr("padding") != b"EXPLICIT"
         and set(op.get_attr("dilations")) == {1}
         and op.outputs[0].dtype in (tf.float32, tf.float64)
-        and kernel.is_fully_defined()
-        and kernel[0] * kernel[1] <= _LARGEST_DEPTHWISE_WINDOW
+        and kernel.shape.is_fully_defined()
+        and kernel.shape[0] * kernel.shape[1] <= _LARGEST_DEPTHWISE_WINDOW
     )
 
 
-def _depthwise_convolution(session: Session, op: tf.Operation) -> tf.Tensor:
+def _depthwise_gradient(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+    *operands, upstream = inputs
+    wanted = _DEPTHWISE_GRADIENTS[op.type]
+    # The convolution is linear, so its gradient is the same at zero.
+    operands[wanted] = source = tf.zeros(operands[wanted], upstream.dtype)
+    source.set_shape([None, *op.outputs[0].shape[1:]] if wanted == 0 else op.outputs[0].shape)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(source)
+        result = _depthwise_convolution(site, op, operands)
+    return tape.gradient(result, source, upstream)
+
+
+def _depthwise_convolution(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Adds up shifted copies of the image, each times one tap of the kernel."""
-    images, kernel = op.inputs
-    strides, sizes = op.get_attr("strides")[1:3], op.outputs[0].shape[1:3]
+    images, kernel = inputs
+    strides, is_valid = op.get_attr("strides")[1:3], op.get_attr("padding") == b"VALID"
+    starts = [images.shape[i + 1] - (kernel.shape[i] - 1) * is_valid for i in (0, 1)]
+    sizes = [math.ceil(count / stride) for count, stride in zip(starts, strides, strict=True)]
     spans = [(size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True)]
     missing = [max(spans[i] + kernel.shape[i] - 1 - images.shape[i + 1], 0) for i in (0, 1)]
     images = tf.pad(images, [[0, 0], *([gap // 2, gap - gap // 2] for gap in missing), [0, 0]])
@@ -101,8 +126,8 @@ def _is_in_gelu(op: tf.Operation) -> bool:
     return bool(re.search(r"(^|/)Gelu[_\d]*/Erfc$", op.name)) and op.outputs[0].dtype == tf.float32
 
 
-def _one_minus_erf(session: Session, op: tf.Operation) -> tf.Tensor:
-    return 1 - tf.math.erf(op.inputs[0])
+def _one_minus_erf(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+    return 1 - tf.math.erf(inputs[0])
 
 
 def _is_dropout_noise(op: tf.Operation) -> bool:
@@ -110,13 +135,13 @@ def _is_dropout_noise(op: tf.Operation) -> bool:
     return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32 and is_from_seed
 
 
-def _dropout_noise(session: Session, op: tf.Operation) -> tf.Tensor:
+def _dropout_noise(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Hashes each position with the seed, which XLA fuses into every use of the mask."""
-    shape, key, counter = op.inputs[:3]
+    shape, key, counter = inputs[:3]
     # Not with the key, whose long derivation would be compiled again for each of those uses.
     low, high = tf.unstack(tf.cast(counter.op.inputs[0], tf.uint32), 2)
     if key.op is not counter.op:  # Each replica draws its own.
-        low += tf.cast(session.layout.replica_id, tf.uint32) * np.uint32(0x9E3779B9)
+        low += tf.cast(site.layout.replica_id, tf.uint32) * np.uint32(0x9E3779B9)
     first = _scramble(_scramble(low) + high)
     bits = tf.cast(tf.range(tf.reduce_prod(shape)), tf.uint32)
     for word in (first, _scramble(first + low)):
@@ -138,11 +163,8 @@ _REWRITES = {
         _max_pool_gradient,
         "the gradient of max pooling is computed by comparisons",
     ),
-    "DepthwiseConv2dNative": (
-        _is_small_depthwise,
-        _depthwise_convolution,
-        "depthwise convolutions are computed as shifted products",
-    ),
+    "DepthwiseConv2dNative": (_is_small_depthwise, _depthwise_convolution, _SHIFTED),
+    **dict.fromkeys(_DEPTHWISE_GRADIENTS, (_is_small_depthwise, _depthwise_gradient, _SHIFTED)),
     "Erfc": (_is_in_gelu, _one_minus_erf, "GELU is computed from erf"),
     "StatelessRandomUniformV2": (
         _is_dropout_noise,

@@ -1,0 +1,277 @@
+"""Calls, branches and loops. Their bodies are partitioned by the same pass."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from keras_xla_dist.core import markers, op_facts
+from keras_xla_dist.core.hooks import without_autograph
+from keras_xla_dist.core.partitioning import copying, emitting, forms, moves, sizes
+from keras_xla_dist.core.partitioning.forms import Form
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import LOCAL, REPLICATED, Source, Split, Value
+from keras_xla_dist.core.tf_private import tf_private
+
+T = TypeVar("T")
+
+
+class _Retry(Exception):
+    """A body was built on a guess that it has shown to be wrong."""
+
+
+def partition(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    if op.type in op_facts.LOOPS:
+        return _retrying(site, _Loop(site, op, inputs).build)
+    if op.type in op_facts.BRANCHES:
+        return _retrying(site, _Branches(site, op, inputs).build)
+    return inline(site, op, inputs, op.get_attr("f").name)
+
+
+def inline(site: Site, op: tf.Operation, inputs: list[Value], function: str) -> list[Value]:
+    body = tf_private.body_graph(op, [tensor.shape for tensor in op.inputs], function)
+    with tf.compat.v1.get_default_graph().name_scope(op.name):
+        return site.partition_body(body, inputs)
+
+
+def stand_in(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """The rule for `FakeParam`, which a branch returns in place of another's intermediate."""
+    recorded = op.outputs[0]
+    if recorded.dtype in (tf.variant, tf.resource):
+        make = lambda: copying.copy_op(op, []).outputs[0]  # noqa: E731
+    else:
+        make = lambda: tf.zeros([size or 0 for size in recorded.shape or ()], recorded.dtype)  # noqa: E731
+    value = Value(sizes.deferred(make), REPLICATED, None, recorded.dtype, is_blank=True)
+    value.remake = lambda split: value.tensor
+    return [value]
+
+
+def _retrying(site: Site, build: Callable[[], T]) -> T:
+    counted = len(site.arithmetic)
+    while True:
+        try:
+            return build()
+        except _Retry:
+            del site.arithmetic[counted:]
+
+
+@contextlib.contextmanager
+def _inside(site: Site, paths_differ: bool) -> Iterator[None]:
+    """Where replicas may take different paths, nothing can be exchanged."""
+    before = site.paths_differ, site.is_verbatim
+    site.paths_differ, site.is_verbatim = (flag or paths_differ for flag in before)
+    try:
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            yield
+    finally:
+        site.paths_differ, site.is_verbatim = before
+
+
+def _body(op: tf.Operation, attribute: str, cached: str, index: int | None = None) -> Any:
+    """Returns a body's graph: the one that was recorded, if there is one, for its source lines."""
+    if (graph := getattr(op, cached, None)) is not None:
+        return graph
+    function = op.get_attr(attribute) if index is None else op.get_attr(attribute)[index]
+    inputs = op.inputs[1:] if op.type in op_facts.BRANCHES else op.inputs
+    graph = tf_private.body_graph(op, [tensor.shape for tensor in inputs], function.name)
+    setattr(op, cached, graph)
+    return graph
+
+
+def _is_own(site: Site, value: Value) -> bool:
+    return value.placement is LOCAL or emitting.counts_rows(site, value)
+
+
+def _shape_for(recorded: tf.Tensor, form: Form) -> tf.TensorShape:
+    split = form.placement
+    if recorded.dtype == tf.variant or not recorded.shape.rank or not isinstance(split, Split):
+        return recorded.shape
+    return tf.TensorShape(None if i == split.axis else n for i, n in enumerate(recorded.shape))
+
+
+class _Branches:
+    def __init__(self, site: Site, op: tf.Operation, inputs: list[Value]) -> None:
+        self._site, self._op = site, op
+        self._choice, *self._arguments = inputs
+        self._graph = tf.compat.v1.get_default_graph()
+        if op.type.endswith("If"):
+            self._bodies = [
+                _body(op, "then_branch", "_true_graph"),
+                _body(op, "else_branch", "_false_graph"),
+            ]
+        else:
+            count = len(op.get_attr("branches"))
+            self._bodies = [_body(op, "branches", f"_branch_graph_{i}", i) for i in range(count)]
+        self._paths_differ = _is_own(site, self._choice)
+        self._agreed: list[Form] | None = None
+        self._results: list[list[Value]] = []
+
+    def build(self) -> list[Value]:
+        site, op = self._site, self._op
+        self._results = []
+        branches = [without_autograph(functools.partial(self._branch, g)) for g in self._bodies]
+        choice = moves.whole(site, self._choice)
+        if op.type.endswith("If"):
+            outputs = tf.cond(choice, *branches, name=op.name)
+        else:
+            outputs = tf.switch_case(choice, branches, name=op.name)
+        assert self._agreed is not None
+        outputs = tf.nest.flatten(outputs)
+        markers.mark_origin(_unwrapped(outputs[0]).op, op)
+        values = []
+        for index, (form, recorded) in enumerate(zip(self._agreed, op.outputs, strict=True)):
+            form = dataclasses.replace(form, source=max(form.source, self._choice.source))
+            value = self._common(index) or forms.value_with(site, outputs[index], form, recorded)
+            values.append(emitting.with_rows(site, value))
+        return values
+
+    def _branch(self, body: Any) -> list[tf.Tensor]:
+        site = self._site
+        with _inside(site, self._paths_differ):
+            results = site.partition_body(body, self._arguments)
+            self._results.append(results)
+            if self._agreed is None and len(self._results) == len(self._bodies):
+                self._agree()
+            wanted = self._agreed or map(forms.form_of, results)
+            tensors = [forms.conform(site, *pair) for pair in zip(results, wanted, strict=True)]
+        return tensors or [tf.constant(0)]
+
+    def _agree(self) -> None:
+        """Finds forms for the results. Starts again if an earlier branch must change its own."""
+        self._agreed, is_settled = [], True
+        for column in zip(*self._results, strict=True):
+            own = [forms.form_of(value) for value in column]
+            form = sizes.within(self._graph, functools.partial(_join_all, own))
+            self._agreed.append(Form(LOCAL, None) if self._paths_differ else form)
+            for earlier in own[:-1]:
+                is_moved = earlier.placement not in (self._agreed[-1].placement, LOCAL)
+                is_moved &= form.placement is not LOCAL or earlier.placement is not REPLICATED
+                is_settled &= not is_moved and (form.is_blank or not earlier.is_blank)
+        if not is_settled:
+            raise _Retry
+
+    def _common(self, index: int) -> Value | None:
+        """Returns the value from outside that every branch passes on, if there is one."""
+        real = {results[index] for results in self._results if not results[index].is_blank}
+        return real.pop() if len(real) == 1 and real <= set(self._arguments) else None
+
+
+def _join_all(own: Sequence[Form]) -> Form:
+    return functools.reduce(forms.join, map(forms.visible, own))
+
+
+class _Loop:
+    def __init__(self, site: Site, op: tf.Operation, inputs: list[Value]) -> None:
+        self._runs_whole = not (site.splits_lists or site.is_verbatim or site.has_local_sizes)
+        if self._runs_whole:
+            inputs = [moves.placed(site, v, REPLICATED) if v.split else v for v in inputs]
+        self._site, self._op, self._inputs = site, op, inputs
+        self._graph = tf.compat.v1.get_default_graph()
+        self._condition = _body(op, "cond", "_cond_graph")
+        self._step = _body(op, "body", "_body_graph")
+        pairs = zip(self._step.inputs, self._step.outputs, strict=True)
+        self._forms = {
+            index: self._first_guess(inputs[index])
+            for index, (start, end) in enumerate(pairs)
+            if _unwrapped(end) is not start and start.dtype != tf.resource
+        }
+        self._gathered: set[int] = set()  # Those that have turned out not to stay split.
+        self._paths_differ = False
+        self._source = Source.CONSTANTS
+
+    def build(self) -> list[Value]:
+        site = self._site
+        shapes = [_shape_for(self._step.inputs[i], form) for i, form in self._forms.items()]
+        starts = [moves.move(site, self._inputs[i], f.placement) for i, f in self._forms.items()]
+        for tensor, shape in zip(starts, shapes, strict=True):
+            tensor.set_shape(shape)
+        outputs = tf.while_loop(
+            without_autograph(functools.partial(self._goes_on)),
+            without_autograph(functools.partial(self._once, shapes)),
+            starts,
+            shape_invariants=shapes,
+            parallel_iterations=self._op.get_attr("parallel_iterations"),
+            name=self._op.name,
+        )
+        outputs = tf.nest.flatten(outputs)
+        markers.mark_origin(_unwrapped(outputs[0]).op, self._op)
+        return [
+            emitting.with_rows(site, value)
+            for value in self._values(outputs, self._op.outputs, self._source)
+        ]
+
+    def _first_guess(self, value: Value) -> Form:
+        site, form = self._site, dataclasses.replace(forms.form_of(value), entries=None)
+        if value.dtype == tf.variant:
+            return forms.form_of(value)
+        if _is_own(site, value):
+            return Form(LOCAL, None)
+        if site.is_verbatim:
+            return Form(LOCAL if value.split else REPLICATED, None, source=value.source)
+        if value.remake and not self._runs_whole and (split := site.split_of(value.shape)):
+            return dataclasses.replace(form, placement=split)
+        return form
+
+    def _values(
+        self, tensors: Sequence[tf.Tensor], recorded: Sequence[tf.Tensor], source: Source
+    ) -> list[Value]:
+        values = list(self._inputs)
+        for (index, form), tensor in zip(self._forms.items(), tensors, strict=True):
+            form = dataclasses.replace(form, source=max(form.source, source))
+            values[index] = forms.value_with(self._site, tensor, form, recorded[index])
+            if values[index].is_blank:
+                values[index].remake = lambda split, tensor=tensor: tensor
+        return values
+
+    def _goes_on(self, *tensors: tf.Tensor) -> tf.Tensor:
+        site = self._site
+        with _inside(site, self._paths_differ):
+            values = self._values(tensors, self._step.inputs, Source.VARIABLES)
+            (answer,) = site.partition_body(self._condition, values)
+            if _is_own(site, answer) and not self._paths_differ:
+                self._paths_differ = True
+                self._forms = dict.fromkeys(self._forms, Form(LOCAL, None))
+                raise _Retry
+            self._source = answer.source
+            return moves.whole(site, answer)
+
+    def _once(self, shapes: list[tf.TensorShape], *tensors: tf.Tensor) -> list[tf.Tensor]:
+        site, diverged = self._site, len(self._site.diverged)
+        with _inside(site, self._paths_differ):
+            values = self._values(tensors, self._step.inputs, Source.VARIABLES)
+            results = site.partition_body(self._step, values)
+            self._source = max(self._source, *(results[index].source for index in self._forms))
+            # What a list holds follows from the other guesses, so those are settled first.
+            for of_lists in (False, True):
+                places = [i for i in self._forms if (values[i].dtype == tf.variant) == of_lists]
+                holds = [self._update(i, values[i], results[i]) for i in places]
+                if not all(holds) or len(site.diverged) > diverged:
+                    raise _Retry
+            ends = [moves.move(site, results[i], form.placement) for i, form in self._forms.items()]
+        for tensor, shape in zip(ends, shapes, strict=True):
+            tensor.set_shape(shape)
+        return ends
+
+    def _update(self, index: int, start: Value, end: Value) -> bool:
+        """Makes a guess true of the next iteration too. Returns whether the body can stay."""
+        site, old = self._site, self._forms[index]
+        new = forms.join(old, sizes.within(self._graph, lambda: forms.visible(forms.form_of(end))))
+        if new.placement is REPLICATED and old.placement is not REPLICATED:
+            self._gathered.add(index)
+        if index in self._gathered and new.placement is not LOCAL:
+            new = dataclasses.replace(new, placement=REPLICATED)
+        self._forms[index] = new
+        if not old.is_blank:
+            return new == old
+        first = self._inputs[index]
+        is_unread = ("read", start) not in site.memory
+        return new == old or (is_unread and moves.move(site, first, new.placement) is first.tensor)
+
+
+def _unwrapped(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor

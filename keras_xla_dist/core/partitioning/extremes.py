@@ -1,0 +1,41 @@
+"""Maxima and minima whose gradient survives a cut.
+
+TensorFlow's gradient compares the values with the forward result. XLA may compute the values twice,
+with other rounding, and in a later region none of them would then match.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import emitting, moves
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import LOCAL, REPLICATED, Partial, Value
+
+_REDUCE = {"Max": tf.reduce_max, "Min": tf.reduce_min}
+
+
+def compare(site: Site, op: tf.Operation, find: Callable[[tf.Tensor], Value]) -> list[Value] | None:
+    """Partitions the `Equal` of such a gradient so that it finds the extreme afresh."""
+    forward = op.inputs[0].op
+    forward = forward.inputs[0].op if forward.type == "Reshape" else forward
+    if forward.type not in _REDUCE or forward.inputs[0] is not op.inputs[1]:
+        return None
+    is_gradient = any(frame.name == "_MinOrMaxGrad" for frame in op.traceback or ())
+    if not is_gradient or not op.inputs[1].dtype.is_floating or not site.setting.for_xla:
+        return None
+    data, axes, extreme = map(find, (*forward.inputs, forward.outputs[0]))
+    placement = data.placement
+    if site.is_verbatim and data.split:
+        placement = LOCAL
+    elif isinstance(placement, Partial) or (data.split and extreme.placement is REPLICATED):
+        return None
+    is_term = isinstance(extreme.placement, Partial)
+    best = moves.whole(site, extreme) if is_term else extreme.tensor
+    late, best = tf.identity_n([data.tensor, best])
+    own_best = _REDUCE[forward.type](late, moves.whole(site, axes), keepdims=True)
+    is_best = tf.equal(late, own_best)
+    if is_term:
+        is_best &= tf.reshape(tf.equal(extreme.tensor, best), tf.shape(own_best))
+    known = None if placement is LOCAL else data.shape
+    return [emitting.describe(is_best, op.outputs[0], placement, data.source, known)]

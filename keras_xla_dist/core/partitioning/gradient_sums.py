@@ -1,0 +1,167 @@
+"""The rules for notes on gradients, which say how each is added up over the replicas."""
+
+import enum
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import emitting, exchange, moves, slices
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import (
+    LOCAL,
+    REPLICATED,
+    SUM,
+    Source,
+    Value,
+    local,
+    value_of,
+)
+from keras_xla_dist.core.setting import Meaning
+
+_LABEL = "gradients"
+_FLOAT16_HEADROOM = 2.0**15
+
+
+class Origin(enum.Enum):
+    """Who made a gradient, which tells what a replica's own value of it means."""
+
+    TAPE = enum.auto()
+    STEP = enum.auto()  # The step gives it to an optimizer.
+    ALL_REDUCE = enum.auto()  # The step asks for the sum.
+
+
+def sum_dense(origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    terms = {i: term for i, v in enumerate(inputs) if (term := _term(origin, site, v)) is not None}
+    results = list(inputs)
+    for index, total in zip(terms, _add_up(site, list(terms.values())), strict=True):
+        old = inputs[index]
+        results[index] = emitting.describe(
+            total, op.outputs[index], REPLICATED, Source.BATCH, old.shape
+        )
+        site.memory["term", results[index]] = terms[index]
+        if old.placement == SUM:
+            old.forms[REPLICATED] = results[index].tensor
+    return [moves.placed(site, value, REPLICATED) for value in results]
+
+
+def sum_slices(origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Takes the values and indices of each part of a gradient. The first pair gets the result."""
+    pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+    is_summed = all(_term(origin, site, values) is None and not values.split for values, _ in pairs)
+    parts = [
+        (moves.whole(site, pair[0]), moves.whole(site, pair[1]))
+        if is_summed
+        else _own_slices(origin, site, *pair)
+        for pair in pairs
+    ]
+    own = tf.IndexedSlices(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
+    total = own if is_summed else slices.gather_slices(site, own)
+    results = [
+        emitting.describe(tensor, recorded, REPLICATED, Source.BATCH)
+        for tensor, recorded in zip((total.values, total.indices), op.outputs, strict=False)
+    ]
+    if not is_summed:
+        site.memory["term", results[0]], site.memory["term", results[1]] = own.values, own.indices
+    return results + inputs[2:]
+
+
+def take_largest(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Float8 training passes the largest magnitude seen in place of a gradient."""
+    (value,) = inputs
+    if value.placement is not LOCAL:
+        return inputs
+    stacked = exchange.stack_replicas(site, value.tensor, _LABEL, site.rows.is_real)
+    return [value_of(tf.reduce_max(stacked, 0), REPLICATED, Source.BATCH)]
+
+
+def keep_apart(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Marks gradients as yet to be summed, even if all replicas' are equal."""
+    return [local(moves.move(site, value, LOCAL)) for value in inputs]
+
+
+def own_terms(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Goes back from sums to what this replica gave to them."""
+    results = []
+    for value in inputs:
+        term = site.memory.get(("term", value))
+        if term is None and value.placement is not LOCAL and value.dtype.is_floating:
+            term = moves.move(site, value, SUM)
+        results.append(local(moves.whole(site, value) if term is None else term))
+    return results
+
+
+def weigh_seed(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Where a loss is each replica's own, their mean by rows is minimised."""
+    seed, loss = inputs
+    if loss.placement is not LOCAL or site.is_verbatim:
+        return inputs
+    site.warn(
+        "The step uses the replica's id or the number of replicas, and its loss differs between "
+        "replicas, so the mean of their losses is minimised, weighted by their rows."
+    )
+    return [local(moves.move(site, seed, LOCAL) * exchange.row_fraction(site, seed.dtype)), loss]
+
+
+def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
+    """Returns what this replica adds to the sum, or None if `value` needs no sum."""
+    meaning = site.setting.meaning
+    if site.replicas.count == 1 or value.split:
+        return None
+    if value.placement == SUM:
+        return None if REPLICATED in value.forms else value.tensor
+    if value.placement is LOCAL:
+        # What came from no tape is taken for the gradient of a replica's own mean.
+        is_of_mean = origin is Origin.STEP and meaning is Meaning.ONE_DEVICE
+        term = (
+            value.tensor * exchange.row_fraction(site, value.dtype) if is_of_mean else value.tensor
+        )
+        return exchange.only_if(site.rows.is_real, term)
+    if value.placement is not REPLICATED:
+        return None
+    is_share = {
+        Origin.TAPE: meaning is Meaning.SCALED_LOSS,
+        Origin.STEP: meaning is Meaning.REPLICA and value.source < Source.BATCH,
+        Origin.ALL_REDUCE: meaning is Meaning.REPLICA or value.source < Source.BATCH,
+    }[origin]
+    if is_share:
+        return exchange.only_if(site.rows.is_real, value.tensor)
+    may_differ = value.source is Source.REPEATED_WORK and not site.replicas.scatters_in_order
+    return moves.move(site, value, SUM) if may_differ else None
+
+
+def _own_slices(origin: Origin, site: Site, values: Value, indices: Value) -> Sequence[tf.Tensor]:
+    split = values.split
+    if split and split.axis == 0:
+        term = exchange.only_if(split.blocks.is_real, values.tensor)
+        return term, moves.move(site, indices, split)
+    if values.placement is LOCAL or indices.placement is LOCAL:
+        return _term(origin, site, local(moves.move(site, values, LOCAL))), moves.move(
+            site, indices, LOCAL
+        )
+    term = _term(origin, site, values)
+    return moves.move(site, values, SUM) if term is None else term, moves.whole(site, indices)
+
+
+def _add_up(site: Site, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+    compressed = [
+        index
+        for index, term in enumerate(terms)
+        if site.setting.options.compression and term.dtype == tf.float32
+    ]
+    if not compressed:
+        return exchange.all_sum(site, terms, _LABEL)
+    # The sum of the replicas' largest magnitudes bounds every partial sum, so that nothing
+    # overflows on the way. A power of two scales without rounding.
+    largest = tf.stack([tf.reduce_max(tf.abs(terms[index])) for index in compressed])
+    (bounds,) = exchange.all_sum(site, [largest], "float16 scales")
+    exponents = tf.floor(tf.math.log(_FLOAT16_HEADROOM / bounds) / tf.math.log(2.0))
+    exponents = tf.where(tf.math.is_finite(exponents), tf.clip_by_value(exponents, -120, 120), 0.0)
+    scales = dict(zip(compressed, tf.unstack(2.0**exponents), strict=True))
+    sent = [
+        tf.cast(term * scales[index], tf.float16) if index in scales else term
+        for index, term in enumerate(terms)
+    ]
+    return [
+        tf.cast(total, tf.float32) / scales[index] if index in scales else total
+        for index, total in enumerate(exchange.all_sum(site, sent, _LABEL))
+    ]

@@ -1,0 +1,196 @@
+"""Turns the step that one device would run into the step of one replica among several.
+
+One pass visits each recorded operation once, and gives its results a placement. An operation
+without a rule runs whole on every replica: a missing rule costs speed, and never a wrong weight.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core import markers, op_facts
+from keras_xla_dist.core.partitioning import (
+    control,
+    copying,
+    emitting,
+    exchange,
+    extremes,
+    folding,
+    randomness,
+    sizes,
+    state,
+)
+from keras_xla_dist.core.partitioning.rules import RULES, lists, special
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import (
+    LOCAL,
+    REPLICATED,
+    NoRule,
+    Source,
+    Value,
+    value_of,
+)
+
+_ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
+
+
+def partition(site: Site, arguments: Sequence[Value]) -> list[Value]:
+    """Builds a replica's step in the current graph, and returns the recorded step's outputs."""
+    recorded = site.recording.graph
+    site.partition_body = functools.partial(_partition_body, site)
+    values = dict(zip(map(id, recorded.inputs), arguments, strict=False))
+    for outer, inner in recorded.captures:
+        values[id(inner)] = value = _captured(functools.partial(site.graph.capture, outer), inner)
+        site.handles[value] = outer
+    late = zip(
+        recorded.deferred_external_captures, recorded.deferred_internal_captures, strict=True
+    )
+    for make, inner in late:
+        spec = tf.nest.map_structure(tf.type_spec_from_value, inner)
+        again = site.graph.capture_call_time_value(make, spec)
+        for old, new in zip(*(tf.nest.flatten(t, True) for t in (inner, again)), strict=True):
+            values[id(old)] = value_of(new, REPLICATED, Source.VARIABLES)
+    return _visit_all(site, recorded, values)
+
+
+def _captured(make: Any, inner: tf.Tensor) -> Value:
+    shape = tuple(inner.shape) if op_facts.is_static(inner) else None
+    source = Source.VARIABLES if inner.dtype == tf.resource else Source.CONSTANTS
+    return Value(sizes.deferred(make), REPLICATED, shape, inner.dtype, source)
+
+
+def _partition_body(site: Site, graph: Any, arguments: Sequence[Value]) -> list[Value]:
+    return _visit_all(site, graph, dict(zip(map(id, graph.inputs), arguments, strict=False)))
+
+
+def _visit_all(site: Site, graph: Any, values: dict[int, Value]) -> list[Value]:
+    outer = site.op, site.is_verbatim
+    try:
+        for op in _in_order(graph):
+            if op.outputs and id(op.outputs[0]) in values:
+                continue
+            site.op, site.is_verbatim = op, outer[1] or op in site.recording.scaled_ops
+            inputs = [values[id(tensor)] for tensor in op.inputs]
+            if site.recording.scaled_ops:
+                inputs = [emitting.with_rows(site, value) for value in inputs]
+            results: Sequence[Value] | None = None
+            if op.type == "Equal":
+                results = extremes.compare(site, op, lambda tensor: values[id(tensor)])
+            results = results or _visit(site, op, inputs)
+            if site.recording.scaled_ops:
+                results = [_noting_shares(site, op, inputs, value) for value in results]
+            values.update(zip(map(id, op.outputs), results, strict=True))
+    finally:
+        site.op, site.is_verbatim = outer
+    return [values[id(tensor)] for tensor in graph.outputs]
+
+
+def _in_order(graph: Any) -> Iterator[tf.Operation]:
+    """Yields the operations that run, in the order they were made, each after its inputs."""
+
+    def sources(op: tf.Operation) -> list[tf.Operation]:
+        return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+    live: dict[tf.Operation, list[tf.Operation]] = {}
+    pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+    while pending:
+        if (op := pending.pop()) not in live:
+            live[op] = sources(op)
+            pending += live[op]
+    for op in graph.get_operations():
+        pending = [op]
+        while pending:
+            if pending[-1] not in live:
+                pending.pop()
+            elif waiting := [source for source in live[pending[-1]] if source in live]:
+                pending += waiting  # A gradient gives a loop new inputs, long after it was made.
+            else:
+                del live[pending[-1]]
+                yield pending.pop()
+
+
+def _visit(site: Site, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
+    kind = op.type
+    if kind == "Const":
+        return [_constant(site, op)]
+    if kind == "NoOp":
+        return []
+    if kind in _ALIASES:
+        if (note := markers.note_of(op)) is not None:
+            return site.recording.notes[note](site, op, inputs)
+        if not markers.is_bucketed(op.node_def):
+            return list(map(emitting.refined, inputs, op.outputs))
+    if kind == "FakeParam":
+        return control.stand_in(site, op, inputs)
+    if kind in op_facts.CONTROL_FLOW:
+        is_check = "AssertGuard" in op.name.rpartition("/")[2]
+        return (special.check if is_check else control.partition)(site, op, inputs)
+    if op.graph._get_function(kind) is not None:  # A call in TensorFlow 1's way, as in CTC.
+        return control.inline(site, op, inputs, kind)
+    if randomness.is_draw(op):
+        return randomness.draw(site, op, inputs)
+    if inputs and (results := state.use(site, op, inputs)) is not None:
+        return results
+    if site.is_verbatim or any(value.placement is LOCAL for value in inputs):
+        return emitting.run_locally(site, op, inputs)
+    if (results := folding.fold(site, op, inputs)) is not None:
+        return results
+    is_of_lists = kind in ("AddN", "ZerosLike") and inputs[0].dtype == tf.variant
+    if rule := lists.combine if is_of_lists else RULES.get(kind):
+        with contextlib.suppress(NoRule):
+            return rule(site, op, inputs)
+    return _default(site, op, inputs)
+
+
+def _default(site: Site, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
+    rows = site.setting.typical_rows
+    numbers = [n for value in inputs if value.entries is not None for n in value.entries.flat]
+    has_batch_size = any(isinstance(n, int) and n >= rows > 1 and n % rows == 0 for n in numbers)
+    if has_batch_size and op.type in RULES and any(value.split for value in inputs):
+        site.ask_for_rows()
+    values = emitting.run_whole(site, op, inputs)
+    if values and values[0].placement is REPLICATED:
+        site.count_arithmetic(inputs, values[0].tensor, is_whole=True)
+    if not op.op_def.is_stateful or any(value.dtype == tf.resource for value in inputs):
+        return values
+    # Python may answer each replica differently, and one device would have one answer.
+    return [
+        emitting.describe(
+            exchange.from_first(site, value.tensor, "results of the host"),
+            recorded,
+            REPLICATED,
+            Source.BATCH,
+        )
+        if value.placement is REPLICATED and value.dtype not in (tf.resource, tf.variant)
+        else value
+        for value, recorded in zip(values, op.outputs, strict=True)
+    ]
+
+
+def _constant(site: Site, op: tf.Operation) -> Value:
+    recorded = op.outputs[0]
+    shape = tuple(recorded.shape)
+    make = sizes.deferred(lambda: copying.copy_op(op, []).outputs[0])
+    value = Value(make, REPLICATED, shape, recorded.dtype)
+    if site.setting.is_like_one_device and folding.is_small_integer(recorded.dtype, shape):
+        value.entries = folding.as_entries(tf.make_ndarray(op.get_attr("value")))
+    return value
+
+
+def _noting_shares(site: Site, op: tf.Operation, inputs: list[Value], value: Value) -> Value:
+    """Marks the scalars that add up, over the replicas, to what the step means."""
+    if value.placement is not LOCAL or value in inputs or value.tensor.shape.rank != 0:
+        return value
+    reduces_rows = (
+        site.is_verbatim
+        and value.dtype.is_floating
+        and any(
+            (v.split or v.placement is LOCAL) and not op_facts.is_static(v.tensor) for v in inputs
+        )
+    )
+    inherits = any(v.is_share for v in inputs) and not op_facts.scales_by(op, site.replicas.count)
+    return dataclasses.replace(value, is_share=reduces_rows or inherits)

@@ -1,0 +1,190 @@
+"""The rules for notes on what a step does for each replica on purpose.
+
+Each class serves one place in a step: what its forward rule finds decides its backward rule.
+"""
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import emitting, exchange, moves, signatures, sizes
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.sizes import Size
+from keras_xla_dist.core.partitioning.values import (
+    LOCAL,
+    REPLICATED,
+    SUM,
+    Source,
+    Split,
+    Value,
+    local,
+    value_of,
+)
+
+
+class Scope:
+    """A stretch of the step that sees only a replica's own rows, like `shard_map` in JAX."""
+
+    def __init__(self) -> None:
+        self._split: Split | None = None
+        self._rows: Size = 0
+
+    def open(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Is `enter`, for the tensors that decide whether there are own rows to speak of."""
+        first = inputs[0]
+        split = site.natural_split(first) if first.placement is REPLICATED else first.split
+        is_by_row = split and split.axis == 0 and not split.blocks.may_be_empty
+        self._split = split if is_by_row and not site.is_verbatim else None
+        self._rows = first.dims[0] if self._split else 0
+        return self.enter(site, op, inputs)
+
+    def enter(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        if self._split is None:
+            return inputs
+        return [local(moves.move(site, value, self._split), value.source) for value in inputs]
+
+    def leave(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        rows = self._rows if sizes.is_visible(self._rows) else None
+        return [
+            emitting.describe(
+                v.tensor, recorded, self._split, v.source, [rows, *recorded.shape[1:]]
+            )
+            if self._split and v.placement is LOCAL
+            else v
+            for v, recorded in zip(inputs, op.outputs, strict=True)
+        ]
+
+    def own_copies(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """For state that the scope updates. The replicas agree on it when the step ends."""
+        return [local(moves.move(site, v, LOCAL), v.source) if self._split else v for v in inputs]
+
+    def add_gradients(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        return [
+            value_of(signatures.without_filler(self._split.blocks, v.tensor, "sum"), SUM, v.source)
+            if self._split and v.placement is LOCAL
+            else v
+            for v in inputs
+        ]
+
+
+class AllReduce:
+    """A step's own `all_reduce`. What already has its one-device value is not summed twice."""
+
+    def __init__(self, is_mean: bool) -> None:
+        self._is_mean = is_mean
+        self._input: Value | None = None  # If it was summed.
+
+    def forward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (value,) = inputs
+        is_own = value.placement is LOCAL or value.split or emitting.counts_rows(site, value)
+        # Once the rows are a number, a count of them may look like any other constant.
+        is_global = value.source >= Source.BATCH or site.fixes_rows
+        if not is_own and is_global and site.setting.is_like_one_device:
+            self._input = None
+            return inputs
+        self._input = value
+        return [self._total(site, op, value, bool(is_own))]
+
+    def backward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (upstream,) = inputs
+        if self._input is None:
+            return inputs
+        if site.is_verbatim or upstream.placement is LOCAL or self._input.placement is REPLICATED:
+            return [self._total(site, op, upstream, upstream.placement is LOCAL)]
+        own = self._scaled(site, moves.whole(site, upstream))
+        return [emitting.with_rows(site, local(own))]
+
+    def _total(self, site: Site, op: tf.Operation, value: Value, is_own: bool) -> Value:
+        term = moves.move(site, value, LOCAL)
+        if is_own:
+            (total,) = exchange.all_sum(
+                site, [exchange.only_if(site.rows.is_real, term)], "all_reduce"
+            )
+        else:
+            total = term * exchange.busy_replicas(site, term.dtype)
+        source = _source_of_mean(site) if self._is_mean else Source.BATCH
+        return emitting.describe(self._scaled(site, total), op.outputs[0], REPLICATED, source)
+
+    def _scaled(self, site: Site, total: tf.Tensor) -> tf.Tensor:
+        return total / exchange.busy_replicas(site, total.dtype) if self._is_mean else total
+
+
+class AllGather:
+    """A step's own `all_gather`. To a step that was written for one device, rows are whole."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._input: Value | None = None  # If it was gathered.
+
+    def forward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (value,), axis = inputs, self._axis
+        has_rows = value.split or site.split_of(value.shape)
+        if has_rows and not site.is_verbatim and not site.has_local_sizes:
+            self._input = None
+            return inputs
+        self._input = value
+        own = moves.move(site, value, LOCAL)
+        whole = exchange.all_gather(site, own, "all_gather", axis, site.rows.is_real)
+        return [emitting.describe(whole, op.outputs[0], REPLICATED, Source.REPEATED_WORK)]
+
+    def backward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        upstream, shape = inputs
+        value, axis = self._input, self._axis
+        if value is None:
+            return inputs
+        total = moves.whole(site, upstream)
+        if upstream.placement is LOCAL:
+            term = exchange.only_if(site.rows.is_real, total)
+            (total,) = exchange.all_sum(site, [term], "gradient of all_gather")
+        elif site.is_verbatim:
+            total *= exchange.busy_replicas(site, total.dtype)
+        length, replica_id = shape.tensor[axis], site.layout.replica_id
+        owners = tf.fill([length], replica_id)
+        owners = exchange.all_gather(site, owners, "lengths of all_gather", 0, site.rows.is_real)
+        start = tf.reduce_sum(tf.cast(owners < replica_id, tf.int32))
+        # An idle replica's filler row may lie past the end.
+        positions = tf.minimum(start + tf.range(length), tf.shape(total)[axis] - 1)
+        own = tf.gather(total, positions, axis=axis)
+        if site.is_verbatim or value.placement is LOCAL:
+            return [
+                emitting.with_rows(
+                    site, emitting.describe(own, op.outputs[0], LOCAL, Source.BATCH)
+                ),
+                shape,
+            ]
+        placement = value.split or SUM
+        own = own if value.split else exchange.only_if(site.rows.is_real, own)
+        return [emitting.describe(own, op.outputs[0], placement, Source.BATCH, value.shape), shape]
+
+
+def divide_by_replicas(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Makes the mean of `all_reduce` from a sum of slices."""
+    mean = moves.whole(site, inputs[0]) / exchange.busy_replicas(site, inputs[0].dtype)
+    return [emitting.describe(mean, op.outputs[0], REPLICATED, _source_of_mean(site))]
+
+
+def _source_of_mean(site: Site) -> Source:
+    # Under `tf.distribute` an optimizer sums such a mean again, and users count on it.
+    return Source.BATCH if site.setting.is_like_one_device else Source.VARIABLES
+
+
+def replica_id(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    return [local(site.layout.replica_id)] if site.replicas.count > 1 else inputs
+
+
+def hidden_replica_id(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """The id as a key that changes no result, so that what takes it stays the same everywhere."""
+    return [value_of(site.layout.replica_id, REPLICATED, Source.VARIABLES)]
+
+
+def aggregate(
+    aggregation: tf.VariableAggregation, site: Site, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    """Applies a variable's own aggregation to a value that a replica writes to it."""
+    (value,) = inputs
+    if aggregation == tf.VariableAggregation.SUM:
+        return AllReduce(is_mean=False).forward(site, op, inputs)
+    if value.placement is not LOCAL:
+        return inputs
+    stacked = exchange.stack_replicas(site, value.tensor, "variable updates")
+    is_mean = aggregation == tf.VariableAggregation.MEAN
+    result = tf.reduce_mean(stacked, 0) if is_mean else stacked[0]
+    return [emitting.describe(result, op.outputs[0], REPLICATED, Source.BATCH)]

@@ -1,0 +1,134 @@
+"""Random draws, from seeds that XLA respects. A draw with rows differs between replicas."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import emitting, folding, moves, sizes
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import (
+    LOCAL,
+    REPLICATED,
+    NoRule,
+    Placement,
+    Source,
+    Split,
+    Value,
+)
+
+_raw = tf.raw_ops
+_REPLICA_STRIDE = 1_000_003
+
+
+def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
+    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+
+
+# XLA ignores the seeds of these operations, and on the host all replicas would share them.
+STATELESS_TWINS: dict[str, Callable[..., tf.Tensor]] = {
+    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
+        shape, seed, dtype=dtype
+    ),
+    "RandomUniformInt": lambda seed, dtype, shape, low, high: tf.random.stateless_uniform(
+        shape, seed, low, high, dtype
+    ),
+    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(
+        shape, seed, dtype=dtype
+    ),
+    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(
+        shape, seed, dtype=dtype
+    ),
+    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(
+        logits, count, seed, dtype
+    ),
+    "RandomShuffle": lambda seed, dtype, value: tf.gather(
+        value, tf.argsort(tf.random.stateless_uniform(tf.shape(value)[:1], seed))
+    ),
+    "RandomGamma": lambda seed, dtype, shape, alpha: _raw.StatelessRandomGammaV2(
+        shape=_samples_of(shape, alpha), seed=seed, alpha=alpha
+    ),
+    "RandomPoissonV2": lambda seed, dtype, shape, rate: _raw.StatelessRandomPoisson(
+        shape=_samples_of(shape, rate), seed=seed, lam=rate, dtype=dtype
+    ),
+}
+
+
+def is_draw(op: tf.Operation) -> bool:
+    if op.type in STATELESS_TWINS:
+        return op.type != "RandomShuffle" or op.outputs[0].shape.rank != 0
+    return op.type.startswith("Stateless") and _seed_index(op) is not None
+
+
+def draw(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    seed_index = _seed_index(op)
+    # A fixed seed makes a constant, of which each replica must get the right rows.
+    is_constant = seed_index is not None and inputs[seed_index].source is Source.CONSTANTS
+    is_local = any(v.placement is LOCAL or (site.is_verbatim and v.split) for v in inputs)
+    placement: Placement = REPLICATED
+    shape = None
+    if is_local or (site.is_verbatim and not is_constant):
+        placement = LOCAL if site.replicas.count > 1 else REPLICATED
+        tensors = [moves.move(site, value, LOCAL) for value in inputs]
+    else:
+        shape = _shape(site, op, inputs)
+        own = None if is_constant and not site.has_local_sizes else _own(site, op, inputs, shape)
+        placement, first = own or (REPLICATED, moves.whole(site, inputs[0]))
+        tensors = [first, *(moves.whole(site, value) for value in inputs[1:])]
+
+    def salted(seed: tf.Tensor) -> tf.Tensor:
+        if placement is REPLICATED:
+            return seed
+        salt = tf.cast(site.layout.replica_id * _REPLICA_STRIDE, seed.dtype)
+        return tf.bitwise.bitwise_xor(seed, salt)
+
+    if seed_index is None:
+        seed = site.setting.draw_seed() + op.get_attr("seed2") % 2**31
+        seed = salted(tf.cast(seed % tf.int32.max, tf.int32))
+        results = [STATELESS_TWINS[op.type](seed, op.outputs[0].dtype, *tensors)]
+    else:
+        tensors[seed_index] = salted(tensors[seed_index])
+        results = emitting.emit(site, op, tensors)
+    source = max(
+        [Source.CONSTANTS if is_constant else Source.VARIABLES, *(v.source for v in inputs)]
+    )
+    return [
+        emitting.with_rows(site, emitting.describe(result, recorded, placement, source, shape))
+        for result, recorded in zip(results, op.outputs, strict=True)
+    ]
+
+
+def _seed_index(op: tf.Operation) -> int | None:
+    names = [argument.name for argument in op.op_def.input_arg]
+    found = [index for index, name in enumerate(names) if name in ("key", "seed")]
+    return found[0] if found and "GetKeyCounter" not in op.type else None
+
+
+def _shape(site: Site, op: tf.Operation, inputs: list[Value]) -> list[sizes.Size] | None:
+    """Returns the shape of a draw whose elements all have one distribution, or have rows."""
+    try:
+        if "Multinomial" in op.type:
+            return [inputs[0].dims[0], *folding.listed(site, inputs[1])]
+        arguments = list(zip(op.op_def.input_arg, inputs, strict=True))
+        if arguments[0][0].name == "shape" and all(
+            argument.name in ("key", "seed", "counter") or value.rank == 0
+            for argument, value in arguments[1:]
+        ):
+            return folding.listed(site, inputs[0])
+    except NoRule:
+        pass
+    return None
+
+
+def _own(
+    site: Site, op: tf.Operation, inputs: list[Value], shape: list[sizes.Size] | None
+) -> tuple[Split, tf.Tensor] | None:
+    """Returns how a draw is split, and its first argument for this replica's block."""
+    first = inputs[0]
+    if "Multinomial" in op.type:
+        return (first.split, first.tensor) if first.split and first.split.axis == 0 else None
+    if shape is None or (split := site.split_of(shape)) is None:
+        return None
+    own, share = list(shape), sizes.quotient(shape[split.axis], split.blocks.total)
+    assert share is not None
+    own[split.axis] = share * sizes.unknown(split.blocks.held)
+    return split, folding.tensor_of(folding.as_entries(own), first.dtype, site.size_tensor)

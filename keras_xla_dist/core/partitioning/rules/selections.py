@@ -1,0 +1,68 @@
+"""Operations whose results have a size that depends on the data."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import emitting, exchange, sizes
+from keras_xla_dist.core.partitioning.rules import pointers
+from keras_xla_dist.core.partitioning.rules.table import rule
+from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.partitioning.values import Blocks, NoRule, Pointer, Split, Value
+
+_SIZES = "batch sizes"
+_DEEPEST_COMPARISON = 8
+
+
+def counted_blocks(
+    site: Site, held: Callable[[], tf.Tensor], typical: int, is_real: exchange.IsReal = None
+) -> Blocks:
+    """Returns blocks of which each replica knows only its own size, until it needs the others'."""
+    held = sizes.deferred(held)
+    own = sizes.deferred(lambda: exchange.only_if(is_real, held()))
+
+    def total() -> tf.Tensor:
+        return exchange.all_sum(site, [own()], _SIZES)[0]
+
+    def start() -> tf.Tensor:
+        is_earlier = tf.range(site.replicas.count) > site.layout.replica_id
+        starts = exchange.all_sum(site, [own() * tf.cast(is_earlier, tf.int32)], _SIZES)[0]
+        return exchange.only_if(is_real, tf.gather(starts, site.layout.replica_id))
+
+    return Blocks(sizes.unknown(total, typical, least=0), sizes.deferred(start), held, is_real)
+
+
+@rule("Where")
+def _where(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    (mask,) = inputs
+    split = mask.split
+    if split is None or split != Split(0, split.blocks):
+        raise NoRule
+    own = mask.tensor
+    if split.blocks.is_real is not None:
+        own = tf.cast(own, tf.bool) & split.blocks.is_real()
+    (found,) = emitting.emit(site, op, [tf.cast(own, mask.dtype)])
+    # Two selections by the same mask, as of labels and predictions, must line up.
+    key = "where", tf.compat.v1.get_default_graph(), _expression(op.inputs[0], _DEEPEST_COMPARISON)
+    if key not in site.blocks:
+        typical = sizes.estimate(sizes.product(mask.dims))
+        site.blocks[key] = counted_blocks(site, lambda: tf.shape(found)[0], typical)
+    result = Split(0, site.blocks[key])
+    start = pointers.offset(site, split.blocks, mask.dims[0], tf.int64)
+    indices = found + tf.pad(start[None], [[0, mask.rank - 1]])
+    shape = [result.blocks.total, mask.rank]
+    value = emitting.describe(indices, op.outputs[0], result, mask.source, shape)
+    value.pointer = Pointer(result, split.blocks, mask.dims[0], is_column=True)
+    return [value]
+
+
+def _expression(tensor: tf.Tensor, depth: int) -> Hashable:
+    """Returns a key that is equal for tensors that are computed in the same way."""
+    op = tensor.op
+    is_source = not op.inputs and op.type != "Const"
+    if not depth or is_source or op.op_def.is_stateful or len(op.inputs) > 3:
+        return tensor.ref()
+    attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
+    operands = map(functools.partial(_expression, depth=depth - 1), op.inputs)
+    return op.type, tensor.value_index, tuple(attrs), tuple(operands)

@@ -1,0 +1,140 @@
+"""The state of one run of the pass, which every rule reads."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partitioning import sizes
+from keras_xla_dist.core.partitioning.sizes import Size
+from keras_xla_dist.core.partitioning.values import Blocks, NeedsRows, Source, Split, Value
+from keras_xla_dist.core.setting import Layout, Setting
+
+# Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
+Rule = Callable[["Site", tf.Operation, list[Value]], Sequence[Value]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A step as one device would run it."""
+
+    graph: Any
+    notes: Sequence[Rule]  # For the operations that `markers.mark_note` made.
+    # The step was written for several replicas, so its integers count a replica's own rows.
+    has_local_sizes: bool
+    scaled_ops: frozenset[tf.Operation]  # Those under the tapes of `loss_is_scaled`.
+    private_variables: frozenset[int]  # The ids of handles of state that each replica owns.
+
+
+class Site:
+    """A replica's graph under construction."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        recording: Recording,
+        layout: Layout,
+        fixes_rows: bool,
+        splits_lists: bool,
+    ) -> None:
+        self.setting = setting
+        self.replicas = setting.replicas
+        self.recording = recording
+        self.layout = layout
+        self.fixes_rows = fixes_rows
+        self.splits_lists = splits_lists
+        self.graph = tf.compat.v1.get_default_graph()
+        self.rows = Blocks(
+            setting.typical_rows
+            if fixes_rows
+            else sizes.unknown(lambda: layout.total_rows, setting.typical_rows, least=1),
+            lambda: layout.first_row,
+            sizes.deferred(
+                lambda: tf.maximum(layout.rows, 1) if setting.some_idle else layout.rows
+            ),
+            sizes.deferred(lambda: layout.rows > 0) if setting.some_idle else None,
+            may_be_empty=False,
+        )
+        self.blocks: dict[Hashable, Blocks] = {"rows": self.rows}  # By what divided them so.
+        self.partition_body: Callable[[Any, Sequence[Value]], list[Value]]
+        self.op: tf.Operation | None = None  # The recorded operation at hand.
+        self.is_verbatim = not setting.is_like_one_device  # Operations are only copied.
+        self.paths_differ = False  # Within control flow that each replica decides for itself.
+        self.handles: dict[Value, tf.Tensor] = {}
+        self.diverged: dict[Value, None] = {}  # Handles of variables whose copies differ.
+        self.pooled: dict[Value, None] = {}
+        self.memory: dict[Hashable, Any] = {}  # What one rule leaves for another.
+        self.row_updates: dict[int, Any] = {}
+        self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
+        self.rewrites: set[str] = set()
+        self.warnings: list[str] = []
+
+    @property
+    def has_local_sizes(self) -> bool:
+        return self.recording.has_local_sizes
+
+    def ask_for_rows(self) -> None:
+        """Starts again with the batch size as a number, if that is possible and new."""
+        if self.setting.may_fix_rows and not self.fixes_rows and not self.has_local_sizes:
+            raise NeedsRows
+
+    def is_divided(self, size: Size) -> bool:
+        """Whether `size` counts things of which each replica has its own number."""
+        found = sizes.unknowns(size)
+        return any(found & sizes.unknowns(blocks.total) for blocks in self.blocks.values())
+
+    def size_tensor(self, size: Size, dtype: tf.DType = tf.int32) -> tf.Tensor:
+        """Returns `size` as the step sees it."""
+        if not self.has_local_sizes:
+            return sizes.as_tensor(size, dtype)
+        held = {one: b.held for b in self.blocks.values() for one in sizes.unknowns(b.total)}
+        return sizes.as_tensor(size, dtype, lambda one: held.get(one, one.tensor)())
+
+    def split_of(self, shape: Sequence[Size | None] | None) -> Split | None:
+        """Returns the split along the first axis of `shape` that counts things already divided."""
+        for axis, size in enumerate(shape or ()):
+            if not isinstance(size, sizes.Formula):
+                continue
+            for blocks in self.blocks.values():
+                if sizes.unknowns(blocks.total) and sizes.quotient(size, blocks.total):
+                    return Split(axis, blocks)
+        return None
+
+    def natural_split(self, value: Value) -> Split | None:
+        """Returns how to share out costly work on a value that every replica has whole."""
+        is_in_body = tf.compat.v1.get_default_graph() is not self.graph
+        if is_in_body and not self.splits_lists:
+            return None
+        if (split := self.split_of(value.shape)) or value.source < Source.BATCH or not value.shape:
+            return split
+        length = value.shape[0]
+        if isinstance(length, int):
+            is_batch = self.fixes_rows and length and sizes.quotient(length, self.rows.total)
+            return Split(0, self.rows) if is_batch else None
+        if self.has_local_sizes or is_in_body:
+            return None
+        if length not in self.blocks:
+            self.blocks[length] = self._even_blocks(length)
+        return Split(0, self.blocks[length])
+
+    def count_arithmetic(
+        self, inputs: Sequence[Value], result: tf.Tensor, is_whole: bool, products: int = 0
+    ) -> None:
+        """Notes, roughly, the work that an operation does on rows."""
+        if any(value.split or value.source is Source.REPEATED_WORK for value in inputs):
+            work = max(products, *(value.typical_size for value in inputs))
+            self.arithmetic.append((work, is_whole, result.op))
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def _even_blocks(self, total: Size) -> Blocks:
+        whole, index = sizes.as_tensor(total), self.layout.replica_id
+        each, extra = whole // self.replicas.count, whole % self.replicas.count
+        own = each + tf.cast(index < extra, tf.int32)
+        is_real = (own > 0) | tf.equal(whole, 0)
+        start = tf.where(is_real, each * index + tf.minimum(index, extra), 0)
+        held = tf.where(is_real, own, 1)
+        return Blocks(total, lambda: start, lambda: held, lambda: is_real, may_be_empty=False)

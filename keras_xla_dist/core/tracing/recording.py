@@ -1,0 +1,95 @@
+"""The hooks that leave notes in a step while it is recorded."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing import gradients, python_calls, replica_context, variables
+from keras_xla_dist.core.tracing.session import Session
+
+
+@contextlib.contextmanager
+def recording(session: Session) -> Iterator[None]:
+    def is_tracing() -> bool:
+        graph = tf.compat.v1.get_default_graph()
+        while getattr(graph, "is_control_flow_graph", False):
+            graph = graph.outer_graph
+        return graph is session.graph and not tf.executing_eagerly()
+
+    def inline(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        # A nested `tf.function` would be cached with our notes, which serve one recording.
+        if not is_tracing() or type(function) is not tf_private.Function:
+            return original(function, *args, **kwargs)
+        body = function.python_function
+        if function._autograph:
+            body = with_autograph(body)
+        return body(*args, **kwargs)
+
+    def tape_gradient(
+        original: Any,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        def compute(seeds: Any) -> Any:
+            return original(tape, target, sources, seeds, unconnected_gradients)
+
+        if not is_tracing():
+            return compute(output_gradients)
+        return gradients.differentiate(session, compute, target, sources, output_gradients)
+
+    def graph_gradient(
+        original: Any, ys: Any, xs: Any, grad_ys: Any = None, *a: Any, **k: Any
+    ) -> Any:
+        def compute(seeds: Any) -> Any:
+            return original(ys, xs, seeds, *a, **k)
+
+        if not is_tracing() or k.get("src_graph") is not None:
+            return compute(grad_ys)
+        return gradients.differentiate(session, compute, ys, xs, grad_ys)
+
+    spans: dict[int, contextlib.ExitStack] = {}
+
+    def open_tape(original: Any, tape: Any) -> Any:
+        spans[id(tape)] = contextlib.ExitStack()
+        spans[id(tape)].enter_context(session.under_tape())
+        return original(tape)
+
+    def close_tape(original: Any, tape: Any, *exception: Any) -> Any:
+        spans.pop(id(tape)).close()
+        return original(tape, *exception)
+
+    def call_python(original: Any, func: Any, inp: Any, Tout: Any, **kwargs: Any) -> Any:
+        call = functools.partial(original, **kwargs)
+        is_differentiable = kwargs.get("use_eager_py_func") and tf_private.tape_is_recording()
+        if is_tracing() and is_differentiable and python_calls.needs_own_tape(session, inp, Tout):
+            return python_calls.call_with_own_tape(session, call, func, inp, Tout)
+        return call(func, inp, Tout)
+
+    replicas = session.replicas
+    with (
+        session.active(),
+        replica_context.recording(session) if replicas.has_strategy else contextlib.nullcontext(),
+        tf.variable_creator_scope(functools.partial(variables.create_outside_trace, session)),
+        hooked(tf_private.Function, "__call__", inline),
+        hooked(tf.GradientTape, "gradient", tape_gradient),
+        hooked(tf_private.gradients_util, "_GradientsHelper", graph_gradient),
+        hooked(tf_private.script_ops, "_internal_py_func", call_python),
+        contextlib.ExitStack() as stack,
+    ):
+        if session.has_scaled_loss:
+            stack.enter_context(hooked(tf.GradientTape, "__enter__", open_tape))
+            stack.enter_context(hooked(tf.GradientTape, "__exit__", close_tape))
+        yield
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Converts Python control flow on tensors, as `tf.function` does."""
+    return tf_private.autograph.convert(recursive=True, user_requested=True)(function)

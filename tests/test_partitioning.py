@@ -66,7 +66,8 @@ def test_work_that_every_replica_repeats_gets_one_warning_that_names_the_layer()
 @pytest.mark.parametrize("name", ["simclr", "in_a_loop", "gradient penalty"])
 def test_no_marker_is_left_for_a_region_to_run(name):
     """A marker is an `IdentityN`, which would run without complaint and exchange nothing."""
-    engine = accelerated(name)._xla_engine
+    model = accelerated(name)
+    engine = model._xla_engine
     program = engine.runner("train").program_for(make_batch((X, Y), engine.replicas))
     nodes = [node for step in program.steps() if isinstance(step, Region) for node in step.nodes]
     assert any(markers.exchange_of(op.node_def) for op in program.trace.graph.get_operations())

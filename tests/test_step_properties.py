@@ -6,11 +6,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
 from tests import families, support
+from tests.test_cut_properties import seeded
 
 X, Y = support.regression_data(11)
 
@@ -114,16 +115,6 @@ def check(program, replicas, jit_compile):
             model, actual = trained(program, jit_compile=jit_compile)
     support.assert_close(actual, expected)
     support.assert_replicas_identical(model)
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 @seeded(3)

@@ -67,6 +67,12 @@ def selects_by_value(op: tf.Operation) -> bool:
     )
 
 
+def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def scales_by(op: tf.Operation, factor: float) -> bool:
     """Whether `op` multiplies by the constant `factor`, or divides by its inverse."""
     if op.type == "Mul":

@@ -120,7 +120,7 @@ class _Branches:
             outputs = tf.switch_case(choice, branches, name=op.name)
         assert self._agreed is not None
         outputs = tf.nest.flatten(outputs)
-        markers.mark_origin(_unwrapped(outputs[0]).op, op)
+        markers.mark_origin(op_facts.behind_identities(outputs[0]).op, op)
         values = []
         for index, (form, recorded) in enumerate(zip(self._agreed, op.outputs, strict=True)):
             form = dataclasses.replace(form, source=max(form.source, self._choice.source))
@@ -176,7 +176,7 @@ class _Loop:
         self._forms = {
             index: self._first_guess(inputs[index])
             for index, (start, end) in enumerate(pairs)
-            if _unwrapped(end) is not start and start.dtype != tf.resource
+            if op_facts.behind_identities(end) is not start and start.dtype != tf.resource
         }
         self._gathered: set[int] = set()  # Those that have turned out not to stay split.
         self._paths_differ = False
@@ -197,7 +197,7 @@ class _Loop:
             name=self._op.name,
         )
         outputs = tf.nest.flatten(outputs)
-        markers.mark_origin(_unwrapped(outputs[0]).op, self._op)
+        markers.mark_origin(op_facts.behind_identities(outputs[0]).op, self._op)
         return [
             emitting.with_rows(site, value)
             for value in self._values(outputs, self._op.outputs, self._source)
@@ -269,9 +269,3 @@ class _Loop:
         first = self._inputs[index]
         is_unread = ("read", start) not in site.memory
         return new == old or (is_unread and moves.move(site, first, new.placement) is first.tensor)
-
-
-def _unwrapped(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor

@@ -128,7 +128,6 @@ def _own(
         return (first.split, first.tensor) if first.split and first.split.axis == 0 else None
     if shape is None or (split := site.split_of(shape)) is None:
         return None
-    own, share = list(shape), sizes.quotient(shape[split.axis], split.blocks.total)
-    assert share is not None
-    own[split.axis] = share * sizes.unknown(split.blocks.held)
+    own = list(shape)
+    own[split.axis] = split.blocks.own_size(shape[split.axis])
     return split, folding.tensor_of(folding.as_entries(own), first.dtype, site.size_tensor)

@@ -39,6 +39,12 @@ class Blocks:
     is_real: Callable[[], tf.Tensor] | None = None
     may_be_empty: bool = True
 
+    def own_size(self, size: Size) -> Size:
+        """Returns this replica's share of a size that is a multiple of `total`."""
+        share = sizes.quotient(size, self.total)
+        assert share is not None
+        return share * sizes.unknown(self.held)
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:

@@ -36,7 +36,9 @@ def resizing_op(op: tf.Operation, changing: Iterable[int] = ()) -> tf.Operation 
         inside = {id(inner) for inner, outer in pairs if id(outer) in changing}
         if is_loop:
             carried = zip(body.inputs, body.outputs, strict=True)
-            inside |= {id(start) for start, end in carried if _source(end) is not start}
+            inside |= {
+                id(start) for start, end in carried if op_facts.behind_identities(end) is not start
+            }
         if found := _first_resizing(body, inside):
             return found
     return None
@@ -52,12 +54,6 @@ def _has_loop(op: tf.Operation) -> bool:
 
 def _has_static_outputs(op: tf.Operation) -> bool:
     return all(map(op_facts.is_static, op.outputs))
-
-
-def _source(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
 
 
 def _first_resizing(graph: Any, changing: set[int]) -> tf.Operation | None:

@@ -163,9 +163,9 @@ def _own_shape(site: Site, shape: Value, placement: Placement, is_known: bool = 
         raise NeedsWholeLists
     if (size := asked[placement.axis]) is None:
         return shape.tensor
-    if (share := sizes.quotient(size, placement.blocks.total)) is None:
+    if sizes.quotient(size, placement.blocks.total) is None:
         site.ask_for_rows()
         raise NeedsWholeLists
     own = [-1 if size is None else size for size in asked]
-    own[placement.axis] = -1 if is_known else share * sizes.unknown(placement.blocks.held)
+    own[placement.axis] = -1 if is_known else placement.blocks.own_size(size)
     return folding.tensor_of(np.array(own, object), shape.dtype, site.size_tensor)

@@ -41,9 +41,7 @@ def own_indices(site: Site, indices: Value, pointer: Pointer) -> tf.Tensor:
 def own_sizes(site: Site, value: Value, pointer: Pointer) -> tf.Tensor:
     """Returns a shape whose first entry is this replica's share of it."""
     entries = folding.entries(site, value).copy()
-    share = sizes.quotient(pointer.size, pointer.blocks.total)
-    assert share is not None
-    entries.flat[0] = share * sizes.unknown(pointer.blocks.held)
+    entries.flat[0] = pointer.blocks.own_size(pointer.size)
     return folding.tensor_of(entries, value.dtype, site.size_tensor)
 
 

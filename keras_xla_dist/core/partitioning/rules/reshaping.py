@@ -34,10 +34,8 @@ def _reshape(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     def reshaped(source: Split, target: Split) -> Value:
         size = shape[target.axis]
         assert size is not None
-        share = sizes.quotient(size, target.blocks.total)
-        assert share is not None
         own = [-1 if size is None else size for size in shape]
-        own[target.axis] = share * sizes.unknown(target.blocks.held)
+        own[target.axis] = target.blocks.own_size(size)
         argument = folding.tensor_of(folding.as_entries(own), inputs[1].dtype, site.size_tensor)
         (result,) = emitting.emit(site, op, [moves.move(site, data, source), argument])
         return emitting.describe(result, op.outputs[0], target, data.source, shape)

@@ -14,11 +14,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.program import Program
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import bytes_per_step, report_on
+from keras_xla_dist.training import calls
 from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.optimizers import optimizers_of
+from keras_xla_dist.training.parts import trained_state
 
 __all__ = ["GradientNorms", "ReplicaCheck", "XLAMonitor"]
 
@@ -57,46 +57,45 @@ class XLAMonitor(_EngineCallback):
         self._compiled = threading.Event()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._activity = self.engine.activity_log
-        self._activity.compile_listeners.append(self._on_compile)
+        self._tally = self.engine.tally
+        if call := calls.current(self.engine):
+            call.log.compile_listeners.append(self._on_compile)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._timings: list[tuple[float, int, int, bool]] = []
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        activity = self._activity
-        self._start = time.perf_counter(), activity.steps, activity.rows, activity.compilations
+        tally = self._tally
+        self._start = time.perf_counter(), tally.steps, tally.rows, tally.compilations
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        activity, (start, steps, rows, compilations) = self._activity, self._start
-        seconds, has_compiled = time.perf_counter() - start, activity.compilations > compilations
-        self._timings.append((seconds, activity.steps - steps, activity.rows - rows, has_compiled))
+        tally, (start, steps, rows, compilations) = self._tally, self._start
+        seconds, has_compiled = time.perf_counter() - start, tally.compilations > compilations
+        self._timings.append((seconds, tally.steps - steps, tally.rows - rows, has_compiled))
         if not self._has_reported:
             self._has_reported = True
-            if activity.program is None:
+            if tally.program is None:
                 self._say("the step runs eagerly, without XLA.")
             else:
-                headline = report_on(activity.program, "the train step").headline
+                headline = report_on(tally.program, "the train step").headline
                 self._say(f"{headline}. It took {seconds:.1f} s the first time.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        activity = self._activity
+        tally = self._tally
         timings = [timing for timing in self._timings if not timing[3]] or self._timings
         if not timings:
             return
         step_time = statistics.median(seconds / steps for seconds, steps, _, _ in timings)
         rows_per_step = sum(t[2] for t in timings) / sum(t[1] for t in timings)
         # All workers log the chief's figures, so that callbacks which read them decide alike.
-        if self.engine.replicas.worker_count > 1:
+        if self.engine.has_peers:
             step_time = self.engine.team.gather_json(step_time, "step time")[0]
         logs["step_time_ms"] = 1000 * step_time
         logs["examples_per_second"] = rows_per_step / step_time
-        logs["bytes_exchanged"] = bytes_per_step(activity.program) if activity.program else 0
-        logs["compilations"] = activity.compilations
+        logs["bytes_exchanged"] = bytes_per_step(tally.program) if tally.program else 0
+        logs["compilations"] = tally.compilations
 
-    def _on_compile(
-        self, kind: str, program: Program, change: str | None, done: threading.Event
-    ) -> None:
+    def _on_compile(self, kind: str, change: str | None, done: threading.Event) -> None:
         self._say(f"compiling the {kind} step{f' again: {change}' if change else ''}.")
 
         def remind() -> None:
@@ -130,10 +129,10 @@ class ReplicaCheck(_EngineCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.problem = None
-        self._last_checked = self.engine.activity_log.steps
+        self._last_checked = self.engine.tally.steps
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.engine.activity_log.steps - self._last_checked >= self._every:
+        if self.engine.tally.steps - self._last_checked >= self._every:
             self._check()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -143,11 +142,11 @@ class ReplicaCheck(_EngineCallback):
 
     def _check(self) -> None:
         engine = self.engine
-        self._last_checked = engine.activity_log.steps
-        variables = self.model.weights + [v for o in optimizers_of(self.model) for v in o.variables]
+        self._last_checked = engine.tally.steps
+        variables = trained_state(self.model)
         # For each variable, each replica's checksum, or None if its copy is not finite.
         table = [_checksums(variable.value) for variable in variables]
-        if engine.replicas.worker_count > 1:
+        if engine.has_peers:
             workers = engine.team.gather_json(table, "replica check")
             table = [[value for own in row for value in own] for row in zip(*workers, strict=True)]
         for variable, sums in zip(variables, table, strict=True):
@@ -175,13 +174,18 @@ class GradientNorms(_EngineCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         if self.engine.runs_eagerly:
             raise ValueError("`GradientNorms` measures the traced step. Turn `run_eagerly` off.")
-        self.engine.measures_norms = True
+        call = calls.current(self.engine)
+        if call is None:
+            raise ValueError("`GradientNorms` measures the steps of `fit`. Pass it to that.")
+        self._norms: list[Any] = []
+        call.log.norms = self._norms
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._logs = {"gradient_norm": np.nan, "weight_norm": np.nan, "skipped_steps": 0.0}
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        for norms in self.engine.activity_log.take_norms():
+        while self._norms:
+            norms = self._norms.pop(0)
             if norms["skipped"]:
                 self._logs["skipped_steps"] += 1
             else:

@@ -10,9 +10,11 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import without_autograph
-from keras_xla_dist.core.program import Notices
+from keras_xla_dist.core.notices import Notices
+from keras_xla_dist.core.replica_call import ReplicaCall
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Meaning, Setting
+from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import session
 from keras_xla_dist.core.tracing.recording import with_autograph
 from keras_xla_dist.core.tracing.session import Session, eagerly
@@ -20,8 +22,8 @@ from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks, seeds
-from keras_xla_dist.training.direct_calls import ReplicaCall
-from keras_xla_dist.training.tracing import keras_hooks
+from keras_xla_dist.training.parts import strategy_of
+from keras_xla_dist.training.steps.hooks import keras_hooks
 
 _GUESSED_ROWS = 32  # For a replica whose rows are unknown. Only a route can depend on it.
 
@@ -152,6 +154,8 @@ def _strategy_of(step: Any, args: Any, kwargs: Any) -> tf.distribute.Strategy | 
     ]:
         if isinstance(value, tf.distribute.Strategy):
             return value
-        if isinstance(value, keras.Model | tf.Variable) and value._distribute_strategy:
-            return value._distribute_strategy
+        if isinstance(value, keras.Model) and (strategy := strategy_of(value)):
+            return strategy
+        if isinstance(value, tf.Variable) and (strategy := tf_private.variable_strategy.of(value)):
+            return strategy
     return None

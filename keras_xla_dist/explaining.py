@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import Report, report_on
-from keras_xla_dist.training import batches, checks
+from keras_xla_dist.training import checks
+from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.steps.runner import runner_for
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -44,7 +46,7 @@ def explain(
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
     data = _first_batch(model, x, y, sample_weight, batch_size)
-    program = engine.runner(step).preview(batches.make_batch(data, engine.replicas))
+    program = runner_for(engine, step).traces.preview(batches.make_batch(data, engine.replicas))
     return report_on(program, f"{step} step of '{model.name}'")
 
 

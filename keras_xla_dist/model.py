@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
@@ -11,13 +11,13 @@ import keras
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.tracing import session
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
-from keras_xla_dist.training import checks, saving
-from keras_xla_dist.training.direct_calls import call_train_step
+from keras_xla_dist.training import calls, checks, metrics
 from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.generation import Generation
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import optimizers_of
-from keras_xla_dist.training.pace import Pace
+from keras_xla_dist.training.parts import optimizers_of, strategy_of
+from keras_xla_dist.training.saving import models as saving
+from keras_xla_dist.training.steps.generation import Generation
+from keras_xla_dist.training.steps.train_step import call_train_step
 
 # Keras rewrites the bases of model classes, so the mixin must not derive from one.
 _Base: Any = object
@@ -63,7 +63,7 @@ class DistributedXLAModel(_Base):
             steps_per_execution: As in Keras, or `"auto"` to choose by measuring.
             distribute_options: An `Options`. If omitted, the model keeps those that it has.
         """
-        options = checked_options(distribute_options)
+        checked_options(distribute_options)
         is_paced = kwargs.get("steps_per_execution") == "auto"
         if is_paced:
             kwargs["steps_per_execution"] = 1
@@ -78,20 +78,13 @@ class DistributedXLAModel(_Base):
         checks.check_scope(self, [value for value in given if isinstance(value, keras.Optimizer)])
         if mode is True and kwargs.get("run_eagerly"):
             kwargs["jit_compile"], mode = True, None  # Keras warns, and turns it off.
-        with (
-            self._distribute_strategy.scope()
-            if self._distribute_strategy
-            else contextlib.nullcontext()
-        ):
+        strategy = strategy_of(self)
+        with strategy.scope() if strategy else contextlib.nullcontext():
             result = super().compile(*args, **kwargs)
         if mode is not None and not self.run_eagerly:
-            self.jit_compile = self._compile_config.config["jit_compile"] = mode
-        if distribute_options is not None:
-            engine.options = options
-        engine.pace = Pace() if is_paced and engine.replicas.worker_count == 1 else None
-        engine.unloaded_state.clear()
-        engine.has_met_workers = False
-        engine.forget_traces()
+            self.jit_compile = keras_private.compile_config.of(self).config["jit_compile"] = mode
+        engine.configure(engine.mode, distribute_options)
+        engine.start_afresh(is_paced)
         return result
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -112,10 +105,8 @@ class DistributedXLAModel(_Base):
         if engine is None:
             return super().jit_compile
         if engine.mode == "auto":
-            return super()._resolve_auto_jit_compile()
-        return (
-            engine.mode and not self._distribute_strategy and keras_private.model_supports_jit(self)
-        )
+            return keras_private.resolve_auto_jit.of(super())()
+        return engine.mode and not strategy_of(self) and keras_private.model_supports_jit(self)
 
     @jit_compile.setter
     def jit_compile(self, value: Any) -> None:
@@ -123,10 +114,9 @@ class DistributedXLAModel(_Base):
         if engine is None:
             keras.Model.jit_compile.fset(self, value)
         else:
-            engine.mode = checked_jit_compile(value)
+            engine.configure(checked_jit_compile(value))
             if getattr(self, "generate_function", None) is not None:
                 self.generate_function: Any = None
-            engine.forget_traces()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # TensorFlow skips a write of the value that it reads, and `jit_compile` reads another.
@@ -135,15 +125,16 @@ class DistributedXLAModel(_Base):
         else:
             super().__setattr__(name, value)
 
-    def _resolve_auto_jit_compile(self) -> Any:
-        return "auto" if engine_of(self) else super()._resolve_auto_jit_compile()
+    @keras_private.resolve_auto_jit.overriding
+    def _auto_jit_compile(self) -> Any:
+        return "auto" if engine_of(self) else keras_private.resolve_auto_jit.of(super())()
 
     @without_autograph
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs one training step. Called through `strategy.run`, it is compiled as in `fit`."""
         engine = engine_of(self)
         step = super().train_step
-        is_wrapped = session.current() is not None or engine is None or engine.activity
+        is_wrapped = session.current() is not None
         if is_wrapped or engine is None or engine.runs_eagerly or len(args) + len(kwargs) != 1:
             return step(*args, **kwargs)
         return call_train_step(engine, step, *args, *kwargs.values())
@@ -163,27 +154,40 @@ class DistributedXLAModel(_Base):
             return stock(force)
         if force or getattr(self, attribute) is None:
             engine.forget_traces(kind)
-            setattr(self, attribute, engine.step_function(kind))
+            setattr(self, attribute, functools.partial(calls.run_steps, engine, kind))
         return getattr(self, attribute)
 
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+    @keras_private.build_before_loop.overriding
+    def _build_before_loop(self, iterator: Any = None, data_batch: Any = None) -> None:
         engine = engine_of(self)
         if engine is None:
-            super()._maybe_symbolic_build(iterator, data_batch)
-        elif iterator is not None:
-            engine.build(iterator)
+            keras_private.build_before_loop.of(super())(iterator, data_batch)
+        elif iterator is not None and (call := calls.current(engine)):
+            call.build(iterator)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        with _running(self, "fit", _named(super().fit, args, kwargs)):
+        with calls.around_loops(engine_of(self)):
             return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with _running(self, "evaluate"):
+        with calls.around_loops(engine_of(self)):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with _running(self, "predict"):
+        with calls.around_loops(engine_of(self)):
             return super().predict(*args, **kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with calls.around_batch(engine_of(self)):
+            return super().train_on_batch(*args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with calls.around_batch(engine_of(self)):
+            return super().test_on_batch(*args, **kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with calls.around_batch(engine_of(self)):
+            return super().predict_on_batch(*args, **kwargs)
 
     def make_generate_function(self) -> Any:
         """Compiles the `generate` of a keras-nlp task, which Keras cannot under a strategy."""
@@ -211,7 +215,7 @@ class DistributedXLAModel(_Base):
 
     def __reduce__(self) -> Any:
         engine = engine_of(self)
-        with saving.alone(engine):
+        with metrics.read_alone(engine):
             load, arguments, *rest = super().__reduce__()
         if getattr(load, "__self__", None) is type(self):
             # Pickle cannot find the class that `accelerate` made by its name.
@@ -220,7 +224,8 @@ class DistributedXLAModel(_Base):
         return _unpickle, (load, arguments, *settings), *rest
 
 
-for _name in ("fit", "evaluate", "predict", "save", "save_weights", "load_weights"):
+_LOOPS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
+for _name in (*_LOOPS, "save", "save_weights", "load_weights"):
     # So that `help` and editors show Keras's arguments.
     functools.update_wrapper(
         vars(DistributedXLAModel)[_name], getattr(keras.Model, _name), ["__doc__"], []
@@ -244,7 +249,8 @@ def accelerate(
             "`accelerate` takes a `keras.Model` instance. For a class, use "
             f"`class MyModel(kxd.DistributedXLAModel, keras.Model)`. Received: model={model!r}"
         )
-    mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
+    mode = checked_jit_compile(jit_compile)
+    checked_options(distribute_options)
     if _is_our_job(model):
         checks.check_scope(model, optimizers_of(model))
     elif _is_for_tensorflow(model):
@@ -255,8 +261,7 @@ def accelerate(
         )
     if engine := engine_of(model):
         model.jit_compile = mode
-        if distribute_options is not None:
-            engine.options = options
+        engine.configure(mode, distribute_options)
         model.train_function = model.test_function = model.predict_function = None
     return model
 
@@ -270,8 +275,8 @@ def _unpickle(
 ) -> keras.Model:
     """Pickles hold this function's name and arguments."""
     model = accelerate(load(*arguments), mode, options)
-    if (engine := engine_of(model)) and is_paced and engine.replicas.worker_count == 1:
-        engine.pace = Pace()
+    if (engine := engine_of(model)) and is_paced:
+        engine.start_afresh(is_paced)
     return model
 
 
@@ -281,32 +286,18 @@ def engine_of(model: keras.Model) -> Engine | None:
         return None
     # Not through `setattr`, which would have Keras and TensorFlow track and save it.
     attributes: Any = vars(model)
-    if _ENGINE not in attributes:
-        attributes[_ENGINE] = Engine(model)
-    return attributes[_ENGINE]
+    return attributes.get(_ENGINE) or attributes.setdefault(_ENGINE, Engine(model))
 
 
 def _is_for_tensorflow(model: keras.Model) -> bool:
-    strategy = vars(model).get("_distribute_strategy")
-    is_tpu = any(base.__name__.startswith("TPUStrategy") for base in type(strategy).__mro__)
+    is_tpu = any(
+        base.__name__.startswith("TPUStrategy") for base in type(strategy_of(model)).__mro__
+    )
     return keras.backend.backend() == "tensorflow" and not is_tpu
 
 
 def _is_our_job(model: keras.Model) -> bool:
     return _is_for_tensorflow(model) and checks.version_problem() is None
-
-
-@contextlib.contextmanager
-def _running(
-    model: keras.Model, activity: str, arguments: dict[str, Any] | None = None
-) -> Iterator[None]:
-    engine = engine_of(model)
-    with engine.running(activity, arguments) if engine else contextlib.nullcontext():
-        yield
-
-
-def _named(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs
 
 
 def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:

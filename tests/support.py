@@ -21,7 +21,7 @@ from tensorflow.python.distribute import (
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.training import prefetch
+from keras_xla_dist.training.data import prefetch
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-5

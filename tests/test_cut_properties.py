@@ -178,7 +178,7 @@ def test_regions_hold_no_obstacle_and_exchanges_do_not_depend_on_xla(program):
     signatures = []
     for mode in ("auto", False):
         step = as_step(program, Machine())
-        compiled = step._call.program(mirrored(REPLICAS), ((distributed_inputs(),), {}), mode)
+        compiled = step._dispatch.program(mirrored(REPLICAS), ((distributed_inputs(),), {}), mode)
         signatures.append(compiled.exchange_signature())
         for part in compiled.steps():
             if isinstance(part, Region):

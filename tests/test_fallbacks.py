@@ -181,7 +181,7 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
     batches = [(np.full((2, length, 1), length / 9, "float32"), Y[:2]) for length in range(1, 9)]
     monitor = kxd.callbacks.XLAMonitor()
     with (
-        mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 3),
+        mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 3),
         pytest.warns(kxd.FallbackWarning, match="bucket_by_sequence_length"),
     ):
         history = model.fit(

@@ -2,6 +2,8 @@
 
 import gc
 import inspect
+import pkgutil
+import types
 import weakref
 from unittest import mock
 
@@ -11,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.private_names import Field, Member
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training import checks
 from keras_xla_dist.training.keras_private import keras_private
@@ -285,12 +288,15 @@ print(keras.backend.backend(), model.jit_compile, losses[1] < losses[0])
 
 def test_training_leaves_tensorflow_and_keras_as_they_were():
     owners = [tf.GradientTape, keras.Operation, keras.callbacks.CallbackList, mirrored().extended]
-    owners += [getattr(n, name) for n in (tf_private, keras_private) for name in n._paths]
+    owners += [keras.Model]
+    for entry in [*tf_private.names.values(), *keras_private.names.values()]:
+        owners.append(pkgutil.resolve_name(getattr(entry, "owner_path", entry)))
     owners = [owner for owner in owners if not inspect.isfunction(owner)]
 
     def snapshot():
+        kinds = property | types.ModuleType
         return [
-            {k: v for k, v in vars(o).items() if callable(v) or isinstance(v, property)}
+            {k: v for k, v in vars(o).items() if callable(v) or isinstance(v, kinds)}
             for o in owners
         ]
 
@@ -311,11 +317,15 @@ def test_a_dropped_model_is_freed():
 @pytest.mark.versions
 def test_every_private_name_is_where_we_look_for_it():
     assert tf_private.moved() + keras_private.moved() == []
+    for entry in [*tf_private.names.values(), *keras_private.names.values()]:
+        if isinstance(entry, Field):
+            module = inspect.getmodule(pkgutil.resolve_name(entry.owner_path))
+            assert entry.name in inspect.getsource(module), entry.path
 
 
 def test_a_moved_private_name_falls_back_to_stock_keras():
     checks.version_problem.cache_clear()
-    with mock.patch.object(keras_private, "_members", ["keras:Model._gone"]):
+    with mock.patch.dict(keras_private.names, gone=Member("keras:Model._gone")):
         model = models.Mixed()
         with pytest.raises(kxd.NotCompilableError, match=r"Model\._gone"):
             model.compile("sgd", "mse", jit_compile=True)

@@ -14,7 +14,8 @@ import keras_xla_dist as kxd
 from keras_xla_dist.core import markers
 from keras_xla_dist.core.planning import placement
 from keras_xla_dist.core.planning.plan import Region
-from keras_xla_dist.training.batches import make_batch
+from keras_xla_dist.training.data.batches import make_batch
+from keras_xla_dist.training.steps.runner import runner_for
 from tests import families, matrix, support
 from tests.models import Wrapped
 from tests.support import assert_close, mirrored, pair, state_of, train
@@ -68,7 +69,7 @@ def test_no_marker_is_left_for_a_region_to_run(name):
     """A marker is an `IdentityN`, which would run without complaint and exchange nothing."""
     model = accelerated(name)
     engine = model._xla_engine
-    program = engine.runner("train").program_for(make_batch((X, Y), engine.replicas))
+    program = runner_for(engine, "train").traces.preview(make_batch((X, Y), engine.replicas))
     nodes = [node for step in program.steps() if isinstance(step, Region) for node in step.nodes]
     assert any(markers.exchange_of(op.node_def) for op in program.trace.graph.get_operations())
     for definition in (inner for node in nodes for inner in placement.definitions_within(node)):

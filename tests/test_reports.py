@@ -205,7 +205,7 @@ def of_length(length):
 
 def test_explain_does_not_count_against_the_limit_on_shapes():
     model, _ = pair(any_length, strategy=support.mirrored(1), jit_compile=True)
-    with mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 2):
+    with mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 2):
         for length in (1, 2, 3):
             kxd.explain(model, *of_length(length))
         history = train(model, of_length(4), callbacks=[kxd.callbacks.XLAMonitor()])
@@ -244,7 +244,7 @@ def past_the_limit():
     return model
 
 
-@mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 1)
+@mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 1)
 @pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
 def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
     model = past_the_limit()
@@ -256,7 +256,7 @@ def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
     assert kxd.explain(model, *of_length(1)).fallbacks == ()
 
 
-@mock.patch("keras_xla_dist.training.runner.MOST_SHAPES", 1)
+@mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 1)
 def test_past_the_limit_on_shapes_every_fit_warns_once():
     model = past_the_limit()
     with warnings.catch_warnings(record=True, action="default") as caught:

@@ -11,8 +11,10 @@ import pytest
 import tensorflow as tf
 from keras.callbacks import BackupAndRestore, LambdaCallback
 
-from keras_xla_dist.training import epochs, files, pace
-from keras_xla_dist.training.runner import Runner
+from keras_xla_dist.training import pace
+from keras_xla_dist.training.data import epochs
+from keras_xla_dist.training.saving import files
+from keras_xla_dist.training.steps.runner import Runner
 from tests import support
 from tests.support import assert_close, pair, state_of
 
@@ -284,8 +286,8 @@ def test_stock_keras_resumes_from_a_backup(tmp_path):
     [slow(tf.errors.InternalError, tf.errors.OpError), (tf.errors.OutOfRangeError, RuntimeError)],
 )
 def test_a_step_that_fails_is_not_backed_up(job, tmp_path, error, raised):
-    def run(runner, group):
-        logs = stock_run(runner, group)
+    def run(runner, *arguments):
+        logs = stock_run(runner, *arguments)
         if job.steps == 6:
             job.model.weights[0].assign(job.model.weights[0] + 1)
             terminate()

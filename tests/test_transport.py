@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.communication import collectives
+from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.planning import buckets
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.running.transport import Transport
 from tests import support
 
 RING = kxd.Options(collective="ring")

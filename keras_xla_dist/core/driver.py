@@ -1,13 +1,16 @@
-"""Runs a program from eager code: region by region for a new shape, then as one graph."""
+"""The one way in which a program is run, whoever calls it."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.communication import watchdog
+from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.setting import Layout
+from keras_xla_dist.core.tf_private import tf_private
 
 # Turns a call's tensors into each local replica's layout and inputs.
 Spread = Callable[[Sequence[tf.Tensor]], tuple[list[Layout], list[list[tf.Tensor]]]]
@@ -16,33 +19,63 @@ Collect = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 
 
 class Driver:
+    """Runs a new shape region by region, so that XLA can fail without harm, then as one graph."""
+
     def __init__(self, program: Program, spread: Spread, collect: Collect) -> None:
         self.program = program
-        self.spread = spread
+        self._spread = spread
         self._collect = collect
         self.proven: set[Hashable] = set()
         # Shapes that host operations have handed to compiled regions.
         self.inner_shapes: set[bytes] = set()
         self._graphs: dict[Hashable, Any] = {}
 
-    def run(self, key: Hashable, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        """Runs one step. Calls with equal keys must have tensors of equal shapes."""
-        with watchdog.watching():
-            if key in self.proven:
-                results, shapes = self._call(self._step, tensors)
-            else:
+    def run(
+        self,
+        key: Hashable,
+        tensors: list[tf.Tensor],
+        notices: Notices,
+        compiling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> list[tf.Tensor]:
+        """Runs one step, or adds it to the current graph.
+
+        Args:
+            key: Equal only for calls whose tensors have equal shapes.
+            compiling: Surrounds the first run of a key.
+        """
+        program, is_new, is_eager = self.program, key not in self.proven, tf.executing_eagerly()
+        shapes: list[tf.Tensor] = []
+        if is_new:
+            program.check_strictly()
+            # In a graph no region runs now, so none can show its failure by running.
+            program.rehearse(bodies_only=is_eager)
+        if not is_eager:
+            results = self._collect(program.run(*self._spread(tensors))[0])
+        elif is_new:
+            with compiling(), watchdog.watching():
                 results, shapes = self._step(*tensors)
-                self.proven.add(key)
+            self.proven.add(key)
+        else:
+            results, shapes = self._call(self._step, tensors)
         if shapes:
             self.inner_shapes.add(shapes[0].numpy().tobytes())
+        if is_new:
+            notices.review(program)
+        if is_eager:
+            notices.ran(program)
         return results
 
-    def run_many(self, steps: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+    def can_loop(self, key: Hashable) -> bool:
+        is_regular = not self.program.trace.ragged_inputs and len(self.inner_shapes) <= 1
+        return is_regular and key in self.proven
+
+    def run_many(self, steps: list[list[tf.Tensor]], notices: Notices) -> list[tf.Tensor]:
         """Runs steps of one proven shape in a single call, and returns the last one's results."""
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
-        with watchdog.watching():
-            return self._call(self._steps, stacked)
+        results = self._call(self._steps, stacked)
+        notices.ran(self.program)
+        return results
 
     def _call(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
         key = function.__name__, len(tensors), self.program.revision
@@ -51,10 +84,11 @@ class Driver:
             self._graphs[key] = tf.function(function, autograph=False).get_concrete_function(*specs)
         graph = self._graphs[key]
         # Matching the arguments to the signature again would take a fifth of a small step.
-        return graph._call_flat(tensors, graph.captured_inputs)
+        with watchdog.watching():
+            return tf_private.call_flat.of(graph)(tensors, graph.captured_inputs)
 
     def _step(self, *tensors: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        outputs, shapes = self.program.run(*self.spread(tensors))
+        outputs, shapes = self.program.run(*self._spread(tensors))
         return self._collect(outputs), [tf.concat(shapes, 0)] if shapes else []
 
     def _steps(self, *stacked: tf.Tensor) -> list[tf.Tensor]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ _lock = threading.Lock()
 def hooked(owner: Any, name: str, hook: Hook) -> Iterator[None]:
     """Sends this thread's uses of `owner.name` to `hook(original, *args, **kwargs)`.
 
-    The attribute is a function, a method or a property. It is restored when the last thread
-    leaves.
+    The attribute is a function, a method, a property, or a module, for which the hook is given the
+    name to look up. It is restored when the last thread leaves.
     """
     key, thread = (id(owner), name), threading.get_ident()
     with _lock:
@@ -52,14 +53,19 @@ def _install(owner: Any, name: str) -> _Patch:
     attribute = getattr(owner, name)
     original = attribute.fget if isinstance(attribute, property) else attribute
     assert original is not None
+    if inspect.ismodule(attribute):
+        original = functools.partial(getattr, attribute)
 
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         hooks = patch.hooks_by_thread.get(threading.get_ident())
         return hooks[-1](original, *args, **kwargs) if hooks else original(*args, **kwargs)
 
-    setattr(owner, name, property(dispatch) if isinstance(attribute, property) else dispatch)
-    without_autograph(dispatch)
+    stand_in = without_autograph(dispatch)
+    if inspect.ismodule(attribute):
+        stand_in = types.ModuleType(attribute.__name__)
+        vars(stand_in)["__getattr__"] = dispatch
+    setattr(owner, name, property(dispatch) if isinstance(attribute, property) else stand_in)
     return patch
 
 
@@ -67,12 +73,3 @@ def without_autograph(function: Any) -> Any:
     """Keeps AutoGraph from rewriting `function`, without turning it off for what that calls."""
     function.autograph_info__ = None
     return function
-
-
-def calling_frames() -> Iterator[Any]:
-    """Yields, from inside a hook, the frames of the code that used the hooked attribute."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "dispatch":
-        frame = frame.f_back
-    while frame is not None and (frame := frame.f_back) is not None:
-        yield frame

@@ -8,6 +8,8 @@ from typing import Literal
 
 import tensorflow as tf
 
+from keras_xla_dist.core.tf_private import tf_private
+
 # "sum" adds each input over the replicas. "gather" concatenates it along the first axis.
 # "blocks" lists its inputs once per replica, and gives each replica's values in turn.
 Exchange = Literal["sum", "gather", "blocks"]
@@ -18,6 +20,8 @@ _BUCKETED = "_kxd_bucketed"
 _RIDER = "_kxd_rider"
 _NOTE = "_kxd_note"
 _CAUSE = "_kxd_cause"
+# Name scopes for parts of TensorFlow's gradients, which look like anyone's arithmetic.
+BATCH_INDICES, JOINED_SLICES = "kxd_batch_indices", "kxd_joined_slices"
 _watcher: contextvars.ContextVar[Callable[[tf.Operation], None] | None] = contextvars.ContextVar(
     "watcher", default=None
 )
@@ -45,13 +49,17 @@ def watching(watcher: Callable[[tf.Operation], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def is_part_of(op: tf.Operation, scope: str) -> bool:
+    return any(name.startswith(scope) for name in op.name.split("/"))
+
+
 def mark_origin(op: tf.Operation, recorded: tf.Operation) -> None:
     """Says which recorded operation `op` stands for, whose traceback leads to the user's line."""
-    op._kxd_origin = origin_of(recorded)
+    op.kxd_origin = origin_of(recorded)
 
 
 def origin_of(op: tf.Operation) -> tf.Operation:
-    return getattr(op, "_kxd_origin", op)
+    return getattr(op, "kxd_origin", op)
 
 
 def mark_cause(exchange: tf.Operation, cause: tf.Operation, size: int) -> None:
@@ -105,4 +113,4 @@ def is_bucketed(node: tf.compat.v1.NodeDef) -> bool:
 
 
 def _annotate(op: tf.Operation, name: str, text: str) -> None:
-    op._set_attr(name, tf.compat.v1.AttrValue(s=text.encode()))
+    tf_private.set_attr.of(op)(name, tf.compat.v1.AttrValue(s=text.encode()))

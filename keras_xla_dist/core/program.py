@@ -1,27 +1,28 @@
 """A traced step with its plan: the core's front door."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core import findings, gathers, op_facts
+from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.planning import labels
 from keras_xla_dist.core.planning import plan as planning
+from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
-from keras_xla_dist.core.replicas import is_variable
+from keras_xla_dist.core.replicas import held_by, is_variable
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
-from keras_xla_dist.core.running.transport import Transport
 from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.stray_ids import IdWatch
 from keras_xla_dist.core.tracing.trace import Trace
-from keras_xla_dist.errors import FallbackWarning, NotCompilableError
+from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
-_CALLS_BETWEEN_LOOKS = 64
+# Two terms add up alike in either order. With more, replicas might round differently.
+_MOST_READERS = 2
 
 
 class Program:
@@ -44,7 +45,9 @@ class Program:
             ragged_inputs=trace.ragged_inputs,
             compiles=bool(jit_compile),
         )
-        packing = self.transport.packing
+        shares_memory, count = self.transport.shares_memory, self.replicas.count
+        readers = count if shares_memory and count <= _MOST_READERS else 0
+        packing = Packing(setting.options.bucket_bytes, shares_memory, readers)
         watched_devices = self.replicas.devices if jit_compile else ()
         self.ids = IdWatch(graph, trace.layer_scopes, watched_devices)
         outputs = [*trace.outputs, *self.ids.outputs]
@@ -156,7 +159,7 @@ class Program:
             for frame in frames:
                 for handle in frame.read(list(handles.values())):
                     if is_variable(handle):
-                        dtype = handle._handle_data.shape_and_type[0].dtype
+                        dtype = held_by(handle).dtype
                         saved.append(
                             (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
                         )
@@ -178,58 +181,3 @@ class Program:
                 f"{findings.describe_fallbacks(fallbacks)}\n"
                 'Use `jit_compile="auto"` to run that outside XLA and compile the rest.'
             )
-
-
-class Notices:
-    """Gives each warning about a model or function once, however often it is traced."""
-
-    def __init__(self) -> None:
-        self._given: set[object] = set()
-        self._reminded: set[str] = set()
-        self._unread: set[IdWatch] = set()
-        self._calls = 0
-
-    def review(self, program: Program) -> None:
-        for message in program.trace.warnings:
-            self.warn(message, UserWarning)
-        if repeated := gathers.repeated_work(list(program.steps()), program.trace):
-            self.warn(repeated, UserWarning, "repeated work")
-        # Whoever turned XLA off for the whole step has given its own warning.
-        fallbacks = program.fallbacks() if program.jit_compile else []
-        keys = {(finding.operation, finding.layer) for finding in fallbacks}
-        if not keys <= self._given:
-            self._given |= keys
-            self.warn(
-                "Part of this step's arithmetic runs outside XLA. The rest is compiled, and the "
-                f"results are unaffected.\n{findings.describe_fallbacks(fallbacks)}",
-                FallbackWarning,
-            )
-
-    def ran(self, program: Program) -> None:
-        """Notes a call of `program`. Looking at its ids takes time, so that is done seldom."""
-        if program.ids.outputs:
-            self._unread.add(program.ids)
-            self._calls += 1
-            if self._calls < _CALLS_BETWEEN_LOOKS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
-                self._look_at_ids()
-
-    def _look_at_ids(self) -> None:
-        while self._unread:
-            for table, message in self._unread.pop().complaints().items():
-                self.warn(message, UserWarning, f"ids of {table}")
-
-    def warn(self, message: str, category: type[Warning], topic: str | None = None) -> None:
-        if (topic or message) not in self._given:
-            self._given.add(topic or message)
-            warnings.warn(message, category, stacklevel=2)
-
-    def remind(self, message: str, category: type[Warning], topic: str) -> None:
-        """Warns once in each `fit`, `evaluate` or `predict`."""
-        if topic not in self._reminded:
-            self._reminded.add(topic)
-            # `warnings.warn` would drop a text that it has shown before.
-            warnings.warn_explicit(message, category, __file__, 0, __name__)
-
-    def end_of_run(self) -> None:
-        self._reminded.clear()
-        self._look_at_ids()

@@ -27,7 +27,7 @@ class Replicas:
                 return cls(strategy, (default_device or tf.zeros([1]).device,), 1, 0)
         first_id = 0
         if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            first_id = strategy.extended._get_replica_id_in_sync_group(0)
+            first_id = tf_private.global_replica_id.of(strategy.extended)(0)
         devices = tuple(strategy.extended.worker_devices)
         return cls(strategy, devices, strategy.num_replicas_in_sync, first_id)
 
@@ -63,14 +63,14 @@ class Replicas:
     @property
     def use_collectives(self) -> bool:
         """Whether the strategy does, as all do that were not given other `cross_device_ops`."""
-        route = getattr(self.strategy.extended, "_cross_device_ops", None)
-        return isinstance(route, tf_private.CollectiveAllReduce)
+        route = tf_private.cross_device_ops.of(self.strategy.extended, None)
+        return self.worker_count > 1 or isinstance(route, tf_private.CollectiveAllReduce)
 
     @property
     def chosen_collective(self) -> str:
         """Returns "ring" if the strategy's `communication_options` ask for it, else "auto"."""
-        implementation = self.strategy.extended._communication_options.implementation
-        return "ring" if implementation.name == "RING" else "auto"
+        options = tf_private.communication_options.of(self.strategy.extended, None)
+        return "ring" if options and options.implementation.name == "RING" else "auto"
 
     def copies(self, captured: tf.Tensor) -> list[tf.Tensor]:
         """Returns each local replica's counterpart of a tensor that the first one captured."""
@@ -92,20 +92,25 @@ class Replicas:
 
 def distributed_variable(handle: tf.Tensor) -> Any:
     """Returns the variable of which `handle` is one replica's copy, or None."""
-    reference = getattr(handle, "_distributed_container", None)
+    reference = tf_private.container.of(handle, None)
     return reference and reference()
 
 
 def link_copies(variable: Any) -> None:
     """Lets `distributed_variable` find one that was made inside a `tf.function`, too."""
     if isinstance(variable, tf_private.DistributedVariable):
-        variable.values[0].handle._distributed_container = weakref.ref(variable)
+        tf_private.container.set(variable.values[0].handle, weakref.ref(variable))
 
 
 def is_variable(handle: tf.Tensor) -> bool:
     """Tells variables from tables, iterators and writers, whose handles carry no shape."""
-    description = getattr(handle, "_handle_data", None)
+    description = tf_private.handle_data.of(handle, None)
     return handle.dtype == tf.resource and bool(description and description.shape_and_type)
+
+
+def held_by(handle: tf.Tensor) -> Any:
+    """Returns the `shape` and `dtype` of a variable, as protocol buffers spell them."""
+    return tf_private.handle_data.of(handle).shape_and_type[0]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Keeps data of ever-changing shape from being compiled for ever."""
 
-from keras_xla_dist.core.program import Notices
+from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile
 

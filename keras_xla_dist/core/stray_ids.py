@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core import findings
 from keras_xla_dist.core.planning import flow
-from keras_xla_dist.core.replicas import is_variable
+from keras_xla_dist.core.replicas import held_by, is_variable
 from keras_xla_dist.core.tf_private import tf_private
 
 _KEEP_A_TABLE = frozenset({"Identity", "Cast", "AddV2"})  # The sum is LoRA's.
@@ -102,7 +102,7 @@ def _rows_of_table(gather: tf.Operation, handles: Mapping[int, tf.Tensor]) -> in
         handle = handles.get(id(flow.resolve(table, {})))
         if handle is None or not is_variable(handle):
             return None
-        return tf.TensorShape(handle._handle_data.shape_and_type[0].shape)[0]
+        return tf.TensorShape(held_by(handle).shape)[0]
     while source.op.type in _KEEP_A_TABLE:
         source = source.op.inputs[0]
     is_table = source.op.type == "ReadVariableOp" and tf.get_static_value(gather.inputs[2]) == 0

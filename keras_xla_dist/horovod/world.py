@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from keras_xla_dist.cli.gpus import ALL_GPUS
 from keras_xla_dist.core.communication import watchdog
-from keras_xla_dist.core.communication.channel import Channel, Load
+from keras_xla_dist.core.communication.channel import Load
 from keras_xla_dist.core.communication.collectives import HOST, sealed
-from keras_xla_dist.core.communication.roll_call import RollCall
+from keras_xla_dist.core.communication.transport import Transport
+from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
@@ -58,8 +59,9 @@ def _exchange(job: World, kind: str, dtypes: tuple[tf.DType, ...]) -> Callable[.
     """Makes an exchange one operation, so that no compilation can come between its parts."""
 
     def exchange(remark: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        channel = Channel((job.device,), RollCall(job.size, job.rank, job.timeout), "auto")
-        (received,) = channel.exchange([Load(**{kind: tensors})], remark)
+        replicas = Replicas(tf_private.default_strategy(), (job.device,), job.size, job.rank)
+        transport = Transport(replicas, Options(timeout=job.timeout))
+        (received,) = transport.exchange([Load(**{kind: tensors})], remark)
         return getattr(received, kind)
 
     specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]

@@ -5,16 +5,14 @@ import inspect
 import os
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
+from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import optimizers_of
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.parts import layers_of, optimizers_of
 
 _SAME_CALL = "Make the same call on every worker."
 _SAME_DATA = (
@@ -26,27 +24,25 @@ _ARGUMENTS = {"epochs": 1, "initial_epoch": 0, "validation_freq": 1, "validation
 _PERSONAL = ("name", "seed", "shared_object_id")
 
 
-def require_same_setup(engine: "Engine") -> None:
-    model, arguments = engine.model, engine.arguments
+def require_same_setup(engine: Engine, method: str, arguments: dict[str, Any]) -> None:
+    model = engine.model
     options = dataclasses.asdict(engine.options)
     del options["timeout"]
     call = {
-        "method": engine.activity,
+        "method": method,
         **{name: arguments.get(name, default) for name, default in _ARGUMENTS.items()},
         "has validation_data": arguments.get("validation_data") is not None,
         "class_weight": _describe(arguments.get("class_weight")),
     }
     engine.team.require_same({"calls": call}, _SAME_CALL)
-    compiled = getattr(getattr(model, "_compile_config", None), "config", {})
+    compiled = getattr(keras_private.compile_config.of(model, None), "config", {})
     engine.team.require_same(
         {
             "options": options,
             "models' weights": [
                 f"{w.dtype}{list(w.shape)}, trainable={w.trainable}" for w in model.weights
             ],
-            "models' layers": [
-                _describe(layer) for layer in model._flatten_layers(include_self=False)
-            ],
+            "models' layers": [_describe(layer) for layer in layers_of(model)[1:]],
             "models' optimizers": [
                 _without_names({"class": type(optimizer).__name__, **optimizer.get_config()})
                 for optimizer in optimizers_of(model)
@@ -60,16 +56,21 @@ def require_same_setup(engine: "Engine") -> None:
     )
 
 
-def require_same_data(engine: "Engine", epochs: Any, is_sharded: bool) -> None:
+def require_same_data(engine: Engine, epochs: Any, is_sharded: bool, by_value: bool) -> None:
     """Compares what is known of the data before it is read."""
     adapter = epochs.data_adapter
     facts: dict[str, Any] = {"distributed": is_sharded, "steps": epochs.steps_per_epoch}
     if isinstance(adapter, keras_private.ArrayDataAdapter):
-        arrays = [array for array in keras.tree.flatten(adapter._inputs) if array is not None]
-        facts["rows"], facts["batch_size"] = adapter._num_samples, adapter.batch_size
+        arrays = [
+            a for a in keras.tree.flatten(keras_private.array_inputs.of(adapter)) if a is not None
+        ]
+        facts["rows"], facts["batch_size"] = (
+            keras_private.array_rows.of(adapter),
+            adapter.batch_size,
+        )
         facts["shapes"] = [list(array.shape[1:]) for array in arrays]
-        facts["shuffle"] = bool(adapter._shuffle)
-        if engine.activity == "predict":  # Its result would mix the rows of different arrays.
+        facts["shuffle"] = bool(keras_private.array_shuffle.of(adapter))
+        if by_value:  # Else `predict` would mix the rows of different arrays.
             facts["checksum"] = [_sample_checksum(array) for array in arrays]
     elif hasattr(adapter, "py_dataset"):
         facts["shuffle"] = bool(adapter.shuffle)
@@ -78,13 +79,13 @@ def require_same_data(engine: "Engine", epochs: Any, is_sharded: bool) -> None:
     engine.team.require_same({"data": facts}, _SAME_DATA)
 
 
-def require_same_rows(engine: "Engine", rows: int | None) -> None:
+def require_same_rows(engine: Engine, rows: int | None) -> None:
     """Compares the size of the next global batch. None is the end of the data."""
     size = "no more batches" if rows is None else f"a batch of {rows} rows"
     engine.team.require_same({"data": size}, _SAME_DATA)
 
 
-def require_same_backups(engine: "Engine", count: int) -> None:
+def require_same_backups(engine: Engine, count: int) -> None:
     engine.team.require_same({"numbers of `BackupAndRestore` callbacks": count}, _SAME_CALL)
 
 
@@ -112,10 +113,11 @@ def _describe(value: Any) -> Any:
     settings = {"class": kind.__name__}
     # A user's layer may keep anything under its arguments' names, such as its worker's index.
     if isinstance(value, keras.Loss) or kind.__module__.startswith(("keras.", "keras_hub.")):
-        names = {*inspect.signature(kind.__init__).parameters, "fn", "_fn_kwargs"}
+        wrapped = keras_private.loss_settings.name
+        names = {*inspect.signature(kind.__init__).parameters, "fn", wrapped}
         for name, setting in getattr(value, "__dict__", {}).items():
             is_path = isinstance(setting, str) and os.sep in setting
-            is_setting = _is_plain(setting) or inspect.isfunction(setting) or name == "_fn_kwargs"
+            is_setting = _is_plain(setting) or inspect.isfunction(setting) or name == wrapped
             is_setting |= isinstance(setting, keras.Regularizer)
             if name in names and name not in _PERSONAL and is_setting and not is_path:
                 settings[name] = _describe(setting)

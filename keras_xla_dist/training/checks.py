@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import keras
 import tensorflow as tf
 
-from keras_xla_dist.core.program import Notices
+from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import innermost, optimizers_of
+from keras_xla_dist.training.parts import innermost, optimizers_of, strategy_of
 
 _SCOPE_EXAMPLE = """
     with strategy.scope():
@@ -52,14 +52,16 @@ def mode_in_force(mode: JitCompile, notices: Notices) -> JitCompile:
 
 
 def check_scope(model: keras.Model, optimizers: Iterable[keras.Optimizer]) -> None:
-    strategy = model._distribute_strategy
+    strategy = strategy_of(model)
     if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not strategy:
         raise ValueError(
             f"Model '{model.name}' was made outside this strategy's scope. Use:{_SCOPE_EXAMPLE}"
         )
     for optimizer in optimizers:
         for part in (optimizer, innermost(optimizer)):
-            if part._distribution_strategy is not (strategy or tf_private.default_strategy()):
+            if keras_private.optimizer_strategy.of(part) is not (
+                strategy or tf_private.default_strategy()
+            ):
                 raise ValueError(
                     f"Optimizer '{part.name}' and model '{model.name}' were not made in the same "
                     f"strategy's scope. Use:{_SCOPE_EXAMPLE}"
@@ -69,7 +71,7 @@ def check_scope(model: keras.Model, optimizers: Iterable[keras.Optimizer]) -> No
 def check_trainable_setup(model: keras.Model) -> None:
     """Checks what `fit`, `evaluate` and `predict` need."""
     check_scope(model, optimizers_of(model))
-    strategy = model._distribute_strategy
+    strategy = strategy_of(model)
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise NotImplementedError(
             "Keras 3 cannot `fit`, `evaluate` or `predict` under `ParameterServerStrategy`. Write "

@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training.optimizers import LossScaleOptimizer, innermost
+from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.parts import LossScaleOptimizer, innermost
 
 # A generator counts its draws, so the steps' counters must lie far apart.
 _STEP_STRIDE = 1_000_003
@@ -25,17 +26,13 @@ def make_step_generator(name: str = "") -> keras.random.SeedGenerator:
     )
 
 
-def generators_of(model: keras.Model) -> list[keras.random.SeedGenerator]:
-    return [g for layer in model._flatten_layers() for g in layer._seed_generators]
-
-
 def restart_from_step(
     generators: Sequence[keras.random.SeedGenerator], optimizers: Sequence[keras.Optimizer]
 ) -> None:
     """Sets the generators' counters from the number of steps that the optimizers have made."""
     step = tf.constant(0, tf.int64)
     for optimizer in optimizers:
-        step += tf.cast(innermost(optimizer)._iterations, tf.int64)
+        step += tf.cast(keras_private.iterations.of(innermost(optimizer)), tf.int64)
     counter = step * _STEP_STRIDE
     for optimizer in optimizers:
         if isinstance(optimizer, LossScaleOptimizer):

@@ -5,18 +5,16 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 
 from keras_xla_dist.training import agreement
-from keras_xla_dist.training.backups import Backup, optimizer_scalars
-from keras_xla_dist.training.feed import Feed
-from keras_xla_dist.training.progress import Progress
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.data.progress import Progress
+from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.meeting import Meeting
+from keras_xla_dist.training.saving.backups import Backup, optimizer_scalars
 
 _CHIEF_ONLY = (
     keras.callbacks.CSVLogger,
@@ -26,29 +24,40 @@ _CHIEF_ONLY = (
 )
 
 
-def arrange(engine: "Engine", callbacks: list[Any], cleanup: contextlib.ExitStack) -> list[Any]:
-    """Returns the callbacks that this process runs, in their order."""
+def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
     # Callbacks that add to the logs go before those that write them.
     callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
-    if not engine.team.is_chief:
-        callbacks = [callback for callback in callbacks if not isinstance(callback, _CHIEF_ONLY)]
-    restorers = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
-    has_peers = engine.replicas.worker_count > 1
-    if not engine.is_training or not (restorers or has_peers):
-        return callbacks
+    return [c for c in callbacks if engine.team.is_chief or not isinstance(c, _CHIEF_ONLY)]
 
-    if has_peers:
+
+@contextlib.contextmanager
+def supervising(
+    engine: Engine,
+    callbacks: list[Any],
+    progress: Progress,
+    meeting: Meeting,
+    build_all: Callable[[], None],
+) -> Iterator[list[Any]]:
+    """Yields the callbacks of a `fit`, in their order. `build_all` prepares for a restore."""
+    restorers = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+    if not restorers and not engine.has_peers:
+        yield callbacks
+        return
+    if engine.has_peers:
         agreement.require_same_backups(engine, len(restorers))
     if restorers:
-        engine.build_for_restoring()
-    backups = [cleanup.enter_context(Backup(engine, callback).active()) for callback in restorers]
+        build_all()
     swaps_weights = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in callbacks)
     if swaps_weights:  # A backup must hold the weights that train, not their averages.
-        callbacks.sort(key=lambda callback: callback not in restorers)
-    closing = _Closing(engine, backups, swaps_weights)
-    if threading.current_thread() is threading.main_thread():
-        cleanup.enter_context(closing.catching_sigterm())
-    return [_Opening(engine.progress), *callbacks, closing]
+        callbacks = sorted(callbacks, key=lambda callback: callback not in restorers)
+    with contextlib.ExitStack() as stack:
+        backups = [
+            stack.enter_context(Backup(engine, c, progress, meeting).active()) for c in restorers
+        ]
+        closing = _Closing(engine, progress, meeting, backups, swaps_weights)
+        if threading.current_thread() is threading.main_thread():
+            stack.enter_context(closing.catching_sigterm())
+        yield [_Opening(progress), *callbacks, closing]
 
 
 class _Opening(keras.callbacks.Callback):
@@ -74,9 +83,18 @@ class _Opening(keras.callbacks.Callback):
 class _Closing(keras.callbacks.Callback):
     """Runs last. Stops all workers after the same step, when a callback or SIGTERM stops one."""
 
-    def __init__(self, engine: "Engine", backups: list[Backup], swaps_weights: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        progress: Progress,
+        meeting: Meeting,
+        backups: list[Backup],
+        swaps_weights: bool,
+    ) -> None:
         super().__init__()
         self._engine = engine
+        self._progress = progress
+        self._meeting = meeting
         self._backups = backups
         self._swaps_weights = swaps_weights
         self._is_terminated = False
@@ -101,7 +119,7 @@ class _Closing(keras.callbacks.Callback):
             signal.raise_signal(signal.SIGTERM)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._engine.progress.steps_done:
+        if self._progress.steps_done:
             self._restored = [(v, v.numpy()) for v in optimizer_scalars(self._engine.model)]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -112,24 +130,23 @@ class _Closing(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         has_next = batch + 1 < (self.params.get("steps") or math.inf)
-        self._agree(self._engine.feed if has_next else None, can_back_up=True)
+        self._agree(can_back_up=True, before_a_step=has_next)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._backups:
-            self._agree(None, can_back_up=not self._swaps_weights)
+            self._agree(can_back_up=not self._swaps_weights)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._swaps_weights:
             for backup in self._backups:
                 backup.refresh()
-        self._agree(None, can_back_up=not self._swaps_weights)
+        self._agree(can_back_up=not self._swaps_weights)
 
-    def _agree(self, feed: Feed | None, can_back_up: bool) -> None:
+    def _agree(self, can_back_up: bool, before_a_step: bool = False) -> None:
         engine = self._engine
-        has_peers = engine.replicas.worker_count > 1
         flags = [bool(engine.model.stop_training), self._is_terminated and can_back_up]
-        if has_peers:
-            flags = feed.announce_next(flags) if feed else engine.team.any(flags, "stop")
+        if engine.has_peers:
+            flags = self._meeting.any(flags, before_a_step)
         stops, is_terminated = flags
         if stops:
             engine.model.stop_training = True
@@ -137,10 +154,10 @@ class _Closing(keras.callbacks.Callback):
             return
         for backup in self._backups:
             backup.save()
-        if has_peers:
+        if engine.has_peers:
             engine.team.any([False], "backup written")
         was_signalled, self._is_terminated = self._is_terminated, False
         if was_signalled and callable(self._own_handler):
             self._own_handler(signal.SIGTERM, None)
-        if has_peers or self._own_handler is signal.SIG_DFL:
+        if engine.has_peers or self._own_handler is signal.SIG_DFL:
             raise SystemExit(128 + signal.SIGTERM)

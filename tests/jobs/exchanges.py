@@ -13,9 +13,9 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.communication import collectives, nccl
+from keras_xla_dist.core.communication.team import Team
+from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.running.transport import Transport
-from keras_xla_dist.core.team import Team
 from keras_xla_dist.core.tf_private import tf_private
 from tests import support
 from tests.cluster import outcome_of, save_result, thread_count

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.running.transport import Transport
 from tests import matrix, models, support, test_conformance, test_data
 from tests.cluster import outcome_of, save_result
 from tests.matrix import X, Y

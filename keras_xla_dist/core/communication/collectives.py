@@ -14,7 +14,7 @@ from typing import Literal, TypeVar
 
 import tensorflow as tf
 
-from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tf_private import NO_INLINE, tf_private
 
 T = TypeVar("T")
 Kind = Literal["sum", "gather"]
@@ -99,9 +99,10 @@ def sealed(function: Callable[..., T], *specs: tf.TensorSpec) -> Callable[..., T
     A collective meets only those in the same iteration of a loop of the same name. A function
     that is never inlined is outside every loop.
     """
-    traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+    traced = tf.function(function, autograph=False, experimental_attributes={NO_INLINE: True})
     concrete = in_own_thread(lambda: traced.get_concrete_function(*specs))
-    return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
+    call = tf_private.call_flat.of(concrete)
+    return lambda *tensors: call(list(tensors), concrete.captured_inputs)
 
 
 def in_own_thread(work: Callable[[], T]) -> T:

@@ -99,12 +99,15 @@ class _Branches:
         self._graph = tf.compat.v1.get_default_graph()
         if op.type.endswith("If"):
             self._bodies = [
-                _body(op, "then_branch", "_true_graph"),
-                _body(op, "else_branch", "_false_graph"),
+                _body(op, "then_branch", tf_private.recorded_then.name),
+                _body(op, "else_branch", tf_private.recorded_else.name),
             ]
         else:
             count = len(op.get_attr("branches"))
-            self._bodies = [_body(op, "branches", f"_branch_graph_{i}", i) for i in range(count)]
+            self._bodies = [
+                _body(op, "branches", tf_private.recorded_branch.name + str(i), i)
+                for i in range(count)
+            ]
         self._paths_differ = _is_own(site, self._choice)
         self._agreed: list[Form] | None = None
         self._results: list[list[Value]] = []
@@ -170,8 +173,8 @@ class _Loop:
             inputs = [moves.placed(site, v, REPLICATED) if v.split else v for v in inputs]
         self._site, self._op, self._inputs = site, op, inputs
         self._graph = tf.compat.v1.get_default_graph()
-        self._condition = _body(op, "cond", "_cond_graph")
-        self._step = _body(op, "body", "_body_graph")
+        self._condition = _body(op, "cond", tf_private.recorded_condition.name)
+        self._step = _body(op, "body", tf_private.recorded_body.name)
         pairs = zip(self._step.inputs, self._step.outputs, strict=True)
         self._forms = {
             index: self._first_guess(inputs[index])

@@ -7,9 +7,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core import markers
 from keras_xla_dist.core.planning.flow import functions_called
-
-# They describe the recorded graph, and would be untrue of the copy.
-_DROPPED = frozenset({"_class", "_output_shapes", "_gradient_op_type", "_XlaScope"})
+from keras_xla_dist.core.tf_private import ABOUT_THE_GRAPH, COLOCATION, tf_private
 
 
 def copy_op(
@@ -17,10 +15,10 @@ def copy_op(
 ) -> tf.Operation:
     """Repeats `op` on other inputs, under its own name and with its own source line."""
     graph, definition = tf.compat.v1.get_default_graph(), op.node_def
-    attrs = {name: value for name, value in definition.attr.items() if name not in _DROPPED}
+    attrs = {name: value for name, value in definition.attr.items() if name not in ABOUT_THE_GRAPH}
     for function in functions_called(op.graph, definition):
-        graph._add_function_recursive(function)
-    copy = graph._create_op_internal(
+        tf_private.add_function.of(graph)(function)
+    copy = tf_private.create_op.of(graph)(
         op.type,
         list(inputs),
         [output.dtype for output in op.outputs],
@@ -29,7 +27,7 @@ def copy_op(
         op_def=op.op_def,
         compute_device=False,
     )
-    if definition.device and "_class" not in definition.attr:
-        copy._set_device(definition.device)
+    if definition.device and COLOCATION not in definition.attr:
+        tf_private.set_device.of(copy)(definition.device)
     markers.mark_origin(copy, op)
     return copy

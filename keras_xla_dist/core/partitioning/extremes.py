@@ -21,7 +21,10 @@ def compare(site: Site, op: tf.Operation, find: Callable[[tf.Tensor], Value]) ->
     forward = forward.inputs[0].op if forward.type == "Reshape" else forward
     if forward.type not in _REDUCE or forward.inputs[0] is not op.inputs[1]:
         return None
-    is_gradient = any(frame.name == "_MinOrMaxGrad" for frame in op.traceback or ())
+    # The gradient goes on to count the matches, along the very same axes.
+    casts = [user for user in op.outputs[0].consumers() if user.type == "Cast"]
+    sums = [user for cast in casts for user in cast.outputs[0].consumers() if user.type == "Sum"]
+    is_gradient = any(total.inputs[1] is forward.inputs[1] for total in sums)
     if not is_gradient or not op.inputs[1].dtype.is_floating or not site.setting.for_xla:
         return None
     data, axes, extreme = map(find, (*forward.inputs, forward.outputs[0]))

@@ -34,6 +34,7 @@ from keras_xla_dist.core.partitioning.values import (
     Value,
     value_of,
 )
+from keras_xla_dist.core.tf_private import tf_private
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
 
@@ -129,7 +130,7 @@ def _visit(site: Site, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]
     if kind in op_facts.CONTROL_FLOW:
         is_check = "AssertGuard" in op.name.rpartition("/")[2]
         return (special.check if is_check else control.partition)(site, op, inputs)
-    if op.graph._get_function(kind) is not None:  # A call in TensorFlow 1's way, as in CTC.
+    if tf_private.get_function.of(op.graph)(kind) is not None:  # As TensorFlow 1 calls, in CTC.
         return control.inline(site, op, inputs, kind)
     if randomness.is_draw(op):
         return randomness.draw(site, op, inputs)

@@ -42,9 +42,9 @@ def functions_called(graph: Any, definition: tf.compat.v1.NodeDef) -> list[Any]:
         name = pending.pop()
         if name not in found:
             owner = graph
-            while owner._get_function(name) is None:
+            while tf_private.get_function.of(owner)(name) is None:
                 owner = owner.outer_graph
-            found[name] = owner._get_function(name)
+            found[name] = tf_private.get_function.of(owner)(name)
             for inner in found[name].cached_definition.node_def:
                 pending += function_names(inner)
     return list(found.values())

@@ -15,6 +15,7 @@ from keras_xla_dist.core import markers, op_facts
 from keras_xla_dist.core.planning import flow, levels
 from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.tf_private import tf_private
 
 _CROSS_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
 # A label travels with the gradients as two float32 digits of this base, which are exact.
@@ -109,7 +110,7 @@ def _made_safe(loss: tf.Operation) -> Check:
     lowest, highest = tf.reduce_min(labels, 0), tf.reduce_max(labels, 0)
     bad_label = tf.where(lowest < zero, lowest, tf.where(highest >= classes, highest, zero))
     is_valid = tf.equal(bad_label, zero)
-    loss._update_input(1, tf.where(is_valid, labels, zero))
+    tf_private.update_input.of(loss)(1, tf.where(is_valid, labels, zero))
     return Check(loss, is_valid, bad_label, classes)
 
 
@@ -138,5 +139,5 @@ def _told_to_all(
     is_valid = tf.equal(bad_label, 0)
     for node in rounds[places[1]]:
         if node.writes:
-            node.op._add_control_input(is_valid.op)
+            tf_private.add_control_input.of(node.op)(is_valid.op)
     return dataclasses.replace(check, is_valid=is_valid, bad_label=bad_label, is_sent=True)

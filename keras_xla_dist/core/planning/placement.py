@@ -10,6 +10,7 @@ from keras_xla_dist.core import markers, op_facts
 from keras_xla_dist.core.planning import constants, loops, xla_support
 from keras_xla_dist.core.planning.flow import Node, functions_called
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
+from keras_xla_dist.core.tf_private import COLOCATION
 
 # These turn values of any number back into rows.
 _BACK_TO_ROWS = (
@@ -145,7 +146,7 @@ def _obstacle(
 
 def is_pinned(definition: tf.compat.v1.NodeDef, replicas: Replicas) -> bool:
     """Whether the step asked for a device that is not the replica's."""
-    if not definition.device or "_class" in definition.attr:
+    if not definition.device or COLOCATION in definition.attr:
         return False
     home = tf.DeviceSpec.from_string(replicas.devices[0])
     wanted = home.make_merged_spec(tf.DeviceSpec.from_string(definition.device))

@@ -11,10 +11,9 @@ from keras_xla_dist.core.planning import placement
 from keras_xla_dist.core.planning.flow import functions_called
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Region
-from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tf_private import COLOCATION, MUST_COMPILE, NO_INLINE, tf_private
 
 _serial_numbers = itertools.count()
-_MUST_COMPILE = "_XlaMustCompile"
 
 
 class RegionFunction:
@@ -44,7 +43,7 @@ class RegionFunction:
         if tf.executing_eagerly():
             call = tf_private.context().call_function
             return list(call(self.name.encode(), list(arguments), len(outputs)) or ()), None
-        tf.compat.v1.get_default_graph()._add_function_recursive(self._function)
+        tf_private.add_function.of(tf.compat.v1.get_default_graph())(self._function)
         op = tf_private.partitioned_call(
             self.name,
             arguments,
@@ -54,7 +53,7 @@ class RegionFunction:
             xla_compile_attr=tf.compat.v1.AttrValue(b=True) if self._is_compiled else None,
         )
         if self._is_compiled:
-            op._set_attr("f", self._as_called_eagerly())
+            tf_private.set_attr.of(op)("f", self._as_called_eagerly())
         for result, traced in zip(op.outputs, outputs, strict=True):
             result.set_shape(traced.shape)
         return list(op.outputs), op
@@ -64,7 +63,7 @@ class RegionFunction:
         options = tf_private.context().function_call_options
         reference = tf.compat.v1.AttrValue()
         reference.func.name = self.name
-        reference.func.attr[_MUST_COMPILE].b = True
+        reference.func.attr[MUST_COMPILE].b = True
         reference.func.attr["config_proto"].s = options.config_proto_serialized
         reference.func.attr["executor_type"].s = (options.executor_type or "").encode()
         return reference
@@ -75,8 +74,8 @@ def _function_definition(region: Region, name: str) -> Any:
     signature = definition.signature
     signature.name = name
     if region.lane is Lane.XLA:
-        definition.attr[_MUST_COMPILE].b = True
-        definition.attr["_noinline"].b = True
+        definition.attr[MUST_COMPILE].b = True
+        definition.attr[NO_INLINE].b = True
 
     names = {}
     for index, tensor in enumerate(region.inputs):
@@ -118,7 +117,7 @@ def _function_definition(region: Region, name: str) -> Any:
 
 def _attributes(definition: tf.compat.v1.NodeDef) -> dict[str, Any]:
     # Colocation names operations that may now be in another region.
-    return {name: value for name, value in definition.attr.items() if name != "_class"}
+    return {name: value for name, value in definition.attr.items() if name != COLOCATION}
 
 
 def _output_names(definition: tf.compat.v1.NodeDef) -> list[str]:

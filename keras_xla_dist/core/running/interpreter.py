@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.communication.channel import Load, packed
+from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Plan, Region, Step
 from keras_xla_dist.core.running.regions import Regions
-from keras_xla_dist.core.running.transport import Transport
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import op_facts
+from keras_xla_dist.core import markers, op_facts
 from keras_xla_dist.core.partitioning import gradient_sums, row_updates, slices
 from keras_xla_dist.core.partitioning.emitting import with_unknown_size
 from keras_xla_dist.core.partitioning.gradient_sums import Origin
@@ -155,10 +155,8 @@ def _name(session: Session, source: Any) -> str:
 def _parts(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """Takes apart the slices from several uses of a table, whose rows need not line up."""
     values, indices = (tf.convert_to_tensor(t) for t in (gradient.values, gradient.indices))
-    is_joined = values.op.type == indices.op.type == "ConcatV2" and any(
-        frame.name == "AggregateIndexedSlicesGradients" for frame in values.op.traceback
-    )
-    if not is_joined:
+    is_joined = values.op.type == indices.op.type == "ConcatV2"
+    if not is_joined or not markers.is_part_of(values.op, markers.JOINED_SLICES):
         return [(values, indices)]
     pairs = zip(values.op.inputs[:-1], indices.op.inputs[:-1], strict=True)
     return [part for pair in pairs for part in _parts(tf.IndexedSlices(*pair))]

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core import markers
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import gradients, python_calls, replica_context, variables
@@ -26,7 +27,7 @@ def recording(session: Session) -> Iterator[None]:
         if not is_tracing() or type(function) is not tf_private.Function:
             return original(function, *args, **kwargs)
         body = function.python_function
-        if function._autograph:
+        if tf_private.uses_autograph.of(function):
             body = with_autograph(body)
         return body(*args, **kwargs)
 
@@ -80,14 +81,21 @@ def recording(session: Session) -> Iterator[None]:
         tf.variable_creator_scope(functools.partial(variables.create_outside_trace, session)),
         hooked(tf_private.Function, "__call__", inline),
         hooked(tf.GradientTape, "gradient", tape_gradient),
-        hooked(tf_private.gradients_util, "_GradientsHelper", graph_gradient),
-        hooked(tf_private.script_ops, "_internal_py_func", call_python),
+        tf_private.graph_gradients.hooked(graph_gradient),
+        tf_private.call_python.hooked(call_python),
+        tf_private.batch_indices.hooked(functools.partial(_named, markers.BATCH_INDICES)),
+        tf_private.join_slices.hooked(functools.partial(_named, markers.JOINED_SLICES)),
         contextlib.ExitStack() as stack,
     ):
         if session.has_scaled_loss:
             stack.enter_context(hooked(tf.GradientTape, "__enter__", open_tape))
             stack.enter_context(hooked(tf.GradientTape, "__exit__", close_tape))
         yield
+
+
+def _named(scope: str, original: Any, *args: Any) -> Any:
+    with tf.name_scope(scope):
+        return original(*args)
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

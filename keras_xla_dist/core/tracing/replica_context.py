@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import itertools
-import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.hooks import calling_frames, hooked, without_autograph
+from keras_xla_dist.core.hooks import hooked, without_autograph
 from keras_xla_dist.core.partitioning import gradient_sums, per_replica
 from keras_xla_dist.core.partitioning.emitting import with_unknown_size
 from keras_xla_dist.core.replicas import Replicas, link_copies
@@ -18,8 +17,8 @@ from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import gradients
 from keras_xla_dist.core.tracing.session import Session
 
-# Modules that scale a loss by the number of replicas on the user's behalf.
-_LOSS_HELPERS = ("losses.loss", "nn_impl_distribute")
+# Stands for a strategy, and for its replica's context.
+_ALONE = types.SimpleNamespace(num_replicas_in_sync=1)
 
 
 class SoloContext(tf.distribute.ReplicaContext):
@@ -31,7 +30,8 @@ class SoloContext(tf.distribute.ReplicaContext):
     def all_gather(self, value: Any, axis: Any, options: Any = None) -> Any:
         return value
 
-    def _merge_call(self, merge_fn: Any, args: Any, kwargs: Any) -> Any:
+    @tf_private.merge_call.overriding
+    def _refuse_merge_call(self, merge_fn: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError(
             "`merge_call` cannot be used in a step that keras_xla_dist runs. Use "
             "`tf.distribute.get_replica_context().all_reduce` or `all_gather` instead."
@@ -47,11 +47,7 @@ class RecordingContext(SoloContext):
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        callers = itertools.islice(traceback.walk_stack(None), 4)
-        # A `tf.random.Generator` asks so as to vary its draws, which the partitioner does for it.
-        if self._session.knows_rows or any(
-            _module(frame).endswith("stateful_random_ops") for frame, _ in callers
-        ):
+        if self._session.knows_rows:
             return tf.constant(0)
         self._session.replica_id_was_read = True
         return self._session.note([0], per_replica.replica_id)[0]
@@ -117,14 +113,14 @@ def recording(session: Session) -> Iterator[None]:
     def replica_count(original: Callable[..., int], strategy: Any) -> int:
         if session.knows_rows:
             return 1
-        modules = map(_module, calling_frames())
-        module = next(name for name in modules if not name.endswith("distribute_lib"))
-        is_scaled = session.has_scaled_loss and tf_private.tape_is_recording()
-        if not module.endswith(_LOSS_HELPERS):
-            session.replica_count_was_read = True
-        elif session.setting.is_like_one_device and not is_scaled:
-            return 1
+        session.replica_count_was_read = True
         return original(strategy)
+
+    def for_loss_helpers(look_up: Callable[[str], Any], name: str) -> Any:
+        """`tf.nn.compute_average_loss` and its kin divide by the replicas that they can see."""
+        if session.loss_is_global and name in ("get_strategy", "get_replica_context"):
+            return lambda: _ALONE
+        return look_up(name)
 
     def aggregated(variable: tf.Variable, value: Any) -> Any:
         link_copies(variable)
@@ -145,7 +141,10 @@ def recording(session: Session) -> Iterator[None]:
 
     with (
         local_writes(session.replicas.strategy, aggregated, replica_count),
-        hooked(tf_private.DistributedVariable, "_get_replica", use),
+        tf_private.loss_helpers_library.hooked(for_loss_helpers),
+        # A `tf.random.Generator` asks so as to vary its draws, which the partitioner does for it.
+        tf_private.generators_replica.hooked(lambda original: tf.constant(0)),
+        tf_private.replicas_copy.hooked(use),
         hooked(tf_private.DistributedVariable, "handle", use),
         RecordingContext(session),
     ):
@@ -192,14 +191,10 @@ def local_writes(
         return f(variable.get(), prepare(variable, args[0]), *args[1:], **kwargs)
 
     with (
-        hooked(strategy.extended, "_use_merge_call", lambda original: False),
+        tf_private.uses_merge_call.hooked(lambda original: False, strategy.extended),
         hooked(strategy.extended, "update", update),
-        hooked(tf_private.DistributedVariable, "_update", write_copy),
-        hooked(tf_private.AggregatingVariable, "_assign_func", write_central),
+        tf_private.write_copies.hooked(write_copy),
+        tf_private.write_central.hooked(write_central),
         hooked(tf_private.StrategyBase, "num_replicas_in_sync", replica_count),
     ):
         yield
-
-
-def _module(frame: Any) -> str:
-    return frame.f_globals.get("__name__", "")

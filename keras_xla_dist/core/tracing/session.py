@@ -11,6 +11,7 @@ from keras_xla_dist.core import markers
 from keras_xla_dist.core.partitioning.site import Recording, Rule
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Meaning, Route, Setting
+from keras_xla_dist.core.tf_private import tf_private
 
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("trace", default=None)
 
@@ -83,6 +84,12 @@ class Session:
     @property
     def has_scaled_loss(self) -> bool:
         return self.setting.meaning is Meaning.SCALED_LOSS and not self.knows_rows
+
+    @property
+    def loss_is_global(self) -> bool:
+        """Whether a helper that would now divide a loss by the number of replicas must not."""
+        is_scaled = self.has_scaled_loss and tf_private.tape_is_recording()
+        return self.setting.is_like_one_device and not is_scaled
 
     @property
     def has_local_sizes(self) -> bool:

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.partitioning import inputs, partitioner, state
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import NeedsRows, NeedsWholeLists
@@ -58,6 +57,13 @@ def replace_tensors(structure: Any, tensors: list[tf.Tensor]) -> Any:
         structure,
         expand_composites=True,
     )
+
+
+def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+    kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec
+    return kind(shape, leaf.dtype)
 
 
 def trace_step(step: Step, specs: Any, setting: Setting) -> Trace:
@@ -208,7 +214,7 @@ def _xla_context() -> Iterator[None]:
     context = tf_private.XLAControlFlowContext()
     context.Enter()
     try:
-        with hooked(tf_private.cond_v2, "_create_fakeparams", stand_ins):
+        with tf_private.branch_stand_ins.hooked(stand_ins):
             yield
     finally:
         context.Exit()

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core import markers
 from keras_xla_dist.core.partitioning import folding, moves, sizes
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.sizes import Size
@@ -84,5 +85,5 @@ def after_elementwise(op: tf.Operation, inputs: Sequence[Value], result: Value) 
         is_stride = stride != 0 and sizes.is_never_negative(stride)
         return dataclasses.replace(pointer, size=pointer.size * stride) if is_stride else None
     # TensorFlow's gradient of a batched gather adds indices that lie within one row.
-    is_within_row = any(frame.name == "_GetBatchIndices" for frame in op.traceback or ())
+    is_within_row = markers.is_part_of(op, markers.BATCH_INDICES)
     return pointer if op.type == "AddV2" and is_within_row else None

@@ -10,15 +10,14 @@ import tensorflow as tf
 
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.hooks import without_autograph
-from keras_xla_dist.core.program import Notices, Program
+from keras_xla_dist.core.notices import Notices
+from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, partition, replace_tensors
+from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.options import JitCompile
-from keras_xla_dist.training import batches, steps
-from keras_xla_dist.training.engine import Engine
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 # Takes the replicas, the specs of the arguments, and whether the trace is for XLA.
@@ -73,23 +72,10 @@ class ReplicaCall:
                 UserWarning,
             )
         driver = self._driver(replicas, parts, mode)
-        program = driver.program
-        is_new = shapes not in driver.proven
-        if is_new:
-            program.check_strictly()
-            # In a graph no region runs now, so none can show its failure by running.
-            program.rehearse(bodies_only=tf.executing_eagerly())
-        if tf.executing_eagerly():
-            outputs = driver.run(shapes, tensors)
-            self._notices.ran(program)
-        else:
-            outputs = flat_tensors(program.run(*driver.spread(tensors))[0])
-        if is_new:
-            self._notices.review(program)
-        width = len(program.trace.outputs)
-        results = [
-            program.trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))
-        ]
+        trace = driver.program.trace
+        outputs = driver.run(shapes, tensors, self._notices)
+        width = len(trace.outputs)
+        results = [trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
         return tf_private.regroup(results) if len(results) > 1 else results[0]
 
     def _driver(self, replicas: Replicas, parts: list[Any], mode: JitCompile) -> Driver:
@@ -122,7 +108,7 @@ class ReplicaCall:
             is_loose and spec.dtype.is_floating and len(shape) > 1
         ):
             shape[-1] = spec.shape[-1]  # Layers need to know their features.
-        return batches.spec_like(first, [None, *shape[1:]] if self._hides_rows else shape)
+        return spec_like(first, [None, *shape[1:]] if self._hides_rows else shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,15 +117,15 @@ class _Leaf:
 
     value: Any
 
-    def _identity(self) -> tuple[Any, Any]:
+    def identity(self) -> tuple[Any, Any]:
         is_plain = isinstance(self.value, tf.TypeSpec | str | bytes | int | float | None)
         return type(self.value), self.value if is_plain else id(self.value)
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self.identity())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Leaf) and self._identity() == other._identity()
+        return isinstance(other, _Leaf) and self.identity() == other.identity()
 
 
 def _by_replica(replicas: Replicas, arguments: Any) -> list[Any]:
@@ -200,19 +186,3 @@ def _with_a_row(leaf: Any) -> Any:
         return leaf
     margins = [[0, tf.maximum(1 - tf.shape(leaf)[0], 0)]] + [[0, 0]] * (leaf.shape.rank - 1)
     return tf.pad(leaf, margins, constant_values=tf.zeros((), leaf.dtype))
-
-
-def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> Any:
-    """Runs a model's `train_step` outside `fit`, with the meaning that it has there."""
-    if "train" not in engine.direct_calls:
-
-        def trace(replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
-            # Nothing says that these shards are alike, or that each has rows.
-            setting = dataclasses.replace(
-                engine.setting(for_xla), uneven_inputs=True, some_idle=replicas.count > 1
-            )
-            return partition(*steps.record_model_step(engine, "train", step, specs, setting), specs)
-
-        hides_rows = engine.replicas.count > 1
-        engine.direct_calls["train"] = ReplicaCall(trace, engine.notices, hides_rows)
-    return engine.direct_calls["train"](data, engine.effective_mode())[0]

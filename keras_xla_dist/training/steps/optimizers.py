@@ -14,23 +14,7 @@ from keras_xla_dist.core.tracing import gradients
 from keras_xla_dist.core.tracing.gradients import values_of, with_values
 from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
-
-LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
-
-
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Returns the optimizers that a model holds, alone or in lists and dicts."""
-    found = {}
-    for value in vars(model).values():
-        members = value.values() if isinstance(value, dict) else value
-        for member in members if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(member, keras.Optimizer):
-                found[id(member)] = member
-    return list(found.values())
-
-
-def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
-    return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
+from keras_xla_dist.training.parts import LossScaleOptimizer, innermost
 
 
 class OptimizerWatch:
@@ -55,8 +39,8 @@ class OptimizerWatch:
 
         with (
             hooked(keras_private.BaseOptimizer, "apply", self._apply),
-            hooked(keras_private.BaseOptimizer, "_clip_gradients", clip),
-            hooked(keras_private.TFOptimizer, "_all_reduce_sum_gradients", lambda _, __, p: p),
+            keras_private.clip_gradients.hooked(clip),
+            keras_private.sum_gradients.hooked(lambda original, optimizer, pairs: pairs),
             hooked(LossScaleOptimizer, "apply", self._apply),
             hooked(LossScaleOptimizer, "check_finite", check_finite),
         ):
@@ -75,7 +59,7 @@ class OptimizerWatch:
         grads = list(grads)
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
-        variables = trainable_variables or optimizer._trainable_variables
+        variables = trainable_variables or keras_private.optimized_variables.of(optimizer)
         if not grads or len(grads) != len(variables):
             return original(optimizer, grads, trainable_variables)  # Keras explains.
         if not optimizer.built:
@@ -129,9 +113,8 @@ class OptimizerWatch:
         ]
         unscaled = [values_of(part) / tf.cast(scale, part.dtype) for part in parts]
         shares = list(grads)
-        for index, part, values in zip(
-            present, parts, inner._clip_gradients(unscaled), strict=True
-        ):
+        clipped = keras_private.clip_gradients.of(inner)(unscaled)
+        for index, part, values in zip(present, parts, clipped, strict=True):
             # Clipping must not hide an overflow from the loss scale.
             values = tf.where(tf.math.is_finite(values_of(part)), values, values_of(part))
             shares[index] = with_values(part, values * tf.cast(scale, part.dtype))

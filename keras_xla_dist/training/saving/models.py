@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training import workers
+from keras_xla_dist.training import metrics
 from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.files import appearing_whole, can_be_replaced
 from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.saving.files import appearing_whole, can_be_replaced
 
 
 @functools.cache
@@ -27,7 +26,7 @@ def write(
     engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
 ) -> Any:
     """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
-    with alone(engine):
+    with metrics.read_alone(engine):
         if engine is None or not can_be_replaced(path):
             return save(path, overwrite)
         if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
@@ -43,13 +42,6 @@ def write(
                 raise
 
 
-def alone(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
-    """Lets a worker read the model's variables without the others."""
-    if engine is None or engine.replicas.worker_count == 1:
-        return contextlib.nullcontext()
-    return hooked(tf_private.SyncOnReadVariable, "_get_cross_replica", workers.local_metric)
-
-
 @contextlib.contextmanager
 def loading(engine: Engine | None) -> Iterator[None]:
     """Keeps the saved state of optimizers that are not built yet, which Keras would drop."""
@@ -63,11 +55,10 @@ def loading(engine: Engine | None) -> Iterator[None]:
                 engine.build_optimizer()
             else:  # Only the step knows which weights this optimizer is for.
                 state = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
-                engine.unloaded_state.append((optimizer, state))
-                engine.forget_traces("train")
+                engine.keep_optimizer_state(optimizer, state)
                 return
         original(optimizer, store)
 
-    engine.unloaded_state.clear()
+    engine.forget_optimizer_states()
     with hooked(keras_private.BaseOptimizer, "load_own_variables", load):
         yield

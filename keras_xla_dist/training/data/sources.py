@@ -4,19 +4,18 @@ import functools
 import random
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.training.arrays import Arrays
-from keras_xla_dist.training.batches import Batch
-from keras_xla_dist.training.feed import Feed, release_in_background
+from keras_xla_dist.training.data.arrays import Arrays
+from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.data.feed import Feed, release_in_background
+from keras_xla_dist.training.data.progress import Progress
+from keras_xla_dist.training.data.py_datasets import OrderedReader
+from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.py_datasets import OrderedReader
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
 
 _OWN_SHARDING = (
     tf.data.experimental.AutoShardPolicy.FILE,
@@ -34,12 +33,10 @@ class Source:
         class_weight: For a distributed dataset, to which Keras cannot add them.
     """
 
-    def __init__(
-        self, engine: "Engine", adapter: Any, class_weight: Any, is_training: bool
-    ) -> None:
+    def __init__(self, engine: Engine, adapter: Any, class_weight: Any, progress: Progress) -> None:
         self._engine = engine
         self._adapter = adapter
-        self._is_training = is_training
+        self._progress = progress
         self._weigh = None if class_weight is None else keras_private.class_weigher(class_weight)
         self._waiting: Feed | None = None
         self._reader: OrderedReader | None = None
@@ -50,7 +47,7 @@ class Source:
         self._arrays = Arrays(adapter) if is_arrays else None
         if is_arrays:
             return
-        if engine.replicas.worker_count > 1 and _shards_itself(self._dataset):
+        if engine.has_peers and _shards_itself(self._dataset):
             distribute = engine.replicas.strategy.experimental_distribute_dataset
             self._dataset, self.length = distribute(self._dataset), None
         self.is_sharded = isinstance(self._dataset, tf.distribute.DistributedDataset)
@@ -64,7 +61,7 @@ class Source:
         if self._arrays:
             return Feed(self._engine, iter([self._arrays.first_batch()])).peek()
         if hasattr(self._adapter, "py_dataset"):
-            first = self._adapter._standardize_batch(self._adapter.py_dataset[0])
+            first = keras_private.standardize_batch.of(self._adapter)(self._adapter.py_dataset[0])
             return Feed(self._engine, iter([first])).peek()
         self._waiting = self.start_pass()
         return self._waiting.peek()
@@ -77,14 +74,12 @@ class Source:
 
     def begin_epoch(self) -> None:
         """Comes before the adapter's own, which would start reading a `PyDataset`."""
-        engine = self._engine
-        is_resumable = self._is_training and engine.progress.is_backed_up
-        needs_order = is_resumable or engine.replicas.worker_count > 1
+        needs_order = self._progress.is_backed_up or self._engine.has_peers
         if (
             needs_order
+            and self.length
             and not self._reader
             and hasattr(self._adapter, "py_dataset")
-            and self.length
         ):
             self._reader = OrderedReader(self._adapter)
 
@@ -99,22 +94,22 @@ class Source:
         if reader:
             return _Pass(self._batch_order, lambda order, first: reader.in_order(order[first:]))
         if arrays:
-            shuffle = self._adapter._shuffle
-            if shuffle and self._engine.progress.shuffle_seed is not None:
+            shuffle = arrays.shuffle
+            if shuffle and self._progress.shuffle_seed is not None:
                 return _Pass(lambda: self._seeded_rows(arrays), arrays.in_order)
             is_quicker = arrays.has_small_batches and shuffle != "batch"
-            if is_quicker or self._engine.replicas.worker_count > 1:
+            if is_quicker or self._engine.has_peers:
                 return _Pass(arrays.keras_order, arrays.in_order)
         return iter(self._dataset)
 
     def _seeded_order(self, count: int) -> np.ndarray:
-        progress = self._engine.progress
+        progress = self._progress
         generator = np.random.default_rng([progress.shuffle_seed or 0, progress.epoch])
         return generator.permutation(count)
 
     def _seeded_rows(self, arrays: Arrays) -> np.ndarray:
         order = self._seeded_order(arrays.rows)
-        if self._adapter._shuffle == "batch":  # Rows stay in their batches.
+        if arrays.shuffle == "batch":  # Rows stay in their batches.
             return order[np.argsort(order // arrays.batch_size, kind="stable")]
         return order
 
@@ -122,7 +117,7 @@ class Source:
         order = list(range(self._adapter.num_batches))
         if not self._adapter.shuffle:
             return order
-        if self._engine.progress.shuffle_seed is not None:
+        if self._progress.shuffle_seed is not None:
             return self._seeded_order(len(order))
         # Keras's order, but from a copy of its generator, which reading a batch cannot advance.
         if self._shuffler is None:

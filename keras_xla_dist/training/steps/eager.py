@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,16 +12,15 @@ from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.replica_context import SoloContext, local_writes
 from keras_xla_dist.core.tracing.trace import as_tensor
 from keras_xla_dist.training import seeds
-from keras_xla_dist.training.batches import Batch
+from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import optimizers_of, with_dense_gradients
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.parts import generators_of, optimizers_of
+from keras_xla_dist.training.steps.optimizers import with_dense_gradients
 
 
-def run_step(engine: "Engine", kind: str, batch: Batch) -> Any:
-    if engine.replicas.worker_count > 1:
+def run_step(engine: Engine, kind: str, batch: Batch) -> Any:
+    if engine.has_peers:
         raise ValueError(
             "`run_eagerly=True` does not work across workers. Debug in one process, or use "
             "`jit_compile=False` to train without XLA."
@@ -34,11 +33,9 @@ def run_step(engine: "Engine", kind: str, batch: Batch) -> Any:
     ):
         optimizers = optimizers_of(model) if kind == "train" else []
         if any(optimizer.built for optimizer in optimizers):
-            generators = [step_generator, *seeds.generators_of(model)]
+            generators = [step_generator, *generators_of(model)]
             seeds.restart_from_step(generators, optimizers)
         result = getattr(model, f"{kind}_step")(batch.whole())
-    if kind == "train":
-        engine.activity_log.stepped(None, sum(batch.rows), [{}])
     return tf.nest.map_structure(as_tensor, result)
 
 

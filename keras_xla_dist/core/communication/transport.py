@@ -7,13 +7,9 @@ import tensorflow as tf
 from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.communication.channel import Channel, Load
 from keras_xla_dist.core.communication.roll_call import RollCall
-from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
-
-# Two terms add up alike in either order. With more, replicas might round differently.
-_MOST_READERS = 2
 
 
 class Transport:
@@ -32,9 +28,6 @@ class Transport:
             and not replicas.have_own_memory
             and replicas.worker_count == 1
         )
-        reads_in_place = self.shares_memory and replicas.count <= _MOST_READERS
-        readers = replicas.count if reads_in_place else 0
-        self.packing = Packing(options.bucket_bytes, self.shares_memory, readers)
         self._channel = None
         if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
             roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
@@ -70,7 +63,7 @@ class Transport:
         pieces = tf.split(flat, tf.reduce_prod(shapes, 1), num=self._replicas.count)
         return [tf.reshape(piece, shapes[index]) for index, piece in enumerate(pieces)]
 
-    def exchange(self, loads: Sequence[Load], remark: str = "") -> list[Load]:
+    def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
         """Does several sums and gathers in one round. `remark` must be equal on all workers."""
         has_strings = any(tensor.dtype == tf.string for tensor in loads[0].gathers)
         if self._channel and not has_strings:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Layout
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.trace import flat_tensors, replace_tensors
+from keras_xla_dist.core.tracing.trace import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.training.keras_private import keras_private
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
@@ -49,10 +49,15 @@ class Batch:
         """The leaves whose first axis, if they have one, is not the rows."""
         return frozenset(
             index
-            for part in self.parts
+            for part, rows in zip(self.parts, map(count_rows, self.parts), strict=True)
             for index, leaf in enumerate(leaves(part))
-            if not leaf.shape.rank or leaf.shape[0] != count_rows(part)
+            if not leaf.shape.rank or leaf.shape[0] != rows
         )
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no rows, as opposed to no batch axis."""
+        return not any(self.rows) and any(leaf.shape.rank for leaf in leaves(self.parts))
 
     def specs(self, unknown_axes: frozenset[tuple[int, int]], rows: int | None = None) -> Any:
         """Describes one replica's shard or, given its number of rows, the global batch."""
@@ -84,6 +89,10 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
     own = range(replicas.first_id, replicas.first_id + local_count)
     starts = tuple(sum(rows[:index]) if rows[index] else 0 for index in own)
     return Batch((data,), True, tuple(rows), starts)
+
+
+def with_a_row(batch: Batch, replicas: Replicas) -> Batch:
+    return make_batch(one_blank_row(batch.parts[0]), replicas) if batch.is_empty else batch
 
 
 def batch_of_shards(shards: Sequence[Any]) -> Batch:
@@ -125,13 +134,6 @@ def with_leaves(data: Any, new_leaves: Sequence[Any]) -> Any:
 
 def count_rows(data: Any) -> int:
     return next((leaf.shape[0] for leaf in leaves(data) if leaf.shape.rank), 1)
-
-
-def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
-    if isinstance(leaf, tf.RaggedTensor):
-        return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
-    kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec
-    return kind(shape, leaf.dtype)
 
 
 def take_rows(data: Any, start: Any, count: Any, whole: frozenset[int] = frozenset()) -> Any:

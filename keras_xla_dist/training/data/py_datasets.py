@@ -25,7 +25,8 @@ class OrderedReader:
         adapter = keras_private.data_adapter(
             _Reordered(self._adapter.py_dataset, order), class_weight=self._adapter.class_weight
         )
-        adapter._output_signature, self._pool = self._adapter._output_signature, adapter.enqueuer
+        keras_private.batch_signature.set(adapter, keras_private.batch_signature.of(self._adapter))
+        self._pool = adapter.enqueuer
         return iter(adapter.get_tf_dataset())
 
     def close(self) -> None:

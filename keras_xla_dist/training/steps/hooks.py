@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tracing.session import Session, eagerly
-from keras_xla_dist.training import cudnn, layer_scopes
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import OptimizerWatch
+from keras_xla_dist.training.steps import cudnn, layer_scopes
+from keras_xla_dist.training.steps.optimizers import OptimizerWatch
 
 
 @contextlib.contextmanager
@@ -30,12 +30,17 @@ def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[Opti
         with eagerly(session.replicas):
             return original(*args, **kwargs)
 
+    def scale(original: Any, loss: Any) -> Any:
+        return loss if session.loss_is_global else original(loss)
+
     watch = OptimizerWatch(session, measures_norms)
     with (
         watch.watching(),
         layer_scopes.watching(session),
         cudnn.only_on_gpus(session.replicas),
         hooked(keras_private.seed_generator, "global_seed_generator", draw_seed),
+        keras_private.scale_loss.hooked(scale),
+        keras_private.unscale_loss.hooked(scale),
         hooked(keras.Operation, "__call__", call),
         hooked(keras_private.CompileLoss, "build", build),
         hooked(keras_private.CompileMetrics, "build", build),

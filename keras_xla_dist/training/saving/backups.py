@@ -6,18 +6,18 @@ import numbers
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training import files
+from keras_xla_dist.training.data.progress import Progress
+from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.optimizers import optimizers_of
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.meeting import Meeting
+from keras_xla_dist.training.parts import optimizers_of
+from keras_xla_dist.training.saving import files
 
 
 class Backup:
@@ -27,32 +27,41 @@ class Backup:
     change together: once the next metadata exists, the next weights are complete.
     """
 
-    def __init__(self, engine: "Engine", callback: keras.callbacks.BackupAndRestore) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        callback: keras.callbacks.Callback,
+        progress: Progress,
+        meeting: Meeting,
+    ) -> None:
         self._engine = engine
+        self._progress = progress
+        self._meeting = meeting
         self._callback = callback
         self._disk = keras_private.file_utils
         self._folder = str(callback.backup_dir)
-        self._weights = callback._weights_path
-        self._metadata = callback._training_metadata_path
+        self._weights = keras_private.backup_weights.of(callback)
+        self._metadata = keras_private.backup_metadata.of(callback)
         self._next_weights = self._disk.join(self._folder, "next.weights.h5")
         self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
         self._saved: tuple[int, int, list[bytes]] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Backup"]:
-        progress = self._engine.progress
+        progress = self._progress
         progress.is_backed_up = True
         if progress.shuffle_seed is None and tf_private.global_seed() is None:
             progress.shuffle_seed = random.getrandbits(32)
         with (
-            hooked(self._callback, "_save_model", lambda original: self.save()),
-            hooked(self._callback, "_load_model", self._restore),
+            keras_private.save_backup.hooked(lambda original: self.save(), self._callback),
+            keras_private.load_backup.hooked(self._restore, self._callback),
             hooked(self._callback, "on_train_end", self._end),
         ):
             try:
                 yield self
             finally:
-                self._engine.model._initial_epoch = None  # Or the next `fit` starts there too.
+                # Or the next `fit` starts there too.
+                keras_private.initial_epoch.set(self._engine.model, None)
 
     def save(self) -> None:
         if not self._engine.team.is_chief:
@@ -73,11 +82,11 @@ class Backup:
             self.save()
 
     def _moment(self) -> tuple[int, int, list[bytes]]:
-        progress, scalars = self._engine.progress, optimizer_scalars(self._engine.model)
+        progress, scalars = self._progress, optimizer_scalars(self._engine.model)
         return progress.epoch, progress.steps_done, [v.numpy().tobytes() for v in scalars]
 
     def _describe(self) -> dict[str, Any]:
-        progress = self._engine.progress
+        progress = self._progress
         metadata: dict[str, Any] = {
             "epoch": progress.epoch,
             "batch": max(progress.steps_done - 1, 0),
@@ -97,21 +106,22 @@ class Backup:
             files.replace(self._next_metadata, self._metadata)
 
     def _restore(self, load: Callable[[], None]) -> None:
-        engine, progress = self._engine, self._engine.progress
+        engine, progress = self._engine, self._progress
         metadata = self._read(load) if engine.team.is_chief else None
-        if engine.replicas.worker_count > 1:
+        if engine.has_peers:
             metadata = engine.team.gather_json(metadata, "backup")[0]
         if metadata is None:
             return
-        engine.model._initial_epoch = progress.epoch = metadata["epoch"]
+        progress.epoch = metadata["epoch"]
+        keras_private.initial_epoch.set(engine.model, progress.epoch)
         # Stock Keras notes only the last step's index, and 0 for the end of an epoch.
         batch = metadata.get("batch", 0)
         progress.steps_done = metadata.get("steps_done", batch + 1 if batch else 0)
         progress.logs = metadata.get("logs")
         progress.shuffle_seed = metadata.get("shuffle_seed", progress.shuffle_seed)
         progress.must_catch_up = True
-        if engine.replicas.worker_count > 1:
-            engine.align_workers()
+        if engine.has_peers:
+            self._meeting.align(again=True)
 
     def _read(self, load: Callable[[], None]) -> dict[str, Any] | None:
         disk = self._disk

@@ -8,6 +8,7 @@ from typing import Any
 class Progress:
     """What a backup records beside the weights, and what a restored one asks of the data."""
 
+    first_epoch: int = 0  # The user's `initial_epoch`.
     epoch: int = 0
     steps_done: int = 0  # In this epoch.
     logs: Any = None  # Of this epoch's last step.

@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.communication.collectives import in_own_thread
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
-from keras_xla_dist.training import seeds
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.parts import generators_of
 
 _REFUSALS = (
     tf.errors.InvalidArgumentError,
@@ -23,11 +22,11 @@ _REFUSALS = (
 class Generation:
     """Stands in for a task's `generate_function`."""
 
-    def __init__(self, engine: "Engine", step: Callable[..., Any]) -> None:
+    def __init__(self, engine: Engine, step: Callable[..., Any]) -> None:
         self._engine = engine
         self._step = step
         of_sampler = getattr(getattr(engine.model, "sampler", None), "variables", [])
-        self._states = [*of_sampler, *(g.state for g in seeds.generators_of(engine.model))]
+        self._states = [*of_sampler, *(g.state for g in generators_of(engine.model))]
         # XLA cannot write to the other replicas' copies of a seed, so it gets one of its own.
         self._own_states = in_own_thread(self._make_own_states)
         self._plain = tf.function(self._step_on_own_states, jit_compile=False)
@@ -77,4 +76,4 @@ class Generation:
 
     def _use(self, variables: list[tf.Variable]) -> None:
         for state, variable in zip(self._states, variables, strict=True):
-            state._value = variable
+            keras_private.variable_value.set(state, variable)

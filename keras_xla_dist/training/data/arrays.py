@@ -21,9 +21,9 @@ class Arrays:
     """The batches of Keras's array adapter, sliced on demand from the arrays as they are."""
 
     def __init__(self, adapter: Any) -> None:
-        self._adapter = adapter
-        self._inputs = keras.tree.lists_to_tuples(adapter._inputs)
-        self.rows, self.batch_size = adapter._num_samples, adapter.batch_size
+        self.shuffle = keras_private.array_shuffle.of(adapter)
+        self._inputs = keras.tree.lists_to_tuples(keras_private.array_inputs.of(adapter))
+        self.rows, self.batch_size = keras_private.array_rows.of(adapter), adapter.batch_size
         arrays = tf.nest.flatten(self._inputs)
         self.has_small_batches = (
             all(map(_is_numeric, arrays))
@@ -32,7 +32,7 @@ class Arrays:
 
     def keras_order(self) -> np.ndarray | None:
         """Returns the order of rows that Keras would give an epoch, if it shuffles."""
-        return next(iter(self._orders)).numpy() if self._adapter._shuffle else None
+        return next(iter(self._orders)).numpy() if self.shuffle else None
 
     def in_order(self, order: np.ndarray | None, first: int = 0) -> Iterator[Any]:
         """Yields the batches from number `first` on."""

@@ -5,7 +5,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +13,10 @@ import tensorflow as tf
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import flat_tensors
-from keras_xla_dist.training import agreement, batches, prefetch
-from keras_xla_dist.training.batches import Batch
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training import agreement
+from keras_xla_dist.training.data import batches, prefetch
+from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.engine import Engine
 
 
 class Feed:
@@ -30,7 +29,7 @@ class Feed:
 
     def __init__(
         self,
-        engine: "Engine",
+        engine: Engine,
         source: Iterator[Any],
         is_sharded: bool = False,
         weigh: Callable[..., Any] | None = None,
@@ -77,7 +76,7 @@ class Feed:
     def _fetch(self) -> None:
         if self._peeked:
             return
-        if self._engine.replicas.worker_count > 1:
+        if self._engine.has_peers:
             self.announce_next([])
             return
         # A distributed dataset makes up empty shards. An empty global batch is the user's.
@@ -152,7 +151,7 @@ class Feed:
         def one_replica(spec: Any) -> Any:
             if isinstance(spec, tf.OptionalSpec):
                 return None
-            return getattr(spec, "_value_specs", [spec])[0]
+            return tf_private.replica_specs.of(spec, [spec])[0]
 
         specs = self._element_spec
         return None if specs is None else tf.nest.map_structure(one_replica, specs)

@@ -1,46 +1,53 @@
 """Has Keras's loops take their epochs from a `Feed`."""
 
-import contextlib
 import functools
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training import agreement
-from keras_xla_dist.training.batches import Batch
-from keras_xla_dist.training.feed import Feed
+from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.data.feed import Feed
+from keras_xla_dist.training.data.progress import Progress
+from keras_xla_dist.training.data.sources import Source
+from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.pace import Pace
-from keras_xla_dist.training.sources import Source
-
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
 
 # What Keras's loops iterate over: the first step, the last (after Keras 3.10), and the batches.
-Call = tuple[Any, ...]
+Turn = tuple[Any, ...]
 _MANY_BATCHES = 10_000  # Reading fewer does not look like a hang.
 
 
 def take_over(
-    epochs: Any, engine: "Engine", arguments: dict[str, Any], cleanup: contextlib.ExitStack
-) -> None:
-    """Initialises one of Keras's epoch iterators so that it yields from a `Feed`."""
-    # Only the training data, not the validation data, comes with class weights.
-    is_training = "class_weight" in arguments
+    epochs: Any,
+    engine: Engine,
+    arguments: dict[str, Any],
+    progress: Progress | None,
+    predicts: bool,
+) -> Source:
+    """Initialises one of Keras's epoch iterators so that it yields from a `Feed`.
+
+    Args:
+        progress: That of `fit`, if these are its training data.
+    """
     arguments = {name: value for name, value in arguments.items() if name != "distribute_strategy"}
     is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
     class_weight = arguments.pop("class_weight", None) if is_distributed else None
     # Not TensorFlow's subclass, whose pipeline starts with a copy of all arrays.
     super(keras_private.EpochIterator, epochs).__init__(**arguments)
     epochs.__class__ = _epochs_class()
-    source = Source(engine, epochs.data_adapter, class_weight, is_training)
-    cleanup.callback(source.close)
-    epochs.adopt(engine, source, is_training)
+    pace, progress = engine.pace if progress else None, progress or Progress()
+    source = Source(engine, epochs.data_adapter, class_weight, progress)
+    if engine.has_peers:
+        agreement.require_same_data(engine, epochs, source.is_sharded, predicts)
+    epochs.adopt(engine, source, progress, pace)
+    return source
 
 
 @functools.cache
@@ -53,20 +60,18 @@ class _Epochs:
 
     steps_per_epoch: int | None
     catch_stop_iteration: Any
-    _num_batches: int | None
 
-    def adopt(self, engine: "Engine", source: Source, is_training: bool) -> None:
+    def adopt(self, engine: Engine, source: Source, progress: Progress, pace: Pace | None) -> None:
         self._engine = engine
         self._source = source
-        self._is_training = is_training
-        self._pace = engine.pace if is_training else None
-        if self._pace:
+        self._progress = progress
+        self._pace = pace
+        if pace:
             self.steps_per_execution = 1
         self._length = source.length
-        if engine.replicas.worker_count > 1:
-            agreement.require_same_data(engine, self, source.is_sharded)
+        if engine.has_peers:
             self._agree_on_length_and_seed()
-        self._num_batches = self._length
+        keras_private.epoch_length.set(self, self._length)
 
     def peek(self) -> Batch | None:
         """Returns the first batch, without taking it from the epoch."""
@@ -74,33 +79,34 @@ class _Epochs:
 
     def reset(self) -> None:
         super().reset()  # type: ignore[misc]
-        if self._engine.replicas.worker_count > 1:
-            self._num_batches = self._length
+        if self._engine.has_peers:
+            keras_private.epoch_length.set(self, self._length)
 
     def _agree_on_length_and_seed(self) -> None:
         seed = np.random.SeedSequence(tf_private.global_seed()).generate_state(1)[0]
         length = -1 if self._length is None else self._length
         table = self._engine.team.gather_integers([length, int(seed)], "epochs")
         self._length = None if table[:, 0].min() < 0 else int(table[:, 0].max())
-        if self._is_training:
-            self._engine.progress.shuffle_seed = int(table[0, 1])
+        self._progress.shuffle_seed = int(table[0, 1])
 
-    def _get_iterator(self) -> Feed:
+    @keras_private.new_pass.overriding
+    def _start_pass(self) -> Feed:
         return self._source.start_pass()
 
-    def _enumerate_iterator(self) -> Iterator[Call]:
+    @keras_private.epoch_calls.overriding
+    def _calls(self) -> Iterator[Turn]:
         self._source.begin_epoch()
-        progress, finished = self._engine.progress, 0
-        if self._is_training and progress.must_catch_up:
+        progress, finished = self._progress, 0
+        if progress.must_catch_up:
             progress.must_catch_up, resumed, finished = False, progress.epoch, progress.steps_done
-            earlier = range(self._engine.arguments.get("initial_epoch", 0), resumed)
+            earlier = range(progress.first_epoch, resumed)
             if self._length is None and self.steps_per_epoch:
                 self._warn_of_long_way(len(earlier) * self.steps_per_epoch + finished)
             for epoch in earlier:
                 progress.epoch = epoch
                 self._pass_over_epoch()
             progress.epoch = resumed
-        calls = super()._enumerate_iterator()  # type: ignore[misc]
+        calls = keras_private.epoch_calls.of(super())()
         if finished:
             calls = self._without_finished(calls, finished)
         return _in_paced_groups(calls, self._pace) if self._pace else calls
@@ -117,15 +123,15 @@ class _Epochs:
     def _pass_over_epoch(self) -> None:
         """Leaves the data as an epoch would, and reads only what the next one depends on."""
         with warnings.catch_warnings(action="ignore"), self.catch_stop_iteration():
-            for call in super()._enumerate_iterator():  # type: ignore[misc]
+            for call in keras_private.epoch_calls.of(super())():
                 if self._length is None and not self.steps_per_epoch:
                     raise StopIteration  # The next epoch starts a new pass.
                 if not self._skip(call[-1], self.steps_per_execution):
                     raise StopIteration
         if self._length is None and not self.steps_per_epoch:
-            self._num_batches = None  # Keras took the cut for the epoch's length.
+            keras_private.epoch_length.set(self, None)  # Keras took the cut for the end.
 
-    def _without_finished(self, calls: Iterator[Call], finished: int) -> Iterator[Call]:
+    def _without_finished(self, calls: Iterator[Turn], finished: int) -> Iterator[Turn]:
         """Drops the steps of an epoch that a restored backup has already made."""
         size = self.steps_per_execution
         for call in calls:
@@ -148,11 +154,11 @@ class _Epochs:
         return True
 
 
-def _call_like(example: Call, first: int, count: int, source: Iterator[Batch]) -> Call:
+def _call_like(example: Turn, first: int, count: int, source: Iterator[Batch]) -> Turn:
     return (first, first + count - 1, source) if len(example) == 3 else (first, source)
 
 
-def _in_paced_groups(calls: Iterator[Call], pace: Pace) -> Iterator[Call]:
+def _in_paced_groups(calls: Iterator[Turn], pace: Pace) -> Iterator[Turn]:
     """Joins calls of one step each."""
     group: list[Batch] = []
     first, last_call = 0, None

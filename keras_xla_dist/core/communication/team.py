@@ -1,6 +1,5 @@
 """Small messages between the worker processes of a job, sent from host to host."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.errors import WorkerError
 
@@ -74,10 +72,6 @@ class Team:
                         f"The workers' {name} differ: worker 0 has {ours}, and worker {index} has "
                         f"{theirs}. {cure}"
                     )
-
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Explains the errors with which TensorFlow's collectives end when a worker is lost."""
-        return watchdog.watching()
 
 
 def _first_difference(first: Any, second: Any) -> tuple[Any, Any]:

@@ -1,28 +1,30 @@
 """Traces a model's own `train_step`, `test_step` or `predict_step`."""
 
-import contextlib
-import dataclasses
+import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_xla_dist.core.setting import Setting
 from keras_xla_dist.core.tracing import trace
 from keras_xla_dist.core.tracing.session import Session
 from keras_xla_dist.training import seeds
-from keras_xla_dist.training.batches import Batch
-from keras_xla_dist.training.layer_scopes import has_global_state
-from keras_xla_dist.training.optimizers import optimizers_of
-from keras_xla_dist.training.tracing import keras_hooks
+from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.parts import generators_of, layers_of, optimizers_of
+from keras_xla_dist.training.steps.hooks import keras_hooks
+from keras_xla_dist.training.steps.layer_scopes import has_global_state
 
-if TYPE_CHECKING:
-    from keras_xla_dist.training.engine import Engine
+# How Python, TensorFlow, Keras and users complain of a size that is not known while tracing.
+_UNKNOWN_SIZE = re.compile(r"None|known|static|fully.defined|batch.?(size|dim)", re.IGNORECASE)
 
 
-def trace_for(engine: "Engine", kind: str, batch: Batch, specs: Any, for_xla: bool) -> trace.Trace:
+def trace_for(
+    engine: Engine, kind: str, batch: Batch, specs: Any, for_xla: bool, measures_norms: bool
+) -> trace.Trace:
     """Traces a step for any number of rows or, if it must know them, for those of `batch`."""
     rows = sum(batch.rows)
-    setting = dataclasses.replace(
-        engine.setting(for_xla),
+    setting = engine.setting(
+        for_xla,
         typical_rows=rows,
         may_fix_rows=True,
         some_idle=0 in batch.rows and engine.replicas.count > 1,
@@ -32,22 +34,30 @@ def trace_for(engine: "Engine", kind: str, batch: Batch, specs: Any, for_xla: bo
         returns_rows=kind == "predict",
     )
     step, recorded = getattr(engine.model, f"{kind}_step"), None
-    if not any(has_global_state(layer, rows) for layer in engine.model._flatten_layers()):
-        # Such as `x.shape[0] * 2`. If the fault lies elsewhere, the next attempt shows it again.
-        with contextlib.suppress(TypeError, ValueError):
-            recorded = record_model_step(engine, kind, step, specs, setting)
+    if not any(has_global_state(layer, rows) for layer in layers_of(engine.model)):
+        try:
+            recorded = record_model_step(engine, kind, step, specs, setting, measures_norms)
+        except (TypeError, ValueError) as error:
+            if not _UNKNOWN_SIZE.search(_complaint(error)):  # As that of `x.shape[0] * 2` does.
+                raise
     if recorded is None:
         whole = batch.specs(batch.uneven_axes, rows)
-        recorded = record_model_step(engine, kind, step, whole, setting, knows_rows=True)
+        recorded = record_model_step(engine, kind, step, whole, setting, measures_norms, True)
     return trace.partition(*recorded, specs)
 
 
+def _complaint(error: Exception) -> str:
+    """Returns an error's own words, without the shapes that Keras lists after any of a layer's."""
+    return str(error).partition("Arguments received by")[0]
+
+
 def record_model_step(
-    engine: "Engine",
+    engine: Engine,
     kind: str,
     step: Callable[[Any], Any],
     specs: Any,
     setting: Setting,
+    measures_norms: bool = False,
     knows_rows: bool = False,
 ) -> tuple[Session, Any]:
     """Records `step`. Its result is what `step` returns, and the norms if they are wanted."""
@@ -57,9 +67,9 @@ def record_model_step(
     def run(session: Session, data: Any) -> Any:
         nonlocal counts_steps
         optimizers = optimizers_of(model)
-        with keras_hooks(session, engine.measures_norms) as watch:
+        with keras_hooks(session, measures_norms) as watch:
             if restarts_seeds:
-                generators = [engine.step_generator, *seeds.generators_of(model)]
+                generators = [engine.step_generator, *generators_of(model)]
                 seeds.restart_from_step(generators, optimizers)
             result = step(data)
         counts_steps = any(optimizer in optimizers for optimizer in watch.applied)

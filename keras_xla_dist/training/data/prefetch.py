@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.training import batches
-from keras_xla_dist.training.batches import Batch
+from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data.batches import Batch
 
 # A smaller batch is copied in less time than a thread takes to hand it over.
 SMALLEST_BYTES = 2**20

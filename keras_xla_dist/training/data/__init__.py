@@ -1,0 +1,1 @@
+"""From the data that the user passed to each replica's rows of each step."""

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from keras_xla_dist.cli import xla_cache
 from keras_xla_dist.cli.launch import launch
 
 
@@ -38,9 +39,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     if arguments.command == "check":
-        from keras_xla_dist.cli.check import (
-            check,
-        )  # Imports TensorFlow, which `launch` does not need.
+        xla_cache.turn_off()  # XLA dumps only what it compiles.
+        from keras_xla_dist.cli.check import check  # `launch` does without TensorFlow.
 
         return check(arguments.json)
     if not os.path.exists(arguments.script):

@@ -39,7 +39,7 @@ class Function:
         self._options = options
         self._notices = Notices()
         # Not `_call`: a `tf.function` around this copies its attributes over its own methods.
-        self._dispatch = ReplicaCall(self._trace, self._notices)
+        self._dispatch = ReplicaCall(self._trace, self._notices, options.max_shapes)
         self._generators: dict[tf.distribute.Strategy, keras.random.SeedGenerator] = {}
         self._last_strategy: tf.distribute.Strategy | None = None
         without_autograph(self)
@@ -78,7 +78,8 @@ class Function:
             strategy = self._last_strategy or _strategy_of(self._step, args, kwargs) or strategy
         notices = Notices()  # Neither these nor the traces are shared with the real calls.
         mode = checks.mode_in_force(self._jit_compile, notices)
-        program = ReplicaCall(self._trace, notices).program(strategy, (args, kwargs), mode)
+        call = ReplicaCall(self._trace, notices, self._options.max_shapes)
+        program = call.program(strategy, (args, kwargs), mode)
         program.rehearse()
         return report_on(program, self._name)
 

@@ -18,7 +18,7 @@ _CHOICES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """How replicas exchange their gradients.
+    """How steps are compiled, and how replicas exchange their gradients.
 
     Args:
         sparse: The route of `tf.IndexedSlices` gradients. `"dense"` all-reduces the whole
@@ -37,6 +37,7 @@ class Options:
         collective: `"nccl"` or `"ring"`. `"auto"` is NCCL if every replica has a GPU of its
             own, unless the strategy asks for the ring.
         timeout: Seconds to wait for another worker before raising `WorkerError`.
+        max_shapes: How many shapes of input a step is compiled for. Further ones run without XLA.
     """
 
     sparse: Literal["auto", "dense", "gather"] = "auto"
@@ -47,6 +48,7 @@ class Options:
     bucket_bytes: int = 64 * 2**20
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0
+    max_shapes: int = 32
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -54,11 +56,12 @@ class Options:
             if not any(type(value) is type(choice) and value == choice for choice in choices):
                 spellings = " or ".join(f"`Options({name}={choice!r})`" for choice in choices)
                 raise ValueError(f"Invalid `{name}`. Use {spellings}. Received: {name}={value!r}")
-        if type(self.bucket_bytes) is not int or self.bucket_bytes < 0:
-            raise ValueError(
-                "`bucket_bytes` must be an integer of 0 or more, as in "
-                f"`Options(bucket_bytes=2**20)`. Received: bucket_bytes={self.bucket_bytes!r}"
-            )
+        for name, least, example in (("bucket_bytes", 0, "2**20"), ("max_shapes", 1, "64")):
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise ValueError(
+                    f"`{name}` must be an integer of {least} or more, as in "
+                    f"`Options({name}={example})`. Received: {name}={value!r}"
+                )
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(
                 "`timeout` must be a positive number of seconds, as in `Options(timeout=600)`. "

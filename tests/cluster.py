@@ -11,6 +11,8 @@ import time
 from keras_xla_dist.cli.launch import free_ports, keep_on_loopback
 from tests.support import ROOT
 
+_DUMPING = ("horovod_script", "parameter_server")
+
 
 class Cluster:
     """Runs `python -m tests.jobs.<job> <folder> <arguments>` once for each task."""
@@ -29,6 +31,8 @@ class Cluster:
                     [sys.executable, "-m", f"tests.jobs.{job}", folder, *map(str, arguments)],
                     env={
                         **os.environ,
+                        # XLA dumps only what it compiles, and these jobs read their dumps.
+                        **({"TF_XLA_FLAGS": ""} if job in _DUMPING else {}),
                         "TF_CONFIG": json.dumps({"cluster": addresses, "task": place}),
                     },
                     cwd=ROOT,

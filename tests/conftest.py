@@ -3,15 +3,28 @@
 With `KXD_TEST_DEVICE=GPU`, the replicas are logical devices on the first GPU instead.
 """
 
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 
 # The tests compile hundreds of tiny steps, and run each a few times.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+)
+# Replicas, workers and tests then share their compiled code. The cache starts empty in each run.
+if "TF_XLA_FLAGS" not in os.environ:
+    _cache = tempfile.mkdtemp(prefix="kxd-tests-")
+    atexit.register(shutil.rmtree, _cache, ignore_errors=True)
+    os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={_cache}"
 
 import keras
 import pytest
 import tensorflow as tf
+from keras.src.utils.naming import reset_uids
 from tensorflow.python.eager import context
 
 # Collectives of three replicas run in another order than the replicas', as on partly linked GPUs.
@@ -32,7 +45,8 @@ tf.config.set_logical_device_configuration(
 
 
 @pytest.fixture(autouse=True)
-def _default_policy():
+def _default_names_and_policy():
+    reset_uids()  # Equal models get equal names, and so equal regions.
     yield
     keras.config.set_dtype_policy("float32")
 

@@ -29,6 +29,7 @@ print(*model.fit(np.ones((8, 2)), np.full(8, 9.0), epochs=2, verbose=0).history[
 
 @pytest.fixture(autouse=True)
 def _as_users_run_it(monkeypatch):
+    """Keeps only the cache of compiled code, which the manual recommends."""
     monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.delenv("PYTHONPATH", raising=False)
 

@@ -52,7 +52,9 @@ def test_threads_predict_at_once_and_leave_nothing_behind(monkeypatch):
 
     ends = []
     train(
-        model, epochs=6, callbacks=[LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(batch))]
+        model,
+        epochs=6,
+        callbacks=[LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(batch))],
     )
     assert len(ends) < 18  # Steps still come to share calls.
     train(oracle, epochs=6)

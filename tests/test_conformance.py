@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import warnings
 
 import keras
@@ -22,7 +23,7 @@ SETUPS = {
     "5 replicas": (5, "auto", False),
     "no strategy": (0, "auto", False),
 }
-# These also run without a strategy, and on the oldest and the newest versions.
+# These run in every set-up, and on the oldest and the newest versions.
 CROSS_SECTION = {
     "loss scaling, gathered",
     "mask",
@@ -37,6 +38,8 @@ CROSS_SECTION = {
 }
 # Routes and uneven shards end where the optimizer begins, so one of each kind is enough for them.
 ONE_OF_EACH_KIND = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
+ON_CPU_ROUTES = {"LSTM", "unpacked tensors", "depthwise and pooling", "depthwise, no padding"}
+QUICK = CROSS_SECTION | {"adam, dense", "accumulation, gathered", "contrastive", "loss_is_scaled"}
 
 
 def compiled(case, wrap=lambda model: model, **settings):
@@ -77,25 +80,28 @@ def oracle(name):
         return outcome(model, case)
 
 
-def is_worth_running(name, setup):
-    optimizer = name.rpartition(", ")[0]
-    if setup.startswith("3") and optimizer in OPTIMIZERS:
-        return optimizer in ONE_OF_EACH_KIND
-    if setup == "5 replicas" or name in FAMILIES:
-        is_thorough = name in CROSS_SECTION and setup != "no strategy"
-        return name in FAMILIES and (
-            is_thorough or setup in ("2 replicas", "5 replicas", "3 replicas, no XLA")
-        )
-    return setup != "no strategy" or name in CROSS_SECTION
+def setups_for(name):
+    """A case runs where it is most likely to fail. The cross-section covers the set-ups."""
+    optimizer, _, route = name.rpartition(", ")
+    if os.environ.get("KXD_TEST_SETUPS") == "all":
+        return set(SETUPS)
+    if name in CROSS_SECTION:
+        return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"}
+    if optimizer in OPTIMIZERS:
+        is_routed = route == "gathered" and optimizer in ONE_OF_EACH_KIND
+        return {"2 replicas", "3 GPU-like replicas"} if is_routed else {"2 replicas"}
+    if name in ON_CPU_ROUTES:
+        return {"2 replicas"}
+    hardest = "5 replicas" if name in FAMILIES else "3 GPU-like replicas"
+    return {hardest, "2 replicas"} if name in QUICK else {hardest}
 
 
 def runs():
     for name, setup in itertools.product(CASES, SETUPS):
-        is_quick = setup == "2 replicas" and (name not in FAMILIES or name in CROSS_SECTION)
-        marks = [] if is_quick else [pytest.mark.slow]
+        marks = [] if setup == "2 replicas" and name in QUICK else [pytest.mark.slow]
         marks += [pytest.mark.xdist_group(name)]  # One process computes a case's oracle.
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
-        if is_worth_running(name, setup):
+        if setup in setups_for(name):
             yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)
 
 

@@ -111,6 +111,7 @@ def test_a_method_in_a_range_loop_makes_its_variables_on_the_first_call():
 
 
 @pytest.mark.parametrize("wrap", [tf.function, lambda function: function], ids=["graph", "eager"])
+@pytest.mark.slow
 def test_branches_and_loops_around_the_optimizer_are_compiled_inside(wrap):
     model, oracle = pair()
 

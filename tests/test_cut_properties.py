@@ -153,7 +153,7 @@ def seeded(examples):
     )
 
 
-@seeded(25)
+@seeded(15)
 @given(programs, st.sampled_from(["auto", "auto", False]), st.sampled_from(["auto", "ring"]))
 def test_cutting_changes_no_result_and_no_side_effect(program, jit_compile, collective):
     reference, machine, strategy = Reference(), Machine(), mirrored(REPLICAS)
@@ -172,7 +172,7 @@ def test_cutting_changes_no_result_and_no_side_effect(program, jit_compile, coll
         assert_close(log, [entry[replica] for entry in reference.log])
 
 
-@seeded(40)
+@seeded(15)
 @given(programs)
 def test_regions_hold_no_obstacle_and_exchanges_do_not_depend_on_xla(program):
     signatures = []

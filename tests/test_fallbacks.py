@@ -177,11 +177,10 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
     def build():
         return support.sequential(keras.layers.GlobalAveragePooling1D(), shape=(None, 1))
 
-    model, oracle = pair(build, strategy=mirrored(1))
+    model, oracle = pair(build, strategy=mirrored(1), distribute_options=kxd.Options(max_shapes=3))
     batches = [(np.full((2, length, 1), length / 9, "float32"), Y[:2]) for length in range(1, 9)]
     monitor = kxd.callbacks.XLAMonitor()
     with (
-        mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 3),
         pytest.warns(kxd.FallbackWarning, match="bucket_by_sequence_length"),
     ):
         history = model.fit(

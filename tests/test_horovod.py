@@ -14,7 +14,7 @@ from tests.cluster import run_job
 from tests.jobs import horovod_script as script
 from tests.support import assert_close
 
-pytestmark = pytest.mark.xdist_group("horovod")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("horovod")]
 
 # Those of `horovod.tensorflow`, at its commit 2626dc87.
 PARAMETERS = {

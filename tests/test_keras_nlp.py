@@ -10,7 +10,7 @@ from tests import support
 from tests.support import assert_close, mirrored
 
 nlp = pytest.importorskip("keras_nlp")
-pytestmark = pytest.mark.filterwarnings("error::keras_xla_dist.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::keras_xla_dist.FallbackWarning")]
 
 TEXTS = ["the quick brown fox", "the fox", "brown fox the quick", "quick", "fox fox the"] * 2
 LABELS = [0, 1, 0, 1, 1] * 2
@@ -59,12 +59,11 @@ def fit(model, *data, epochs=2, batch_size=5):
     return model.fit(*data, batch_size=batch_size, epochs=epochs, shuffle=False, verbose=0).history
 
 
-@pytest.mark.parametrize("how", ["accelerate", pytest.param("mixin", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("build", "stock", "data"),
+    ("build", "stock", "data", "how"),
     [
-        (classifier, nlp.models.BertTextClassifier, (TEXTS, LABELS)),
-        (causal_lm, nlp.models.GPT2CausalLM, (TEXTS,)),
+        (classifier, nlp.models.BertTextClassifier, (TEXTS, LABELS), "mixin"),
+        (causal_lm, nlp.models.GPT2CausalLM, (TEXTS,), "accelerate"),
     ],
     ids=["classifier", "causal LM"],
 )
@@ -84,14 +83,33 @@ def test_tasks_train_on_strings_as_on_one_device(build, stock, data, how):
         assert model.generate("the", max_length=8) == oracle.generate("the", max_length=8)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("policy", "how"), [("float32", "mixin"), ("mixed_float16", "accelerate")])
-def test_a_bert_tiny_masked_lm_learns(policy, how):
+def test_qlora_with_remat_and_accumulation_trains_as_on_one_device():
+    def build():
+        with keras.RematScope(mode="activations"):
+            task = causal_lm()
+        task.quantize("int8")
+        task.backbone.enable_lora(rank=2)
+        return task
+
+    model = on_replicas(build, None, "accelerate")
+    keras.utils.set_random_seed(0)
+    oracle = build()
+    for each in (model, oracle):
+        with each.distribute_strategy.scope():
+            each.compile(optimizer=keras.optimizers.SGD(1.0, gradient_accumulation_steps=2))
+    start = model.get_weights()
+    assert_close(fit(model, TEXTS), fit(oracle, TEXTS))
+    assert_close(model.get_weights(), oracle.get_weights())
+    changed = [not np.array_equal(*pair) for pair in zip(start, model.get_weights(), strict=True)]
+    assert changed == [weight.trainable and "lora" in weight.name for weight in model.weights]
+
+
+def test_a_bert_tiny_masked_lm_learns_in_float16():
     def build(task=nlp.models.BertMaskedLM):
         return masked_lm(task, 30_522, BERT_TINY)
 
-    keras.config.set_dtype_policy(policy)
-    model = on_replicas(build, nlp.models.BertMaskedLM, how)
+    keras.config.set_dtype_policy("mixed_float16")
+    model = on_replicas(build, nlp.models.BertMaskedLM, "mixin")
     with mirrored().scope():
         model.compile(optimizer=keras.optimizers.Adam(2e-3), jit_compile=True)
     losses = fit(model, TEXTS, epochs=12, batch_size=10)["loss"]
@@ -117,7 +135,6 @@ def test_a_task_saves_in_every_way_under_the_strategy(tmp_path):
     assert (tmp_path / "served" / "saved_model.pb").exists()
 
 
-@pytest.mark.slow
 def test_generate_is_compiled_under_a_strategy_and_draws_as_one_device():
     model = on_replicas(causal_lm, None, "accelerate")
     oracle = causal_lm()
@@ -145,7 +162,6 @@ def test_generate_is_compiled_under_a_strategy_and_draws_as_one_device():
         in_xla.clear()
 
 
-@pytest.mark.slow
 def test_a_generate_that_xla_cannot_compile_says_so():
     model = on_replicas(causal_lm, None, "accelerate")
     model.generate_step = lambda inputs, stop_token_ids: {

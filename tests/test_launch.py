@@ -147,3 +147,23 @@ def test_a_port_that_stays_open_is_reported(capsys):
 def test_too_few_gpus_is_refused(tmp_path):
     process = start(tmp_path, "", gpus="0")
     assert "Use `-n 1`" in process.communicate(timeout=60)[1] and process.returncode == 2
+
+
+def test_workers_and_restarts_share_a_cache_that_ends_with_the_job(tmp_path, monkeypatch):
+    body = """
+folder = os.environ["TF_XLA_FLAGS"].split('"')[1]
+print(json.dumps([os.environ["TF_XLA_FLAGS"], folder, os.stat(folder).st_mode & 0o777]))
+if not os.path.exists(f"{folder}/entry"):
+    open(f"{folder}/entry", "w")
+    sys.exit(1)
+"""
+    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=0")
+    process = start(tmp_path, body, "--max-restarts", "1")
+    lines = process.communicate(timeout=60)[0].splitlines()
+    ((flags, folder, mode),) = {tuple(json.loads(line[4:])) for line in lines}
+    assert process.returncode == 0 and len(lines) > 2
+    assert flags.endswith(" --tf_xla_auto_jit=0") and mode == 0o700 and not os.path.exists(folder)
+
+    monkeypatch.setenv("TF_XLA_FLAGS", own := "--tf_xla_persistent_cache_directory=mine")
+    output = start(tmp_path, 'print(os.environ["TF_XLA_FLAGS"])').communicate(timeout=60)[0]
+    assert output.count(f"] {own}\n") == 2

@@ -96,6 +96,7 @@ def test_train_step_can_be_given_to_strategy_run():
 
 
 @pytest.mark.parametrize("from_function", [False, True])
+@pytest.mark.slow
 def test_distributed_datasets_match_one_device(from_function):
     model, oracle = pair()
     rows = tf.data.Dataset.from_tensor_slices((X[:17], Y[:17]))
@@ -180,6 +181,7 @@ def test_trainable_and_lora_take_effect_after_compile():
     ],
     ids=["one device", "one mirrored replica", "central storage"],
 )
+@pytest.mark.slow
 def test_other_strategies_train_as_one_device(make_strategy):
     def build():
         normalization = keras.layers.BatchNormalization(synchronized=True)
@@ -273,6 +275,7 @@ def test_tpu_strategy_is_left_to_keras():
     assert model.train_function.__module__.startswith("keras.src")
 
 
+@pytest.mark.slow
 def test_the_mixin_steps_aside_on_jax():
     pytest.importorskip("jax")
     script = """
@@ -288,7 +291,7 @@ print(keras.backend.backend(), model.jit_compile, losses[1] < losses[0])
 
 def test_training_leaves_tensorflow_and_keras_as_they_were():
     owners = [tf.GradientTape, keras.Operation, keras.callbacks.CallbackList, mirrored().extended]
-    owners += [keras.Model]
+    owners += keras.Model.__mro__
     for entry in [*tf_private.names.values(), *keras_private.names.values()]:
         owners.append(pkgutil.resolve_name(getattr(entry, "owner_path", entry)))
     owners = [owner for owner in owners if not inspect.isfunction(owner)]

@@ -93,6 +93,7 @@ def test_mixup_draws_partners_from_the_global_batch_and_one_factor():
     assert len(np.unique(factors)) == 1
 
 
+@pytest.mark.slow
 def test_keras_mixup_and_cutmix_mix_across_replicas():
     images = np.ones((8, 8, 8, 1), "float32") * (np.arange(8) >= 4)[:, None, None, None]
 
@@ -159,6 +160,7 @@ def test_evaluate_and_predict_mix_rows_as_one_device(name):
         assert_close(*results)
 
 
+@pytest.mark.slow
 def test_plain_batch_norm_sees_each_shard_also_under_a_gradient_penalty():
     def objective(shards, model, x, y):
         with tf.GradientTape() as tape:

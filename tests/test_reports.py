@@ -203,12 +203,16 @@ def of_length(length):
     return np.ones((2, length, 1), "float32"), Y[:2]
 
 
+def limited_to(shapes, **settings):
+    options = kxd.Options(max_shapes=shapes)
+    return pair(any_length, strategy=support.mirrored(1), distribute_options=options, **settings)[0]
+
+
 def test_explain_does_not_count_against_the_limit_on_shapes():
-    model, _ = pair(any_length, strategy=support.mirrored(1), jit_compile=True)
-    with mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 2):
-        for length in (1, 2, 3):
-            kxd.explain(model, *of_length(length))
-        history = train(model, of_length(4), callbacks=[kxd.callbacks.XLAMonitor()])
+    model = limited_to(2, jit_compile=True)
+    for length in (1, 2, 3):
+        kxd.explain(model, *of_length(length))
+    history = train(model, of_length(4), callbacks=[kxd.callbacks.XLAMonitor()])
     assert history["compilations"] == [1, 1]
 
 
@@ -237,14 +241,13 @@ def test_explain_reports_no_fallback_that_a_guessed_size_would_cause():
 
 
 def past_the_limit():
-    model, _ = pair(any_length, strategy=support.mirrored(1))
+    model = limited_to(1)
     with pytest.warns(kxd.FallbackWarning, match="shapes"):
         for length in (1, 2):
             train(model, of_length(length))
     return model
 
 
-@mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 1)
 @pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
 def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
     model = past_the_limit()
@@ -256,7 +259,6 @@ def test_past_the_limit_on_shapes_reports_count_the_step_as_a_fallback(capsys):
     assert kxd.explain(model, *of_length(1)).fallbacks == ()
 
 
-@mock.patch("keras_xla_dist.core.shape_limit.MOST_SHAPES", 1)
 def test_past_the_limit_on_shapes_every_fit_warns_once():
     model = past_the_limit()
     with warnings.catch_warnings(record=True, action="default") as caught:

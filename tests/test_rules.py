@@ -269,7 +269,7 @@ ELEMENTWISE = {
     for letters in (string.ascii_uppercase[start : start + 7] for start in range(0, 26, 7))
 }
 CASES = BY_ROW | ELEMENTWISE | ACROSS_ROWS
-QUICK = {"contraction", "whole batches", "masks", "some rows"}
+QUICK = {"contraction", "masks"}
 
 
 def in_all_placements(function, x, y, pairs=PAIRS):
@@ -302,7 +302,15 @@ def traced(function, may_fix_rows, pairs=PAIRS):
 def parameters():
     for name in CASES:
         yield pytest.param(name, False, id=name, marks=[] if name in QUICK else [pytest.mark.slow])
-        if name in QUICK | {"reshape", "tile", "loop", "constant sizes", "from shapes"}:
+        if name in QUICK | {
+            "whole batches",
+            "some rows",
+            "reshape",
+            "tile",
+            "loop",
+            "constant sizes",
+            "from shapes",
+        }:
             yield pytest.param(name, True, id=f"{name}, fixed rows", marks=pytest.mark.slow)
 
 

@@ -130,6 +130,7 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all(options):
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+@pytest.mark.slow
 def test_float16_compression_neither_overflows_nor_underflows(scale):
     def loss(y, y_pred):
         return scale * keras.losses.mean_squared_error(y, y_pred)
@@ -181,6 +182,7 @@ def adam():
     ],
     ids=["dropout", "own step", "another number of replicas"],
 )
+@pytest.mark.slow
 def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path):
     path = tmp_path / "half.weights.h5"
     steady, _ = pair(build, adam)
@@ -194,6 +196,7 @@ def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path)
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_backup_and_restore_resumes_an_unbuilt_model(tmp_path):
     def interrupt(epoch, logs):
         if epoch == 1:
@@ -225,6 +228,7 @@ def test_a_mixin_model_reloads_with_its_optimizer(tmp_path):
     assert_close(state_of(loaded), state_of(model))
 
 
+@pytest.mark.slow
 def test_an_accelerated_model_reloads_and_serves_without_this_package(tmp_path):
     model, _ = pair(optimizer=adam)
     train(model)

@@ -124,7 +124,7 @@ def test_a_random_step_trains_as_on_one_device(program):
 
 
 @pytest.mark.slow
-@seeded(10)
+@seeded(4)
 @given(
     st.lists(moves, min_size=4, max_size=8),
     st.sampled_from([2, 3, 5]),

@@ -93,6 +93,7 @@ def test_loops_and_branches_gather_blocks_of_changing_length():
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_several_steps_in_a_call_gather_changing_lengths():
     class Picky(keras.layers.Layer):
         """Looks up only the ids that are not padding, so its gradient's length changes."""

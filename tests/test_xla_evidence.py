@@ -68,7 +68,9 @@ print(json.dumps(new))
 def modules(tmp_path_factory):
     """Returns the text of the modules that XLA compiled during each run."""
     dump = tmp_path_factory.mktemp("dump")
-    output = support.run_python("-c", SCRIPT, dump, XLA_FLAGS=f"--xla_dump_to={dump}")
+    output = support.run_python(
+        "-c", SCRIPT, dump, XLA_FLAGS=f"--xla_dump_to={dump}", TF_XLA_FLAGS=""
+    )
     names = json.loads(output.splitlines()[-1])
     return {run: [(dump / name).read_text() for name in names[run]] for run in names}
 
@@ -76,6 +78,7 @@ def modules(tmp_path_factory):
 @pytest.mark.parametrize(
     "run", ["dense", "gather", "custom loop", "central storage", "one device", "no strategy"]
 )
+@pytest.mark.slow
 def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules, run):
     text = "".join(modules[run])
     assert re.search(r'dot\(.*op_name="(?!gradient_tape)', text)
@@ -84,16 +87,19 @@ def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules
     assert not re.search(r'all-reduce|all-gather|op_type="Collective', text)
 
 
+@pytest.mark.slow
 def test_each_region_is_compiled_once_for_each_replica(modules):
     assert len(modules["gather"]) == 4
     assert modules["again"] == []
 
 
 @pytest.mark.parametrize("run", ["random offsets", "sizes from ids"])
+@pytest.mark.slow
 def test_values_that_xla_would_take_for_constants_cause_no_compilation(modules, run):
     assert modules[run] and modules[f"{run}, later"] == []
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_when_xla_is_off(modules):
     assert modules["off"] == []
 
@@ -118,3 +124,41 @@ def test_the_model_on_which_stock_keras_fails_trains(route):
         model = compile_in_scope(lambda model: kxd.accelerate(model, distribute_options=options))
         first, second = support.train(model, data)["loss"]
     assert second < first
+
+
+CACHED = """
+import json, os, sys, warnings, tests.conftest, keras
+from tests import support
+
+results = []
+for rate in sys.argv[2:]:
+    keras.backend.clear_session()
+    model, oracle = support.pair(optimizer=lambda: keras.optimizers.SGD(0.1, float(rate)))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        support.assert_close(support.train(model), support.train(oracle))
+    support.assert_close(support.state_of(model), support.state_of(oracle))
+    compiled = [f for f in os.listdir(sys.argv[1]) if f.endswith("before_optimizations.txt")]
+    results.append([len(compiled), [str(w.message) for w in caught if "XLA" in str(w.message)]])
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.slow
+def test_a_cache_serves_all_replicas_and_the_next_process_but_no_other_step(tmp_path):
+    cache = tmp_path / "a cache"
+
+    def run(name, *momenta):
+        (dump := tmp_path / name).mkdir()
+        flags = {
+            "XLA_FLAGS": f"--xla_dump_to={dump}",
+            "TF_XLA_FLAGS": f'--tf_xla_persistent_cache_directory="{cache}"',
+        }
+        output = support.run_python("-c", CACHED, dump, *momenta, **flags)
+        return json.loads(output.splitlines()[-1])
+
+    assert run("cold", 0.5) == [[2, []]]  # Two regions, on two replicas.
+    assert run("warm", 0.5, 0.6) == [[0, []], [1, []]]  # Only the update differs.
+    for entry in cache.iterdir():
+        entry.write_bytes(entry.read_bytes()[:1000])
+    ((_, (warning,)),) = run("damaged", 0.5)
+    assert "runs outside XLA" in warning and "xla_compile_cache" in warning

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import IO
 
-from keras_xla_dist.cli import loopback, reaper
+from keras_xla_dist.cli import loopback, reaper, xla_cache
 from keras_xla_dist.cli.gpus import gpu_environments, visible_gpus
 
 # Seconds from SIGTERM to SIGKILL. When all workers are well, they first write a backup.
@@ -39,13 +39,15 @@ def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, stop)
     try:
-        for attempt in range(max_restarts + 1):
-            if attempt:
-                _say(f"restarting the job ({attempt} of {max_restarts})")
-            with _reaping() as reap_later:
-                status = _run_once(command, environments, reap_later)
-            if status == 0:
-                break
+        with xla_cache.private_cache() as cache:
+            environments = [cache | environment for environment in environments]
+            for attempt in range(max_restarts + 1):
+                if attempt:
+                    _say(f"restarting the job ({attempt} of {max_restarts})")
+                with _reaping() as reap_later:
+                    status = _run_once(command, environments, reap_later)
+                if status == 0:
+                    break
     except _Stopped as stopped:
         return 128 + stopped.number
     return status

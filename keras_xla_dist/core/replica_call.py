@@ -14,7 +14,7 @@ from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Layout
-from keras_xla_dist.core.shape_limit import MOST_SHAPES, give_up_on_shapes
+from keras_xla_dist.core.shape_limit import give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.options import JitCompile
@@ -27,9 +27,12 @@ Tracer = Callable[[Replicas, Any, bool], Trace]
 class ReplicaCall:
     """The traces of one function, by strategy and by the kind of its arguments."""
 
-    def __init__(self, tracer: Tracer, notices: Notices, hides_rows: bool = False) -> None:
+    def __init__(
+        self, tracer: Tracer, notices: Notices, max_shapes: int, hides_rows: bool = False
+    ) -> None:
         self._tracer = tracer
         self._notices = notices
+        self._limit = max_shapes
         self._hides_rows = hides_rows
         self._drivers: dict[Hashable, Driver] = {}
         self._shapes: set[Hashable] = set()
@@ -60,12 +63,12 @@ class ReplicaCall:
         tensors = flat_tensors(parts)
         shapes = tuple(str(tensor.shape) for tensor in tensors)
         if mode and shapes not in self._shapes:
-            if len(self._shapes) < MOST_SHAPES:
+            if len(self._shapes) < self._limit:
                 self._shapes.add(shapes)
             else:
-                give_up_on_shapes(mode, self._notices, "The step's input")
+                give_up_on_shapes(mode, self._notices, "The step's input", self._limit)
                 mode = False
-        if len(self._drivers) > 2 * MOST_SHAPES:
+        if len(self._drivers) > 2 * self._limit:
             self._notices.warn(
                 "The step has been traced and compiled for many different arguments. Pass numbers "
                 "that change as tensors, with `tf.constant`.",
@@ -79,7 +82,7 @@ class ReplicaCall:
         return tf_private.regroup(results) if len(results) > 1 else results[0]
 
     def _driver(self, replicas: Replicas, parts: list[Any], mode: JitCompile) -> Driver:
-        is_loose = len(self._shapes) >= MOST_SHAPES and not mode
+        is_loose = len(self._shapes) >= self._limit and not mode
         specs = tf.nest.map_structure(functools.partial(self._spec, is_loose), *parts)
         structure = repr(tf.nest.map_structure(lambda _: 0, specs))
         key = replicas.strategy, mode, structure, tuple(map(_Leaf, tf.nest.flatten(specs)))

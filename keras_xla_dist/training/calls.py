@@ -54,7 +54,8 @@ def around_loops(engine: Engine | None) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for name in _STEP_OF if engine else ():
-            stack.enter_context(hooked(keras.Model, name, loop))
+            trainer = next(base for base in keras.Model.__mro__ if name in vars(base))
+            stack.enter_context(hooked(trainer, name, loop))
         yield
 
 

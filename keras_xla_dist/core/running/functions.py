@@ -1,5 +1,6 @@
 """Turns a region into a function of TensorFlow's runtime."""
 
+import hashlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -22,17 +23,22 @@ class RegionFunction:
     def __init__(self, region: Region) -> None:
         self._region = region
         self._is_compiled = region.lane is Lane.XLA
-        self.name = f"kxd_{region.lane.name.lower()}_{next(_serial_numbers)}_{os.getpid()}"
-        definition = _function_definition(region, self.name)
-        self.is_stateful = definition.signature.is_stateful
-        context = tf_private.context()
-        context.add_function_def(definition)
+        definition = _function_definition(region)
         children = [
             function
             for node in region.nodes
             for function in functions_called(node.op.graph, node.definition)
         ]
-        # Owns the definition: the runtime forgets it when this object goes.
+        if self._is_compiled:
+            # XLA keeps compiled code under the name, also on disk for the next process.
+            identity = _digest([definition, *(child.cached_definition for child in children)])
+        else:  # Kernels may have state, which equal regions must not share.
+            identity = f"{next(_serial_numbers)}_{os.getpid()}"
+        self.name = definition.signature.name = f"kxd_{region.lane.name.lower()}_{identity}"
+        self.is_stateful = definition.signature.is_stateful
+        context = tf_private.context()
+        context.add_function_def(definition)
+        # The runtime forgets the definition when the last of these with its name goes.
         self._function = tf_private.AtomicFunction(
             self.name, context, tf_private.FunctionType([]), children
         )
@@ -69,10 +75,14 @@ class RegionFunction:
         return reference
 
 
-def _function_definition(region: Region, name: str) -> Any:
+def _digest(definitions: Sequence[Any]) -> str:
+    content = b"".join(one.SerializeToString(deterministic=True) for one in definitions)
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _function_definition(region: Region) -> Any:
     definition = tf_private.FunctionDef()
     signature = definition.signature
-    signature.name = name
     if region.lane is Lane.XLA:
         definition.attr[MUST_COMPILE].b = True
         definition.attr[NO_INLINE].b = True

@@ -17,6 +17,7 @@ _COMPILE_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
     tf.errors.InternalError,
+    tf.errors.DataLossError,  # A damaged entry in the cache on disk.
     tf.errors.NotFoundError,
     tf.errors.FailedPreconditionError,
     tf.errors.UnknownError,

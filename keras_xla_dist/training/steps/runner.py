@@ -94,7 +94,7 @@ class Runner:
         if subject and (mode := self._engine.effective_mode()):
             if not self.traces.sizes_change_inside and (change := self._change(batch)):
                 subject += f" ({change})"
-            give_up_on_shapes(mode, log.notices, subject)
+            give_up_on_shapes(mode, log.notices, subject, self._engine.options.max_shapes)
 
     def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:
         trace, engine = program.trace, self._engine

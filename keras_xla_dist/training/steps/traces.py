@@ -21,6 +21,7 @@ class Traces:
     def __init__(self, engine: Engine, kind: str, measures_norms: bool) -> None:
         self._engine = engine
         self._kind = kind
+        self._limit = engine.options.max_shapes
         self._measures_norms = measures_norms
         self._by_batch: dict[Hashable, Driver] = {}
         self._by_trace: dict[Hashable, Driver] = {}
@@ -34,7 +35,7 @@ class Traces:
             self._first_shapes.setdefault(batch.structure, batch.shapes[0])
             self._changing_axes[batch.structure] = self._changing_axes_with(batch)
             driver = self._find_or_trace(batch, self._by_trace)
-            if len(self._by_batch) < 4 * shape_limit.MOST_SHAPES:
+            if len(self._by_batch) < 4 * self._limit:
                 self._by_batch[batch.key] = driver
         return driver
 
@@ -62,7 +63,7 @@ class Traces:
 
     def has_outgrown_xla(self, driver: Driver) -> bool:
         """Whether the sizes inside a step have changed too often. Later traces avoid XLA."""
-        if len(driver.inner_shapes) <= shape_limit.MOST_SHAPES or not driver.program.jit_compile:
+        if len(driver.inner_shapes) <= self._limit or not driver.program.jit_compile:
             return False
         self.sizes_change_inside = True
         self._by_batch.clear()
@@ -72,7 +73,7 @@ class Traces:
         """Names what has had too many shapes for another to be compiled, if anything has."""
         if self.sizes_change_inside:
             return "A tensor inside the step"
-        return "The batch" if len(self._by_batch) >= shape_limit.MOST_SHAPES else ""
+        return "The batch" if len(self._by_batch) >= self._limit else ""
 
     def _find_or_trace(self, batch: Batch, known: dict[Hashable, Driver]) -> Driver:
         """Returns a driver from `known`, or a new one, which it adds if other batches fit it."""
@@ -80,7 +81,7 @@ class Traces:
         jit_compile: JitCompile = engine.effective_mode()
         why_not = "op determinism is on" if engine.mode and not jit_compile else ""
         if jit_compile and (subject := self.past_the_limit()):
-            jit_compile, why_not = False, shape_limit.too_many_shapes(subject.lower())
+            jit_compile, why_not = False, shape_limit.too_many_shapes(subject.lower(), self._limit)
         unknown_axes = batch.uneven_axes
         if not jit_compile:
             unknown_axes |= self._changing_axes_with(batch)

@@ -18,5 +18,9 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
         setting = engine.setting(for_xla, uneven_inputs=True, some_idle=is_split)
         return partition(*record_model_step(engine, "train", step, specs, setting), specs)
 
-    call = engine.traces("train", "direct", lambda: ReplicaCall(trace, engine.notices, is_split))
+    call = engine.traces(
+        "train",
+        "direct",
+        lambda: ReplicaCall(trace, engine.notices, engine.options.max_shapes, is_split),
+    )
     return call(data, engine.effective_mode())[0]

@@ -87,7 +87,7 @@ def test_qlora_with_remat_and_accumulation_trains_as_on_one_device():
     def build():
         with keras.RematScope(mode="activations"):
             task = causal_lm()
-        task.quantize("int8")
+        task.backbone.quantize("int8")
         task.backbone.enable_lora(rank=2)
         return task
 

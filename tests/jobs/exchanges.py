@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication import collectives, nccl
+from keras_xla_dist.core.communication import collectives, nccl, watchdog
 from keras_xla_dist.core.communication.team import Team
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
@@ -131,7 +131,7 @@ def differences(strategy, index):
 
 def other_errors(strategy, index):
     def fail(error):
-        with Team(2, index, 60).watching():
+        with watchdog.watching():
             raise error
 
     return [

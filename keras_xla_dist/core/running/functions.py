@@ -107,7 +107,8 @@ def _function_definition(region: Region) -> Any:
             name=original.name, op=original.op, attr=_attributes(original)
         )
         copy.input.extend(names[id(tensor)] for tensor in node.inputs)
-        copy.input.extend(f"^{n.op.name}" for n in dict.fromkeys(node.after) if n in members)
+        # Sorted, since their order follows addresses, and the name must be that of the last run.
+        copy.input.extend(sorted({f"^{n.op.name}" for n in node.after if n in members}))
         if placement.is_pinned(original, region.around.replicas):
             copy.device = original.device
         if original.HasField("experimental_type"):

@@ -131,7 +131,7 @@ def test_a_frozen_layer_on_another_device_is_read_on_the_host():
     frozen.build((None, 4))
     model, oracle = pair(build, jit_compile=True)
     assert_close(train(model), train(oracle))
-    assert "variable on another device" in str(kxd.explain(model, X, Y))
+    assert "variable on another device" in " ".join(str(kxd.explain(model, X, Y)).split())
 
 
 @pytest.mark.parametrize(

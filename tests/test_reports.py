@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.driver import Driver
+from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.training.pace import choose_steps
 from tests import matrix, models, support
@@ -116,8 +117,8 @@ def test_the_monitor_reports_once_and_names_the_input_that_changed(capsys):
 
 
 def test_the_monitor_shows_that_a_compilation_is_under_way(capsys):
-    run = Driver.run
-    with mock.patch.object(Driver, "run", lambda *args: time.sleep(0.2) or run(*args)):
+    run = Program.run
+    with mock.patch.object(Program, "run", lambda *args: time.sleep(0.2) or run(*args)):
         train(pair()[0], epochs=1, callbacks=[kxd.callbacks.XLAMonitor(patience=0.05)])
     assert "still compiling" in capsys.readouterr().out
 

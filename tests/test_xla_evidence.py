@@ -161,4 +161,4 @@ def test_a_cache_serves_all_replicas_and_the_next_process_but_no_other_step(tmp_
     for entry in cache.iterdir():
         entry.write_bytes(entry.read_bytes()[:1000])
     ((_, (warning,)),) = run("damaged", 0.5)
-    assert "runs outside XLA" in warning and "xla_compile_cache" in warning
+    assert "runs outside XLA" in warning and "cache on disk is damaged" in warning

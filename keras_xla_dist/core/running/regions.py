@@ -13,11 +13,13 @@ from keras_xla_dist.core.planning.plan import Region, Step, split_region
 from keras_xla_dist.core.running.functions import RegionFunction
 from keras_xla_dist.core.tf_private import tf_private
 
+# A region reads no data, and Keras would take the second for the end of an epoch.
+_DAMAGED_CACHE = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 _COMPILE_ERRORS = (
+    *_DAMAGED_CACHE,
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
     tf.errors.InternalError,
-    tf.errors.DataLossError,  # A damaged entry in the cache on disk.
     tf.errors.NotFoundError,
     tf.errors.FailedPreconditionError,
     tf.errors.UnknownError,
@@ -59,6 +61,8 @@ class Regions:
             raise error
         message = error.message
         reason = f"XLA failed to compile it ({_first_sentence(message)})"
+        if isinstance(error, _DAMAGED_CACHE):
+            reason = "XLA's cache on disk is damaged, so delete its folder"
         culprits = _named_nodes(region, message) if self._depth < _MOST_SPLITS else []
         steps = split_region(region, dict.fromkeys(culprits or region.nodes, reason))
         self._on_split(steps)

@@ -1,5 +1,6 @@
 """How tensors travel between the devices of one process."""
 
+import threading
 from unittest import mock
 
 import keras
@@ -8,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication import collectives
+from keras_xla_dist.core.communication import collectives, watchdog
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.planning import buckets
 from keras_xla_dist.core.replicas import Replicas
@@ -158,3 +159,18 @@ def test_tensors_are_packed_only_where_the_copy_pays(packing, sizes):
     results = buckets.through_buckets(parts, packing, lambda flat: moved.extend(flat) or flat)
     assert list(map(len, moved)) == sizes
     support.assert_close(results, parts, 0)
+
+
+def test_the_watchdog_runs_no_operation_while_no_exchange_can_be_under_way(monkeypatch):
+    monkeypatch.setattr(watchdog, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr(watchdog, "_reasons_to_look", set())
+    looked = threading.Event()
+    monkeypatch.setattr(watchdog.Watchdog, "wait_under_way", lambda self: looked.set())
+    guard = watchdog.Watchdog(0)
+    try:
+        assert not looked.wait(0.3)
+        with watchdog.watching():
+            assert looked.wait(30)
+        assert not watchdog._reasons_to_look
+    finally:
+        guard._stop()

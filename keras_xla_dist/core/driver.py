@@ -50,6 +50,7 @@ class Driver:
             # In a graph no region runs now, so none can show its failure by running.
             program.rehearse(bodies_only=is_eager)
         if not is_eager:
+            watchdog.watch_from_now_on()
             results = self._collect(program.run(*self._spread(tensors))[0])
         elif is_new:
             with compiling(), watchdog.watching():

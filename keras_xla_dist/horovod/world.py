@@ -48,6 +48,8 @@ class World:
 
     def _exchange(self, kind: str, tensors: Sequence[tf.Tensor], remark: str) -> list[tf.Tensor]:
         exchange = _exchange(self, kind, tuple(tensor.dtype for tensor in tensors))
+        if not tf.executing_eagerly():
+            watchdog.watch_from_now_on()
         with tf.device(HOST):
             text = tf.constant(remark)
         with watchdog.watching(), tf.device(self.device):

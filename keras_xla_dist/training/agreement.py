@@ -44,7 +44,7 @@ def require_same_setup(engine: Engine, method: str, arguments: dict[str, Any]) -
             ],
             "models' layers": [_describe(layer) for layer in layers_of(model)[1:]],
             "models' optimizers": [
-                _without_names({"class": type(optimizer).__name__, **optimizer.get_config()})
+                _describe({"class": type(optimizer).__name__, **optimizer.get_config()})
                 for optimizer in optimizers_of(model)
             ],
             "losses": _describe(compiled.get("loss")),
@@ -130,12 +130,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return isinstance(value, str | int | float | np.number | None)
-
-
-def _without_names(value: Any) -> Any:
-    """Drops what differs between equal configurations: generated names and addresses."""
-    if isinstance(value, dict):
-        return {k: _without_names(v) for k, v in value.items() if k not in _PERSONAL}
-    if isinstance(value, list):
-        return [_without_names(item) for item in value]
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else value

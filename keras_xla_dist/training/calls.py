@@ -5,6 +5,7 @@ Keras runs the loop. A call gives it the data and the callbacks, and runs the st
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -44,18 +45,18 @@ def current(engine: Engine) -> "Call | None":
 def around_loops(engine: Engine | None) -> Iterator[None]:
     """Makes each of Keras's own loops a call, beneath any overrides that change its arguments."""
 
-    def loop(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    def loop(method: str, original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         if engine is None or model is not engine.model:
             with _entered(None):
                 return original(model, *args, **kwargs)
         names = list(inspect.signature(original).parameters)[1:]
-        with Call(engine, original.__name__, dict(zip(names, args, strict=False)) | kwargs).open():
+        with Call(engine, method, dict(zip(names, args, strict=False)) | kwargs).open():
             return original(model, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for name in _STEP_OF if engine else ():
             trainer = next(base for base in keras.Model.__mro__ if name in vars(base))
-            stack.enter_context(hooked(trainer, name, loop))
+            stack.enter_context(hooked(trainer, name, functools.partial(loop, name)))
         yield
 
 
@@ -142,14 +143,12 @@ class Call:
 
     def _run_filled(self, kind: str, group: list[Batch]) -> Any:
         """Runs a step for each batch that has rows."""
-        runner, filled = (
-            runner_for(self.engine, kind, self.log),
-            [b for b in group if not b.is_empty],
-        )
+        filled = [batch for batch in group if not batch.is_empty]
         if kind != "predict" and not filled:
             return self._last_logs
         # Only a step knows the shapes of its predictions.
         steps = filled or [batches.with_a_row(group[0], self.engine.replicas)]
+        runner = runner_for(self.engine, kind, self.log)
         self._last_logs = runner.run(steps, self.log, self.meeting.must_compare(kind))
         return self._last_logs if filled else batches.take_rows(self._last_logs, 0, 0)
 

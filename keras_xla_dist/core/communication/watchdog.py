@@ -29,6 +29,9 @@ _LOST_WORKER = (
 _ABORTED = "Collective ops is aborted by"
 # A graph can only raise TensorFlow's errors, so ours travels inside one of them.
 _ENVELOPE = "WorkerError: <{}>"
+# A look is an operation, and TensorFlow can crash on one while another thread loads a library of
+# operations, as `import keras_nlp` does. So there are none while no exchange can be under way.
+_reasons_to_look: set[object] = set()
 
 
 class Watchdog:
@@ -64,7 +67,7 @@ class Watchdog:
         # Counting looks, unlike reading a clock, forgives a job that was suspended as a whole.
         previous, looks = None, 0
         while not self._exits.wait(_SECONDS_BETWEEN_LOOKS):
-            wait = self.wait_under_way()
+            wait = self.wait_under_way() if _reasons_to_look else None
             previous, looks = wait, looks + 1 if wait == previous else 0
             if wait and looks * _SECONDS_BETWEEN_LOOKS >= wait[1]:
                 self.verdict = lost_worker(self.worker, wait[1])
@@ -90,7 +93,8 @@ def of_worker(worker: int) -> Watchdog:
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Raises `WorkerError` in place of the errors that other workers cause."""
+    """Surrounds exchanges. Raises `WorkerError` in place of errors that other workers cause."""
+    _reasons_to_look.add(reason := object())
     try:
         yield
     except tf.errors.OpError as error:
@@ -107,6 +111,13 @@ def watching() -> Iterator[None]:
         else:
             raise
         raise WorkerError(message) from error
+    finally:
+        _reasons_to_look.discard(reason)
+
+
+def watch_from_now_on() -> None:
+    """Is for exchanges in the user's own graph, which may run at any time."""
+    _reasons_to_look.add("a user's graph")
 
 
 def enveloped(message: str) -> str:

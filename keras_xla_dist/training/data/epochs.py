@@ -94,7 +94,7 @@ class _Epochs:
         return self._source.start_pass()
 
     @keras_private.epoch_calls.overriding
-    def _calls(self) -> Iterator[Turn]:
+    def _turns(self) -> Iterator[Turn]:
         self._source.begin_epoch()
         progress, finished = self._progress, 0
         if progress.must_catch_up:
@@ -106,10 +106,10 @@ class _Epochs:
                 progress.epoch = epoch
                 self._pass_over_epoch()
             progress.epoch = resumed
-        calls = keras_private.epoch_calls.of(super())()
+        turns = keras_private.epoch_calls.of(super())()
         if finished:
-            calls = self._without_finished(calls, finished)
-        return _in_paced_groups(calls, self._pace) if self._pace else calls
+            turns = self._without_finished(turns, finished)
+        return _in_paced_groups(turns, self._pace) if self._pace else turns
 
     def _warn_of_long_way(self, count: int) -> None:
         if count >= _MANY_BATCHES:
@@ -123,27 +123,27 @@ class _Epochs:
     def _pass_over_epoch(self) -> None:
         """Leaves the data as an epoch would, and reads only what the next one depends on."""
         with warnings.catch_warnings(action="ignore"), self.catch_stop_iteration():
-            for call in keras_private.epoch_calls.of(super())():
+            for turn in keras_private.epoch_calls.of(super())():
                 if self._length is None and not self.steps_per_epoch:
                     raise StopIteration  # The next epoch starts a new pass.
-                if not self._skip(call[-1], self.steps_per_execution):
+                if not self._skip(turn[-1], self.steps_per_execution):
                     raise StopIteration
         if self._length is None and not self.steps_per_epoch:
             keras_private.epoch_length.set(self, None)  # Keras took the cut for the end.
 
-    def _without_finished(self, calls: Iterator[Turn], finished: int) -> Iterator[Turn]:
+    def _without_finished(self, turns: Iterator[Turn], finished: int) -> Iterator[Turn]:
         """Drops the steps of an epoch that a restored backup has already made."""
         size = self.steps_per_execution
-        for call in calls:
-            first, feed = call[0], call[-1]
+        for turn in turns:
+            first, feed = turn[0], turn[-1]
             done = min(max(finished - first, 0), size)
             if not done:
-                yield call
+                yield turn
                 continue
             self._skip(feed, done)
             if done < size and feed.peek() is not None:
-                yield _call_like(
-                    call, first + done, size - done, itertools.islice(feed, size - done)
+                yield _turn_like(
+                    turn, first + done, size - done, itertools.islice(feed, size - done)
                 )
 
     def _skip(self, feed: Feed, count: int) -> bool:
@@ -154,24 +154,24 @@ class _Epochs:
         return True
 
 
-def _call_like(example: Turn, first: int, count: int, source: Iterator[Batch]) -> Turn:
+def _turn_like(example: Turn, first: int, count: int, source: Iterator[Batch]) -> Turn:
     return (first, first + count - 1, source) if len(example) == 3 else (first, source)
 
 
-def _in_paced_groups(calls: Iterator[Turn], pace: Pace) -> Iterator[Turn]:
-    """Joins calls of one step each."""
+def _in_paced_groups(turns: Iterator[Turn], pace: Pace) -> Iterator[Turn]:
+    """Joins turns of one step each."""
     group: list[Batch] = []
-    first, last_call = 0, None
-    for call in calls:
-        batch = next(call[-1], None)
+    first, last_turn = 0, None
+    for turn in turns:
+        batch = next(turn[-1], None)
         if batch is None:
-            last_call = call  # Keras learns an epoch's length from a call that finds no batch.
+            last_turn = turn  # Keras learns an epoch's length from a turn that finds no batch.
             break
         group.append(batch)
         if len(group) >= pace.steps_per_call:
-            yield _call_like(call, first, len(group), iter(group))
+            yield _turn_like(turn, first, len(group), iter(group))
             first, group = first + len(group), []
     if group:
-        yield _call_like(call, first, len(group), iter(group))
-    if last_call:
-        yield last_call
+        yield _turn_like(turn, first, len(group), iter(group))
+    if last_turn:
+        yield last_turn

@@ -28,18 +28,13 @@ print(*model.fit(np.ones((8, 2)), np.full(8, 9.0), epochs=2, verbose=0).history[
 
 
 @pytest.fixture(autouse=True)
-def _without_the_checkout(monkeypatch):
+def _as_users_run_it(monkeypatch):
+    """Keeps only the cache of compiled code, which the manual recommends."""
+    monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
-@pytest.fixture
-def _xla_as_shipped(monkeypatch):
-    """The other tests have XLA optimise less, to be quick."""
-    monkeypatch.delenv("XLA_FLAGS")
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.usefixtures("_xla_as_shipped")
 def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         ignored = shutil.ignore_patterns(".*", "build", "*.egg-info")
@@ -56,7 +51,6 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     shutil.rmtree(tmp_path / "environment")
 
 
-@pytest.mark.usefixtures("_xla_as_shipped")
 def test_check_passes_here():
     report = json.loads(run_python("-m", "keras_xla_dist", "check", "--json"))
     assert report["passed"] and len(report["devices"]) >= 2
@@ -79,7 +73,6 @@ sys.exit(check.check(as_json=False))
     assert result.returncode == 1 and "The weights differ from one device's" in result.stdout
 
 
-@pytest.mark.usefixtures("_xla_as_shipped")
 def test_the_pretrained_preset_learns():
     output = run_python("examples/fine_tune.py")
     assert "0 fallbacks" in output

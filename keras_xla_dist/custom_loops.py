@@ -24,6 +24,7 @@ from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks, seeds
 from keras_xla_dist.training.parts import strategy_of
 from keras_xla_dist.training.steps.hooks import keras_hooks
+from keras_xla_dist.training.steps.log import Variant
 
 _GUESSED_ROWS = 32  # For a replica whose rows are unknown. Only a route can depend on it.
 
@@ -85,7 +86,7 @@ class Function:
 
     def _trace(self, replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
         def run(trace: Session, arguments: Any) -> Any:
-            with keras_hooks(trace):
+            with keras_hooks(trace, Variant()):
                 return with_autograph(self._step)(*arguments[0], **arguments[1])
 
         def draw_seed() -> tf.Tensor:

@@ -314,21 +314,49 @@ def parameters():
             yield pytest.param(name, True, id=f"{name}, fixed rows", marks=pytest.mark.slow)
 
 
+def run(program, least_held=1):
+    layouts, inputs = [], []
+    for index, rows in enumerate(SHARDS):
+        start, held = sum(SHARDS[:index]) if rows else 0, max(rows, least_held)
+        layouts.append(Layout(*map(tf.constant, (index, start, rows, N, 2, held))))
+        picks = start + np.minimum(np.arange(held), max(rows - 1, 0))
+        inputs.append([tf.constant(part[picks]) for part in DATA])
+    return program.run(layouts, inputs)[0]
+
+
 @pytest.mark.parametrize(("name", "may_fix_rows"), list(parameters()))
 def test_a_rule_gives_what_the_unsplit_operation_gives(name, may_fix_rows):
     expected = in_all_placements(CASES[name], *map(tf.constant, DATA))
     program = Program(traced(CASES[name], may_fix_rows), False)
-    layouts, inputs = [], []
-    for index, rows in enumerate(SHARDS):
-        start = sum(SHARDS[:index]) if rows else 0
-        layouts.append(Layout(*map(tf.constant, (index, start, rows, N, np.count_nonzero(SHARDS)))))
-        inputs.append([tf.constant(part[start : start + max(rows, 1)]) for part in DATA])
-
-    for outputs in program.run(layouts, inputs)[0]:
+    for outputs in run(program):
         for placements, tensors in program.trace.pack(outputs).items():
             for index, pair in enumerate(zip(tensors, expected[placements], strict=True)):
                 assert pair[0].shape == pair[1].shape, (placements, index)
                 np.testing.assert_allclose(*pair, 1e-5, 1e-5, err_msg=f"{placements}, {index}")
+
+
+def summed_over_rows(function, a, b):
+    """Leaves nothing with rows, which returning would gather."""
+    (results,) = in_all_placements(function, a, b, [("rows", "rows")]).values()
+    return [tf.reduce_sum(tf.sin(tf.minimum(tf.cast(t, tf.float32), 9.0))) for t in results]
+
+
+# They count without weights, or add up a sparse product.
+NEED_OWN_SHAPE = {"counts", "sparse"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*BY_ROW, "pairs", "order"])
+def test_padding_changes_no_result_or_is_refused(name):
+    replicas = Replicas.of(support.mirrored(len(SHARDS)))
+    setting = Setting(replicas, Options(), Meaning.ONE_DEVICE, None, False, N, may_pad_rows=True)
+    specs = [tf.TensorSpec([None, N, N])] * 2
+    trace = trace_step(lambda _, data: summed_over_rows(CASES[name], *data), specs, setting)
+    assert trace.pads_rows == (name in BY_ROW and name not in NEED_OWN_SHAPE)
+    if trace.pads_rows:
+        expected = summed_over_rows(CASES[name], *map(tf.constant, DATA))
+        for outputs in run(Program(trace, False), least_held=5):
+            np.testing.assert_allclose(outputs, expected, 1e-5, 1e-5)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Layout
-from keras_xla_dist.core.shape_limit import give_up_on_shapes
+from keras_xla_dist.core.shape_limit import ShapeLimit, give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.options import JitCompile
@@ -35,7 +35,7 @@ class ReplicaCall:
         self._limit = max_shapes
         self._hides_rows = hides_rows
         self._drivers: dict[Hashable, Driver] = {}
-        self._shapes: set[Hashable] = set()
+        self._shapes = ShapeLimit(max_shapes)
 
     @without_autograph
     def __call__(self, arguments: Any, jit_compile: JitCompile) -> Any:
@@ -62,27 +62,25 @@ class ReplicaCall:
         parts = _by_replica(replicas, arguments)
         tensors = flat_tensors(parts)
         shapes = tuple(str(tensor.shape) for tensor in tensors)
-        if mode and shapes not in self._shapes:
-            if len(self._shapes) < self._limit:
-                self._shapes.add(shapes)
-            else:
-                give_up_on_shapes(mode, self._notices, "The step's input", self._limit)
-                mode = False
+        if is_loose := bool(mode) and not self._shapes.admits(shapes):
+            give_up_on_shapes(mode, self._notices, "The step's input", self._limit)
+            mode = False
         if len(self._drivers) > 2 * self._limit:
             self._notices.warn(
                 "The step has been traced and compiled for many different arguments. Pass numbers "
                 "that change as tensors, with `tf.constant`.",
                 UserWarning,
             )
-        driver = self._driver(replicas, parts, mode)
+        driver = self._driver(replicas, parts, mode, is_loose)
         trace = driver.program.trace
         outputs = driver.run(shapes, tensors, self._notices)
         width = len(trace.outputs)
         results = [trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
         return tf_private.regroup(results) if len(results) > 1 else results[0]
 
-    def _driver(self, replicas: Replicas, parts: list[Any], mode: JitCompile) -> Driver:
-        is_loose = len(self._shapes) >= self._limit and not mode
+    def _driver(
+        self, replicas: Replicas, parts: list[Any], mode: JitCompile, is_loose: bool = False
+    ) -> Driver:
         specs = tf.nest.map_structure(functools.partial(self._spec, is_loose), *parts)
         structure = repr(tf.nest.map_structure(lambda _: 0, specs))
         key = replicas.strategy, mode, structure, tuple(map(_Leaf, tf.nest.flatten(specs)))
@@ -153,7 +151,7 @@ def _spread(
     inputs = [list(tensors[i * width : (i + 1) * width]) for i in range(len(replicas.devices))]
     ids = range(replicas.first_id, replicas.first_id + len(inputs))
     if not any(part.consumers() for part in trace.inputs[1 : len(Layout._fields)]):
-        unread = [(index, index, 1, replicas.count, replicas.count) for index in ids]
+        unread = [(index, index, 1, replicas.count, replicas.count, 1) for index in ids]
         return [Layout(*map(tf.constant, layout)) for layout in unread], inputs
 
     own_rows = [_count_rows(replace_tensors(specs, own)) for own in inputs]
@@ -166,7 +164,8 @@ def _spread(
         counts = tf.cast(counts, tf.int32)
         first = tf.reduce_sum(counts[:index]) * tf.sign(counts[index])
         totals = tf.reduce_sum(counts), tf.reduce_sum(tf.sign(counts))
-        layouts.append(Layout(tf.constant(index), first, counts[index], *totals))
+        held = tf.maximum(counts[index], int(trace.setting.some_idle))
+        layouts.append(Layout(tf.constant(index), first, counts[index], *totals, held))
     if trace.setting.some_idle:
         inputs = [
             flat_tensors(tf.nest.map_structure(_with_a_row, replace_tensors(specs, own)))

@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     rows: Any  # 0 on an idle replica, which runs on a filler row and contributes nothing.
     total_rows: Any
     busy_replicas: Any
+    held: Any  # The rows that it computes on: its own, and then any filler.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Setting:
     typical_rows: int = 1  # In the global batch. Used to estimate sizes.
     may_fix_rows: bool = False  # Whether the trace may be for `typical_rows` rows only.
     some_idle: bool = False
+    may_pad_rows: bool = False  # Whether to make the trace fit shards that end in filler too.
     uneven_inputs: bool = False  # The replicas' inputs may differ in more than their rows.
     # Inputs that every replica is given whole, by their place among the leaves.
     whole_inputs: frozenset[int] = frozenset()

@@ -1,8 +1,42 @@
 """Keeps data of ever-changing shape from being compiled for ever."""
 
+import collections
+from collections.abc import Hashable
+
 from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.options import JitCompile
+
+# Past the limit, a shape is compiled once it has come this often, and in this share of the steps
+# that ran without XLA. Shapes that are all rare are never compiled.
+_OFTEN, _SHARE = 10, 1 / 32
+_MOST_COUNTED = 4096
+
+
+class ShapeLimit:
+    """Admits the first shapes to XLA, and then those that keep coming."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._admitted: set[Hashable] = set()
+        self._refusals: collections.Counter[Hashable] = collections.Counter()
+        self._refused = 0
+
+    def allows(self, shape: Hashable) -> bool:
+        is_frequent = self._refusals[shape] >= max(_OFTEN, _SHARE * self._refused)
+        return shape in self._admitted or len(self._admitted) < self._limit or is_frequent
+
+    def admits(self, shape: Hashable) -> bool:
+        """Is `allows`, for a step that will run."""
+        if is_allowed := self.allows(shape):
+            self._admitted.add(shape)
+        else:
+            if len(self._refusals) >= _MOST_COUNTED:
+                self._refusals.clear()
+                self._refused = 0
+            self._refusals[shape] += 1
+            self._refused += 1
+        return is_allowed
 
 
 def too_many_shapes(subject: str, limit: int) -> str:
@@ -19,4 +53,5 @@ def give_up_on_shapes(jit_compile: JitCompile, notices: Notices, subject: str, l
     )
     if jit_compile is True:
         raise NotCompilableError(f'{problem} {cure}, or use `jit_compile="auto"`.')
-    notices.remind(f"{problem} Further shapes run without XLA. {cure}.", FallbackWarning, "shapes")
+    effect = "Further shapes run without XLA, unless they keep coming."
+    notices.remind(f"{problem} {effect} {cure}.", FallbackWarning, "shapes")

@@ -26,7 +26,7 @@ from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.meeting import Meeting
 from keras_xla_dist.training.parts import optimizers_of
-from keras_xla_dist.training.steps.log import StepLog
+from keras_xla_dist.training.steps.log import StepLog, Variant
 from keras_xla_dist.training.steps.runner import runner_for
 from keras_xla_dist.training.steps.traces import Traces
 
@@ -178,7 +178,8 @@ class Call:
         """Makes every variable that the step makes on its first call."""
         batch, kind = self._epochs.peek(), _STEP_OF[self.method]
         if batch is not None:
-            Traces(self.engine, kind, False).driver(batches.with_a_row(batch, self.engine.replicas))
+            traces = Traces(self.engine, kind, Variant())
+            traces.driver(batches.with_a_row(batch, self.engine.replicas))
 
     def _build_for_restoring(self) -> None:
         model = self.engine.model

@@ -69,7 +69,7 @@ def row_fraction(site: Site, dtype: tf.DType) -> tf.Tensor:
 
 
 def busy_replicas(site: Site, dtype: tf.DType) -> tf.Tensor:
-    if site.setting.some_idle:
+    if site.rows.is_real:
         return tf.cast(site.layout.busy_replicas, dtype)
     return tf.constant(site.replicas.count, dtype)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, moves
+from keras_xla_dist.core.partitioning import emitting, filler, moves
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import LOCAL, REPLICATED, Partial, Value
 
@@ -35,7 +35,10 @@ def compare(site: Site, op: tf.Operation, find: Callable[[tf.Tensor], Value]) ->
         return None
     is_term = isinstance(extreme.placement, Partial)
     best = moves.whole(site, extreme) if is_term else extreme.tensor
-    late, best = tf.identity_n([data.tensor, best])
+    own = data.tensor
+    if data.split and isinstance(extreme.placement, Partial):
+        own = filler.masked(site, data, extreme.placement.reduction)
+    late, best = tf.identity_n([own, best])
     own_best = _REDUCE[forward.type](late, moves.whole(site, axes), keepdims=True)
     is_best = tf.equal(late, own_best)
     if is_term:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, moves, slices
+from keras_xla_dist.core.partitioning import emitting, exchange, filler, moves, slices
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import (
     LOCAL,
@@ -132,7 +132,7 @@ def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
 def _own_slices(origin: Origin, site: Site, values: Value, indices: Value) -> Sequence[tf.Tensor]:
     split = values.split
     if split and split.axis == 0:
-        term = exchange.only_if(split.blocks.is_real, values.tensor)
+        term = filler.without_idle(split.blocks, filler.masked(site, values))
         return term, moves.move(site, indices, split)
     if values.placement is LOCAL or indices.placement is LOCAL:
         return _term(origin, site, local(moves.move(site, values, LOCAL))), moves.move(

@@ -50,7 +50,10 @@ def results(site: Site, values: Sequence[Value]) -> tuple[list[tf.Tensor], bool]
     setting = site.setting
     is_own = [value.placement in (LOCAL, Split(0, site.rows)) for value in values]
     keeps_rows = setting.returns_rows and (any if site.has_local_sizes else all)(is_own)
+    if keeps_rows and all(value.split for value in values):  # The caller cuts off any padding.
+        return [value.tensor for value in values], any(is_own)
     if keeps_rows or not setting.is_like_one_device:
+        site.rows.refuse_padding()
         return [moves.move(site, value, LOCAL) for value in values], any(is_own)
     finished = [emitting.one_device_sizes(site, emitting.with_rows(site, v)) for v in values]
     finished = [state.settled(site, v, "logs") if v.placement is LOCAL else v for v in finished]

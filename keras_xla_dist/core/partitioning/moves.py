@@ -59,6 +59,8 @@ def source_after(value: Value, placement: Placement) -> Source:
 def own_positions(split: Split, inner: sizes.Size) -> tf.Tensor:
     """Returns the indices of this replica's block along the axis."""
     blocks, width = split.blocks, sizes.as_tensor(inner)
+    if blocks.padding:
+        blocks.padding.stays_copy = False
     positions = tf.range(blocks.held() * width) + blocks.start() * width
     if split.outer == 1:
         return positions
@@ -76,6 +78,7 @@ def _moved(site: Site, value: Value, placement: Placement) -> tf.Tensor:
     if placement is REPLICATED:
         return _gathered(site, value) if value.split else _combined(site, value)
     if placement is LOCAL:
+        site.rows.refuse_padding()
         return value.tensor if value.split else whole(site, value)
     if isinstance(placement, Split):
         return _own_block(site, value, placement)
@@ -139,6 +142,7 @@ def _own_block(site: Site, value: Value, split: Split) -> tf.Tensor:
             return value.remake(split)
         except NoRule:
             pass
+    split.blocks.refuse_padding()  # The whole has a shape of its own in any case.
     tensor = whole(site, value)
     length = tf.shape(tensor)[split.axis]
     inner = split.inner(value.dims[split.axis])

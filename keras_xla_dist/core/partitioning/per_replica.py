@@ -5,7 +5,7 @@ Each class serves one place in a step: what its forward rule finds decides its b
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, moves, signatures, sizes
+from keras_xla_dist.core.partitioning import emitting, exchange, filler, moves, sizes
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.sizes import Size
 from keras_xla_dist.core.partitioning.values import (
@@ -58,7 +58,7 @@ class Scope:
 
     def add_gradients(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return [
-            value_of(signatures.without_filler(self._split.blocks, v.tensor, "sum"), SUM, v.source)
+            value_of(filler.without_filler(self._split.blocks, v.tensor), SUM, v.source)
             if self._split and v.placement is LOCAL
             else v
             for v in inputs

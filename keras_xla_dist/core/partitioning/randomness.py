@@ -128,6 +128,8 @@ def _own(
         return (first.split, first.tensor) if first.split and first.split.axis == 0 else None
     if shape is None or (split := site.split_of(shape)) is None:
         return None
+    if split != Split(0, split.blocks):  # Padding would shift what the real rows draw.
+        split.blocks.refuse_padding()
     own = list(shape)
     own[split.axis] = split.blocks.own_size(shape[split.axis])
     return split, folding.tensor_of(folding.as_entries(own), first.dtype, site.size_tensor)

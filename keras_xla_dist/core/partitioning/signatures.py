@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, folding, moves, sizes
+from keras_xla_dist.core.partitioning import emitting, filler, folding, moves, sizes
 from keras_xla_dist.core.partitioning.emitting import Known
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.sizes import Size
@@ -52,6 +52,8 @@ class Signature:
     is_heavy: bool = False  # Worth sharing out, even if every replica has the inputs whole.
     addends: Sequence[int] = ()  # The operation is linear in these inputs together...
     factors: Sequence[int] = ()  # ...or in each of these alone.
+    # A row adds nothing to the reduction if it is neutral in any one of these inputs.
+    maskable: Sequence[int] = ()
     changes: Mapping[str, Any] | None = None  # Attributes to change when it is split.
 
 
@@ -131,7 +133,11 @@ class _Use:
     def split(self, division: _Division) -> list[Value]:
         site, op, signature = self._site, self._op, self._signature
         placements = self._input_placements(division)
-        results = self._emit(division)
+        if division.blocks.is_padded:  # First, since a move may show what the padding holds.
+            for index, (value, placement) in enumerate(zip(self._inputs, placements, strict=True)):
+                if index not in signature.size_inputs:
+                    moves.move(site, value, placement)
+        results = self._emit(division, self._to_mask(division, placements))
         source = max(map(moves.source_after, self._inputs, placements))
         values = []
         for result, recorded, labels, shape in zip(
@@ -145,7 +151,7 @@ class _Use:
             else:
                 assert signature.reduction is not None
                 placement = Partial(signature.reduction)
-                result = without_filler(division.blocks, result, signature.reduction)
+                result = filler.without_idle(division.blocks, result, signature.reduction)
             values.append(
                 emitting.describe(result, recorded, placement, max(source, Source.BATCH), shape)
             )
@@ -270,7 +276,18 @@ class _Use:
                 entries[place] = times_held(share)
         return entries
 
-    def _emit(self, division: _Division) -> list[tf.Tensor]:
+    def _to_mask(self, division: _Division, placements: list[Placement]) -> Sequence[int]:
+        """Returns the inputs whose padding must be made neutral."""
+        signature, blocks = self._signature, division.blocks
+        if not blocks.is_padded or all(division.label in own for own in signature.outputs):
+            return ()
+        with_rows = [i for i in signature.maskable if isinstance(placements[i], Split)]
+        if not with_rows:
+            blocks.refuse_padding()
+            return ()
+        return filler.to_mask(blocks, [(index, self._inputs[index]) for index in with_rows])
+
+    def _emit(self, division: _Division, to_mask: Sequence[int] = ()) -> list[tf.Tensor]:
         site, tensors = self._site, []
         pairs = zip(self._inputs, self._input_placements(division), strict=True)
         for index, (value, placement) in enumerate(pairs):
@@ -281,6 +298,9 @@ class _Use:
                 tensors.append(
                     folding.tensor_of(entries.reshape(shape), value.dtype, site.size_tensor)
                 )
+            elif index in to_mask:
+                own = moves.placed(site, value, placement)
+                tensors.append(filler.masked(site, own, self._signature.reduction or "sum"))
             else:
                 tensors.append(moves.move(site, value, placement))
         return emitting.emit(site, self._op, tensors, self._signature.changes)
@@ -288,18 +308,3 @@ class _Use:
     def _count_arithmetic(self, result: tf.Tensor, is_whole: bool) -> None:
         labelled = sizes.product(self._extents.values()) if self._signature.is_heavy else 0
         self._site.count_arithmetic(self._inputs, result, is_whole, sizes.estimate(labelled))
-
-
-def without_filler(blocks: Blocks, term: tf.Tensor, reduction: Reduction) -> tf.Tensor:
-    """Makes the term of a replica that holds only filler count for nothing."""
-    if blocks.is_real is None:
-        return term
-    if reduction in ("max", "min"):
-        lowest, highest = (
-            (-float("inf"), float("inf"))
-            if term.dtype.is_floating
-            else (term.dtype.min, term.dtype.max)
-        )
-        neutral = tf.constant(lowest if reduction == "max" else highest, term.dtype)
-        return tf.where(blocks.is_real(), term, neutral)
-    return exchange.only_if(blocks.is_real, term, int(reduction in ("prod", "all")))

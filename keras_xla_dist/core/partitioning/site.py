@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.partitioning import sizes
 from keras_xla_dist.core.partitioning.sizes import Size
-from keras_xla_dist.core.partitioning.values import Blocks, NeedsRows, Source, Split, Value
+from keras_xla_dist.core.partitioning.values import Blocks, NeedsRows, Padding, Source, Split, Value
 from keras_xla_dist.core.setting import Layout, Setting
 
 # Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
@@ -45,16 +45,17 @@ class Site:
         self.fixes_rows = fixes_rows
         self.splits_lists = splits_lists
         self.graph = tf.compat.v1.get_default_graph()
+        pads = setting.may_pad_rows and setting.is_like_one_device
+        pads &= not (fixes_rows or setting.some_idle or recording.has_local_sizes)
         self.rows = Blocks(
             setting.typical_rows
             if fixes_rows
             else sizes.unknown(lambda: layout.total_rows, setting.typical_rows, least=1),
             lambda: layout.first_row,
-            sizes.deferred(
-                lambda: tf.maximum(layout.rows, 1) if setting.some_idle else layout.rows
-            ),
+            lambda: layout.held,
             sizes.deferred(lambda: layout.rows > 0) if setting.some_idle else None,
             may_be_empty=False,
+            padding=Padding(layout.rows) if pads else None,
         )
         self.blocks: dict[Hashable, Blocks] = {"rows": self.rows}  # By what divided them so.
         self.partition_body: Callable[[Any, Sequence[Value]], list[Value]]

@@ -28,6 +28,15 @@ class NeedsWholeLists(Exception):
     """A tensor list would have to be gathered, so no list may be split."""
 
 
+@dataclasses.dataclass(eq=False)
+class Padding:
+    """Lets each block end in copies of a real row, so that a short batch is no new shape."""
+
+    real: tf.Tensor  # How many rows come before those.
+    is_possible: bool = True
+    stays_copy: bool = True  # False once the step has used the positions of rows.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
     """How `total` things are divided among the replicas, in order."""
@@ -35,9 +44,26 @@ class Blocks:
     total: Size
     start: Callable[[], tf.Tensor]
     held: Callable[[], tf.Tensor]  # How many this replica computes on.
-    # False where all that it holds is filler. None if no replica has any.
-    is_real: Callable[[], tf.Tensor] | None = None
+    is_busy: Callable[[], tf.Tensor] | None = None
     may_be_empty: bool = True
+    padding: Padding | None = None
+
+    @property
+    def is_real(self) -> Callable[[], tf.Tensor] | None:
+        """False where all that a replica holds is filler. None if no replica has any.
+
+        Whoever asks takes a block for all real or all filler, so blocks are then never padded.
+        """
+        self.refuse_padding()
+        return self.is_busy
+
+    @property
+    def is_padded(self) -> bool:
+        return self.padding is not None and self.padding.is_possible
+
+    def refuse_padding(self) -> None:
+        if self.padding:
+            self.padding.is_possible = False
 
     def own_size(self, size: Size) -> Size:
         """Returns this replica's share of a size that is a multiple of `total`."""

@@ -33,6 +33,7 @@ class Trace:
     routes: tuple[Route, ...]
     layer_scopes: Mapping[str, str]
     fixed_rows: int | None  # The size of the global batch, if the trace is for no other.
+    pads_rows: bool  # Whether shards may end in copies of a row, which then change nothing.
     # The operations that work on rows, each with its rough cost, and whether it runs whole.
     arithmetic: tuple[tuple[int, bool, tf.Operation], ...]
     rewrites: tuple[str, ...]
@@ -102,9 +103,9 @@ def record(
     raise ValueError("The step makes new variables on every call. Make them once, outside it.")
 
 
-def partition(session: Session, result: Any, specs: Any) -> Trace:
+def partition(session: Session, result: Any, specs: Any, setting: Setting | None = None) -> Trace:
     """Makes a replica's trace from a recording. `specs` describes that replica's tensors."""
-    setting, recorded = session.setting, session.recording()
+    setting, recorded = setting or session.setting, session.recording()
     fixes_rows, splits_lists, traces = session.knows_rows, True, []
 
     def build(layout: Layout, placeholders: list[tf.Tensor]) -> None:
@@ -138,6 +139,7 @@ def partition(session: Session, result: Any, specs: Any) -> Trace:
                 routes=tuple(session.routes.values()),
                 layer_scopes=session.layer_scopes,
                 fixed_rows=setting.typical_rows if fixes_rows else None,
+                pads_rows=site.rows.is_padded,
                 arithmetic=tuple(site.arithmetic),
                 rewrites=tuple(sorted(site.rewrites)),
                 warnings=(*session.warnings, *site.warnings),

@@ -29,6 +29,11 @@ class Batch:
     uneven_axes: frozenset[tuple[int, int]] = frozenset()
     # The local replicas' tensors of a global batch, if they are on their devices already.
     placed: tuple[tf.Tensor, ...] = ()
+    padded_to: tuple[int, ...] = ()  # Each replica's rows with their filler, after `padded`.
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return self.padded_to or self.rows
 
     @functools.cached_property
     def structure(self) -> str:
@@ -42,7 +47,17 @@ class Batch:
     @functools.cached_property
     def key(self) -> Hashable:
         """Equal for batches that the same compiled code can run."""
-        return self.structure, self.shapes, self.rows, self.uneven_axes
+        return self.structure, self.shapes, self.held, self.uneven_axes
+
+    @functools.cached_property
+    def lengths(self) -> Hashable:
+        """Equal for batches that differ only in their numbers of rows."""
+        shapes = tuple(
+            (kind, dtype, shape if index in self.odd_leaves and self.is_global else shape[1:])
+            for part in self.shapes
+            for index, (kind, dtype, shape) in enumerate(part)
+        )
+        return self.structure, shapes, self.is_global, self.odd_leaves, self.uneven_axes
 
     @functools.cached_property
     def odd_leaves(self) -> frozenset[int]:
@@ -93,6 +108,33 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
 
 def with_a_row(batch: Batch, replicas: Replicas) -> Batch:
     return make_batch(one_blank_row(batch.parts[0]), replicas) if batch.is_empty else batch
+
+
+def padded(batch: Batch, held: tuple[int, ...], first_id: int) -> Batch:
+    """Fills the shards of dense tensors with copies of a row, until they have `held` rows."""
+
+    def picked(part: Any, positions: np.ndarray) -> Any:
+        pairs = enumerate(leaves(part))
+        return with_leaves(
+            part, [x if i in batch.odd_leaves else tf.gather(x, positions) for i, x in pairs]
+        )
+
+    def positions(start: int, index: int) -> np.ndarray:
+        return start + np.minimum(np.arange(held[index]), max(batch.rows[index] - 1, 0))
+
+    own, starts, placed = range(first_id, first_id + len(batch.starts)), batch.starts, []
+    with tf.device("CPU:0"):
+        if batch.is_global:
+            firsts = [sum(batch.rows[:i]) if rows else 0 for i, rows in enumerate(batch.rows)]
+            order = np.concatenate([positions(first, i) for i, first in enumerate(firsts)])
+            parts, starts = [picked(batch.parts[0], order)], tuple(sum(held[:i]) for i in own)
+        else:
+            parts = [picked(x, positions(0, i)) for x, i in zip(batch.parts, own, strict=True)]
+        for start, index in zip(starts, own, strict=True) if batch.placed else ():
+            placed += leaves(take_rows(parts[0], start, held[index]))
+    return dataclasses.replace(
+        batch, parts=tuple(parts), starts=starts, placed=tuple(placed), padded_to=held
+    )
 
 
 def batch_of_shards(shards: Sequence[Any]) -> Batch:
@@ -170,7 +212,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 def step_tensors(batch: Batch, replicas: Replicas) -> list[tf.Tensor]:
     """Returns the arguments of `spread`."""
-    table = _layout_table(batch.rows, batch.starts, replicas.first_id)
+    table = _layout_table(batch.rows, batch.held, batch.starts, replicas.first_id)
     return [table, *flat_tensors(batch.parts), *batch.placed]
 
 
@@ -186,20 +228,24 @@ def spread(
     with tf.device("CPU:0"):
         entries = tf.unstack(table, local_count * _COLUMNS)
         for index in range(local_count):
-            *layout, start, count = entries[index * _COLUMNS : (index + 1) * _COLUMNS]
-            layouts.append(Layout(*layout))
+            *fields, start = entries[index * _COLUMNS : (index + 1) * _COLUMNS]
+            layouts.append(layout := Layout(*fields))
             own = data[index * width : (index + 1) * width] if len(data) > width else data
             if splits:
-                own = flat_tensors(take_rows(replace_tensors(specs, own), start, count, whole))
+                own = flat_tensors(
+                    take_rows(replace_tensors(specs, own), start, layout.held, whole)
+                )
             inputs.append(own)
     return layouts, inputs
 
 
-_COLUMNS = len(Layout._fields) + 2
+_COLUMNS = len(Layout._fields) + 1
 
 
 @functools.lru_cache(maxsize=256)
-def _layout_table(rows: tuple[int, ...], starts: tuple[int, ...], first_id: int) -> tf.Tensor:
+def _layout_table(
+    rows: tuple[int, ...], held: tuple[int, ...], starts: tuple[int, ...], first_id: int
+) -> tf.Tensor:
     busy = sum(map(bool, rows))
     table = [
         [
@@ -208,8 +254,8 @@ def _layout_table(rows: tuple[int, ...], starts: tuple[int, ...], first_id: int)
             rows[index],
             sum(rows),
             busy,
+            max(held[index], 1),
             start,
-            max(rows[index], 1),
         ]
         for index, start in enumerate(starts, first_id)
     ]

@@ -11,11 +11,12 @@ from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.steps import cudnn, layer_scopes
+from keras_xla_dist.training.steps.log import Variant
 from keras_xla_dist.training.steps.optimizers import OptimizerWatch
 
 
 @contextlib.contextmanager
-def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[OptimizerWatch]:
+def keras_hooks(session: Session, variant: Variant) -> Iterator[OptimizerWatch]:
     def draw_seed(original: Any) -> Any:
         return _StepSeeds(session)
 
@@ -33,7 +34,7 @@ def keras_hooks(session: Session, measures_norms: bool = False) -> Iterator[Opti
     def scale(original: Any, loss: Any) -> Any:
         return loss if session.loss_is_global else original(loss)
 
-    watch = OptimizerWatch(session, measures_norms)
+    watch = OptimizerWatch(session, variant)
     with (
         watch.watching(),
         layer_scopes.watching(session),

@@ -13,6 +13,14 @@ from keras_xla_dist.core.notices import Notices
 CompileListener = Callable[[str, str | None, threading.Event], None]
 
 
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """What a loop wants of a step, beyond its result."""
+
+    measures_norms: bool = False
+    defers_sums: bool = False  # Accumulated gradients may stay with their replicas.
+
+
 @dataclasses.dataclass
 class StepLog:
     notices: Notices

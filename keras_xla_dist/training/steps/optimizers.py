@@ -15,14 +15,15 @@ from keras_xla_dist.core.tracing.gradients import values_of, with_values
 from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import LossScaleOptimizer, innermost
+from keras_xla_dist.training.steps.log import Variant
 
 
 class OptimizerWatch:
     """Sees every `optimizer.apply` of a trace."""
 
-    def __init__(self, session: Session, measures_norms: bool) -> None:
+    def __init__(self, session: Session, variant: Variant) -> None:
         self._session = session
-        self._measures_norms = measures_norms
+        self._variant = variant
         self._depth = 0
         self._already_clipped = False
         self.applied: list[keras.Optimizer] = []
@@ -74,7 +75,10 @@ class OptimizerWatch:
         if is_outermost:
             self.applied.append(optimizer)
             grads = self._summed(optimizer, grads, variables)
-            if self._measures_norms and tf.compat.v1.get_default_graph() is self._session.graph:
+            if (
+                self._variant.measures_norms
+                and tf.compat.v1.get_default_graph() is self._session.graph
+            ):
                 self._measure(optimizer, grads, variables)
         if not isinstance(optimizer, LossScaleOptimizer):
             grads = list(map(self._as_dense, grads, variables))

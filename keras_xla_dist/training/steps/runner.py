@@ -17,21 +17,22 @@ from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.steps import eager
-from keras_xla_dist.training.steps.log import StepLog
+from keras_xla_dist.training.steps.log import StepLog, Variant
 from keras_xla_dist.training.steps.traces import Traces
 
 
 def runner_for(engine: Engine, kind: str, log: StepLog | None = None) -> "Runner":
     measures_norms = kind == "train" and log is not None and log.norms is not None
-    return engine.traces(kind, measures_norms, lambda: Runner(engine, kind, measures_norms))
+    variant = Variant(measures_norms)
+    return engine.traces(kind, variant, lambda: Runner(engine, kind, variant))
 
 
 class Runner:
-    def __init__(self, engine: Engine, kind: str, measures_norms: bool) -> None:
+    def __init__(self, engine: Engine, kind: str, variant: Variant) -> None:
         self._engine = engine
         self._kind = kind
-        self._can_loop = kind != "predict" and not engine.has_peers and not measures_norms
-        self.traces = Traces(engine, kind, measures_norms)
+        self._can_loop = kind != "predict" and not engine.has_peers and not variant.measures_norms
+        self.traces = Traces(engine, kind, variant)
         # A step takes all devices, and its collectives must not meet those of another thread's.
         self._turn = threading.RLock()
         self._previous: tuple[str, Any] = "", ()  # The last batch's structure and shapes.
@@ -48,7 +49,7 @@ class Runner:
                 if compares_workers:
                     self.traces.agree_with_workers(group[0])
                 for _, alike in itertools.groupby(group, lambda batch: batch.key):
-                    results += self._run_alike(list(alike), log)
+                    results += self._run_alike(list(map(self.traces.fitted, alike)), log)
         return batches.concatenate(results) if self._kind == "predict" else results[-1]
 
     def _run_alike(self, group: list[Batch], log: StepLog) -> list[Any]:
@@ -59,7 +60,8 @@ class Runner:
             program = driver.program
             if program.why_not_compiled:
                 self._give_up_on_shapes(batch, log)
-            count = len(group) if self._can_loop and driver.can_loop(batch.key) else 1
+            can_loop = self._can_loop and driver.can_loop(batch.key) and group[-1].key == batch.key
+            count = len(group) if can_loop else 1
             tensors = [batches.step_tensors(member, replicas) for member in group[:count]]
             if count > 1:
                 outputs = driver.run_many(tensors, log.notices)
@@ -90,8 +92,8 @@ class Runner:
             tally.rows += steps * sum(batch.rows)
 
     def _give_up_on_shapes(self, batch: Batch, log: StepLog) -> None:
-        subject = self.traces.past_the_limit()
-        if subject and (mode := self._engine.effective_mode()):
+        subject = self.traces.past_the_limit
+        if mode := self._engine.effective_mode():
             if not self.traces.sizes_change_inside and (change := self._change(batch)):
                 subject += f" ({change})"
             give_up_on_shapes(mode, log.notices, subject, self._engine.options.max_shapes)
@@ -106,13 +108,12 @@ class Runner:
             for index, rows in enumerate(batch.rows)
             if rows or (index == 0 and not any(batch.rows))
         ]
+        joined = []
         with tf.device("CPU:0"):
-            joined = [
-                batches.concatenate(column) if varies else column[0]
-                for column, varies in zip(
-                    zip(*shards, strict=True), trace.varying_results, strict=True
-                )
-            ]
+            for varies, *column in zip(trace.varying_results, *shards, strict=True):
+                if varies and batch.padded_to:
+                    column = [x[:n] for x, n in zip(column, filter(None, batch.rows), strict=True)]
+                joined.append(batches.concatenate(column) if varies else column[0])
         return tf.nest.pack_sequence_as(trace.result[0], joined)
 
     def _change(self, batch: Batch) -> str | None:

@@ -4,47 +4,74 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-from keras_xla_dist.core import shape_limit
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.tracing.trace import flat_tensors
+from keras_xla_dist.core.shape_limit import ShapeLimit, too_many_shapes
+from keras_xla_dist.core.tracing import trace
 from keras_xla_dist.options import JitCompile
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.steps import recording
+from keras_xla_dist.training.steps.lengths import AnyLength, Axes
+from keras_xla_dist.training.steps.log import Variant
+
+# A length's full batch and its short one count as one shape.
+_SIZES_OF_A_LENGTH = 2
+# After this many steps in a row that were mostly padding, their size gets a shape of its own.
+_MOST_WASTEFUL_STEPS = 16
 
 
 class Traces:
     """Those of one kind of step."""
 
-    def __init__(self, engine: Engine, kind: str, measures_norms: bool) -> None:
+    def __init__(self, engine: Engine, kind: str, variant: Variant) -> None:
         self._engine = engine
         self._kind = kind
-        self._limit = engine.options.max_shapes
-        self._measures_norms = measures_norms
-        self._by_batch: dict[Hashable, Driver] = {}
+        self._record = functools.partial(recording.record_for, engine, kind, variant=variant)
+        self._limit = ShapeLimit(engine.options.max_shapes)
+        self._by_batch: dict[Hashable, Driver] = {}  # All but those past the limit.
         self._by_trace: dict[Hashable, Driver] = {}
+        self._makers: dict[Hashable, AnyLength] = {}
+        # For each set of lengths, the replicas' rows that it has been admitted with.
+        self._sizes: dict[Hashable, dict[tuple[int, ...], Driver]] = {}
+        self._wasteful_steps = 0
         self._first_shapes: dict[str, Any] = {}
-        self._changing_axes: dict[str, frozenset[tuple[int, int]]] = {}
+        self._changing_axes: dict[str, Axes] = {}
         self.sizes_change_inside = False
 
+    def fitted(self, batch: Batch) -> Batch:
+        """Pads a batch to a size that is compiled already, if the step allows that."""
+        held = None if batch.key in self._by_batch else self._room_for(batch)
+        is_wasteful = held is not None and sum(held) >= 2 * sum(batch.rows)
+        self._wasteful_steps = self._wasteful_steps + 1 if is_wasteful else 0
+        if held is None or self._wasteful_steps > _MOST_WASTEFUL_STEPS:
+            return batch
+        return batches.padded(batch, held, self._engine.replicas.first_id)
+
     def driver(self, batch: Batch) -> Driver:
-        driver = self._by_batch.get(batch.key)
-        if driver is None:
-            self._first_shapes.setdefault(batch.structure, batch.shapes[0])
-            self._changing_axes[batch.structure] = self._changing_axes_with(batch)
-            driver = self._find_or_trace(batch, self._by_trace)
-            if len(self._by_batch) < 4 * self._limit:
-                self._by_batch[batch.key] = driver
+        if batch.padded_to:
+            return self._sizes[batch.lengths][batch.padded_to]
+        if driver := self._by_batch.get(batch.key):
+            return driver
+        self._first_shapes.setdefault(batch.structure, batch.shapes[0])
+        self._changing_axes[batch.structure] = self._changing_axes_with(batch)
+        is_admitted = self._limit.admits(self._counted_as(batch))
+        driver = self._find_or_trace(batch, is_admitted, self._by_trace, self._makers)
+        if is_admitted:
+            self._by_batch[batch.key] = driver
+            self._sizes.setdefault(batch.lengths, {})[batch.rows] = driver
         return driver
 
     def preview(self, batch: Batch) -> Program:
         """Returns a program like the one that would run `batch`, and changes no later step."""
         driver = self._by_batch.get(batch.key)
+        if driver is None and (held := self._room_for(batch)):
+            driver = self._sizes[batch.lengths][held]
         if driver is None or not driver.proven:
             have_run = {key: known for key, known in self._by_trace.items() if known.proven}
-            driver = self._find_or_trace(batch, have_run)
+            is_admitted = self._limit.allows(self._counted_as(batch))
+            driver = self._find_or_trace(batch, is_admitted, have_run, {})
         if not driver.proven:
             driver.program.rehearse()
         return driver.program
@@ -57,64 +84,90 @@ class Traces:
         agreed = dict(zip(routes, chief_routes, strict=False))
         self._engine.routes.update(agreed)
         if agreed != routes:
-            self._by_batch.clear()
-            self._by_trace.clear()
+            for known in (self._by_batch, self._by_trace, self._makers, self._sizes):
+                known.clear()
         team.require_same({"models' steps": self.driver(batch).program.exchange_signature()})
 
     def has_outgrown_xla(self, driver: Driver) -> bool:
         """Whether the sizes inside a step have changed too often. Later traces avoid XLA."""
-        if len(driver.inner_shapes) <= self._limit or not driver.program.jit_compile:
+        is_within = len(driver.inner_shapes) <= self._engine.options.max_shapes
+        if is_within or not driver.program.jit_compile:
             return False
         self.sizes_change_inside = True
         self._by_batch.clear()
         return True
 
+    @property
     def past_the_limit(self) -> str:
-        """Names what has had too many shapes for another to be compiled, if anything has."""
-        if self.sizes_change_inside:
-            return "A tensor inside the step"
-        return "The batch" if len(self._by_batch) >= self._limit else ""
+        """Names what has had too many shapes, when a step is not compiled for that reason."""
+        return "A tensor inside the step" if self.sizes_change_inside else "The batch"
 
-    def _find_or_trace(self, batch: Batch, known: dict[Hashable, Driver]) -> Driver:
-        """Returns a driver from `known`, or a new one, which it adds if other batches fit it."""
+    def _counted_as(self, batch: Batch) -> Hashable:
+        sizes = self._sizes.get(batch.lengths, {})
+        is_free = batch.rows in sizes or len(sizes) < _SIZES_OF_A_LENGTH
+        return batch.lengths if is_free else batch.key
+
+    def _room_for(self, batch: Batch) -> tuple[int, ...] | None:
+        """Returns the smallest shards that `batch` can be padded to."""
+        rows, each = batch.rows, len(batch.starts)
+        workers = (rows[first : first + each] for first in range(0, len(rows), each))
+        has_rows_to_copy = batch.is_global or all(map(any, workers))
+        roomy = (
+            held
+            for held, driver in self._sizes.get(batch.lengths, {}).items()
+            if driver.program.trace.pads_rows and all(map(int.__le__, rows, held))
+        )
+        is_worth_it = has_rows_to_copy and not self.sizes_change_inside
+        return min(roomy, key=sum, default=None) if is_worth_it else None
+
+    def _find_or_trace(
+        self,
+        batch: Batch,
+        is_admitted: bool,
+        known: dict[Hashable, Driver],
+        makers: dict[Hashable, AnyLength],
+    ) -> Driver:
+        """Returns a driver from `known`, or a new one, which it adds."""
         engine = self._engine
         jit_compile: JitCompile = engine.effective_mode()
         why_not = "op determinism is on" if engine.mode and not jit_compile else ""
-        if jit_compile and (subject := self.past_the_limit()):
-            jit_compile, why_not = False, shape_limit.too_many_shapes(subject.lower(), self._limit)
-        unknown_axes = batch.uneven_axes
-        if not jit_compile:
-            unknown_axes |= self._changing_axes_with(batch)
-        specs = batch.specs(unknown_axes)
+        if jit_compile and (self.sizes_change_inside or not is_admitted):
+            subject = self.past_the_limit.lower()
+            jit_compile, why_not = False, too_many_shapes(subject, engine.options.max_shapes)
+        changing = self._changing_axes_with(batch) | batch.uneven_axes
+        specs = batch.specs(batch.uneven_axes if jit_compile else changing)
         traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile, why_not
-        key: Hashable = batch.structure, tuple(batches.leaves(specs)), batch.odd_leaves, traits
+        kinds = tuple((kind, dtype, len(shape)) for kind, dtype, shape in batch.shapes[0])
+        family = batch.structure, kinds, batch.odd_leaves, traits
+        key = family, tuple(batches.leaves(specs))
         if driver := known.get((key, None)) or known.get((key, sum(batch.rows))):
             return driver
 
-        trace = recording.trace_for(
-            engine, self._kind, batch, specs, bool(jit_compile), self._measures_norms
-        )
+        setting = recording.setting_for(engine, self._kind, batch, bool(jit_compile))
+        plan = functools.partial(Program, jit_compile=jit_compile, why_not_compiled=why_not)
+        if jit_compile:
+            maker = makers.setdefault(family, AnyLength(self._record, plan))
+            program = maker.program(batch, setting, changing)
+        else:
+            program = plan(trace.partition(*self._record(batch, specs, setting), specs))
         spread = functools.partial(
             batches.spread,
             specs=specs,
             splits=batch.is_global and engine.replicas.count > 1,
-            whole=trace.setting.whole_inputs,
+            whole=setting.whole_inputs,
             local_count=len(engine.replicas.devices),
         )
-        known[key, trace.fixed_rows] = driver = Driver(
-            Program(trace, jit_compile, why_not),
-            spread,
-            flat_tensors if self._kind == "predict" else lambda outputs: outputs[0],
-        )
+        collect = trace.flat_tensors if self._kind == "predict" else lambda outputs: outputs[0]
+        known[key, program.trace.fixed_rows] = driver = Driver(program, spread, collect)
         return driver
 
-    def _changing_axes_with(self, batch: Batch) -> frozenset[tuple[int, int]]:
-        """Returns the axes whose size has not been the same in `batch` and all before it."""
+    def _changing_axes_with(self, batch: Batch) -> Axes:
+        """Returns the axes, other than the rows, whose size has not always been the same."""
         first = self._first_shapes.get(batch.structure, batch.shapes[0])
         changed = {
             (index, axis)
             for index, (old, new) in enumerate(zip(first, batch.shapes[0], strict=True))
             for axis, sizes in enumerate(zip(old[2], new[2], strict=False))
-            if sizes[0] != sizes[1]
+            if sizes[0] != sizes[1] and (axis or index in batch.odd_leaves)
         }
         return self._changing_axes.get(batch.structure, frozenset()) | changed

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, folding, moves, signatures, sizes
+from keras_xla_dist.core.partitioning import emitting, filler, folding, moves, signatures, sizes
 from keras_xla_dist.core.partitioning.rules import pointers
 from keras_xla_dist.core.partitioning.rules.table import (
     attribute,
@@ -113,7 +113,8 @@ def reduced(
     output = without(labels, over)
     output = output if keeps else [label for label in output if label is not None]
     shape = [1 if label is None else None for label in output]
-    return Signature([labels], [output], reduction, shapes=[shape], addends=[0] if is_sum else [])
+    addends = [0] if is_sum else []
+    return Signature([labels], [output], reduction, shapes=[shape], addends=addends, maskable=[0])
 
 
 @rule(" ".join(_REDUCTIONS))
@@ -152,7 +153,7 @@ def _sum_to_shape(
         if own not in (1, size) and not (site.is_divided(own) and site.is_divided(size))
     ]
     described = Signature(
-        [without(labels, unsure)], [without(output, unsure)], "sum", shapes=[shape]
+        [without(labels, unsure)], [without(output, unsure)], "sum", shapes=[shape], maskable=[0]
     )
     return signatures.apply(site, op, inputs, described)
 
@@ -165,8 +166,8 @@ def _mean(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return signatures.apply(site, op, inputs, reduced(data.rank, over, keeps, None))
     # A mean of means would be wrong for uneven blocks.
     dtype = tf.float32 if data.dtype in (tf.float16, tf.bfloat16) else data.dtype
-    term = tf.reduce_sum(tf.cast(data.tensor, dtype), over, keeps)
-    term = signatures.without_filler(data.split.blocks, term, "sum")
+    term = tf.reduce_sum(tf.cast(filler.masked(site, data), dtype), over, keeps)
+    term = filler.without_idle(data.split.blocks, term)
     shape = [1 if axis in over else size for axis, size in enumerate(data.dims)]
     shape = shape if keeps else [size for axis, size in enumerate(shape) if axis not in over]
     count = sizes.product(data.dims[axis] for axis in over)
@@ -186,7 +187,7 @@ def _reduction_within_rows(site: Site, op: tf.Operation, inputs: list[Value]) ->
 
 @signature("L2Loss")
 def _l2_loss(site: Site, op: tf.Operation, inputs: list[Value]) -> Signature:
-    return Signature([axes(inputs[0].rank)], [[]], "sum")
+    return Signature([axes(inputs[0].rank)], [[]], "sum", maskable=[0])
 
 
 @signature("Cumsum Cumprod CumulativeLogsumexp ReverseV2")
@@ -224,6 +225,7 @@ def _matrix_product(site: Site, op: tf.Operation, inputs: list[Value]) -> Signat
         "sum",
         is_heavy=True,
         factors=(0, 1) if op.outputs[0].dtype in (tf.float32, tf.float64) else (),
+        maskable=(0, 1),
     )
 
 
@@ -241,4 +243,5 @@ def _einsum(site: Site, op: tf.Operation, inputs: list[Value]) -> Signature:
     used = {label for own in labels for label in own}
     before, dots, after = result.partition("...")
     middle = [label if label in used else None for label in axes(width)] if dots else []
-    return Signature(labels, [[*before, *middle, *after]], "sum", is_heavy=True)
+    output = [*before, *middle, *after]
+    return Signature(labels, [output], "sum", is_heavy=True, maskable=range(len(inputs)))

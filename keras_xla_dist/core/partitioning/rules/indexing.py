@@ -120,7 +120,7 @@ def _segments(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         return _one(site, op, inputs, tensors, Split(0, pointer.blocks), shape)
     picks, rest = _named("ids", ids.rank), _named("data", data.rank - ids.rank)
     described = Signature(
-        [picks + rest, picks], [[None, *rest]], _SEGMENTS[op.type], shapes=[shape]
+        [picks + rest, picks], [[None, *rest]], _SEGMENTS[op.type], shapes=[shape], maskable=[0]
     )
     return signatures.apply(site, op, inputs, described)
 
@@ -139,7 +139,9 @@ def _scatter(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     picks, rest = _named("indices", indices.rank - 1), _named("updates", len(shape) - depth)
     output = [None] * depth + rest
     reduction: Reduction = "any" if updates.dtype == tf.bool else "sum"
-    described = Signature([[*picks, None], picks + rest], [output], reduction, {2: output}, [shape])
+    described = Signature(
+        [[*picks, None], picks + rest], [output], reduction, {2: output}, [shape], maskable=[1]
+    )
     return signatures.apply(site, op, inputs, described)
 
 

@@ -72,6 +72,7 @@ def _by_row(site: Site, op: tf.Operation, inputs: list[Value]) -> Signature:
         "sum",
         size_inputs={given.index("s"): labels("b", rank)} if "s" in given else {},
         is_heavy="Conv" in op.type,
+        maskable=(0, 2) if "Conv" in op.type else (2,),  # For the gradients of filters.
     )
 
 
@@ -112,7 +113,7 @@ def _bias_add(site: Site, op: tf.Operation, inputs: list[Value]) -> Signature:
 @signature("BiasAddGrad")
 def _bias_gradient(site: Site, op: tf.Operation, inputs: list[Value]) -> Signature:
     labels = axes(inputs[0].rank)
-    return Signature([labels], [[labels[_channel_axis(op)]]], "sum")
+    return Signature([labels], [[labels[_channel_axis(op)]]], "sum", maskable=[0])
 
 
 @signature("ImageProjectiveTransformV2 ImageProjectiveTransformV3")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, sizes
+from keras_xla_dist.core.partitioning import emitting, exchange, filler, sizes
 from keras_xla_dist.core.partitioning.rules import pointers
 from keras_xla_dist.core.partitioning.rules.table import rule
 from keras_xla_dist.core.partitioning.site import Site
@@ -39,10 +39,9 @@ def _where(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     split = mask.split
     if split is None or split != Split(0, split.blocks):
         raise NoRule
-    own = mask.tensor
-    if split.blocks.is_real is not None:
-        own = tf.cast(own, tf.bool) & split.blocks.is_real()
-    (found,) = emitting.emit(site, op, [tf.cast(own, mask.dtype)])
+    (found,) = emitting.emit(
+        site, op, [filler.without_idle(split.blocks, filler.masked(site, mask))]
+    )
     # Two selections by the same mask, as of labels and predictions, must line up.
     key = "where", tf.compat.v1.get_default_graph(), _expression(op.inputs[0], _DEEPEST_COMPARISON)
     if key not in site.blocks:

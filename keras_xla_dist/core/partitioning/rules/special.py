@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, folding, moves, signatures
+from keras_xla_dist.core.partitioning import emitting, filler, folding, moves, signatures
 from keras_xla_dist.core.partitioning.rules import pointers
 from keras_xla_dist.core.partitioning.rules.table import attribute, axes, rule, signature
 from keras_xla_dist.core.partitioning.signatures import Signature
@@ -77,7 +77,7 @@ def _frozen_batch_norm_gradient(site: Site, op: tf.Operation, inputs: list[Value
     if op.get_attr("is_training"):
         raise NoRule
     labels = ["rows"] + [None] * (inputs[0].rank - 1)
-    return Signature([labels, labels], [labels, *[[None]] * 4], "sum")
+    return Signature([labels, labels], [labels, *[[None]] * 4], "sum", maskable=[0])
 
 
 @rule("CudnnRNN CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV3")
@@ -123,7 +123,7 @@ def _sparse_product(site: Site, op: tf.Operation, inputs: list[Value]) -> list[V
     ]
     (result,) = emitting.emit(site, op, tensors)
     if sums_rows:
-        result = signatures.without_filler(pointer.blocks, result, "sum")
+        result = filler.without_filler(pointer.blocks, result)
     known = [columns if sums_rows else rows, dense.dims[1]]
     return [
         emitting.describe(result, op.outputs[0], SUM if sums_rows else split, indices.source, known)

@@ -1,4 +1,4 @@
-"""Fine-tunes DistilBERT on several replicas, with XLA on.
+"""Fine-tunes DistilBERT on several replicas, with XLA on and the optimizer sharded.
 
 It learns which part of Python's standard library a sentence of documentation comes from. That
 is real text which every machine already has.
@@ -56,11 +56,7 @@ def make_strategy() -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-def main() -> None:
-    strategy = make_strategy()
-    keras.utils.set_random_seed(0)
-    train, test = load_data()
-
+def make_model(strategy: tf.distribute.Strategy) -> keras.Model:
     with strategy.scope():
         preset = "hf://distilbert/distilbert-base-uncased"
         model = kxd.accelerate(
@@ -71,12 +67,21 @@ def main() -> None:
             optimizer=keras.optimizers.Adam(5e-5),
             loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             jit_compile="auto",
+            distribute_options=kxd.Options(shard="optimizer"),
         )
+    return model
+
+
+def train_and_test(strategy: tf.distribute.Strategy) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    train, test = load_data()
+    model = make_model(strategy)
     model.fit(*train, batch_size=BATCH_SIZE, shuffle=False, callbacks=[kxd.callbacks.XLAMonitor()])
 
     _, accuracy = model.evaluate(*test, batch_size=len(test[0]) // 2, verbose=0)
     print(f"Held-out accuracy: {accuracy:.2f} (chance is {1 / len(TOPICS):.2f})")
+    return model
 
 
 if __name__ == "__main__":
-    main()
+    train_and_test(make_strategy())

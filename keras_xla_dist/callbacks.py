@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import bytes_per_step, report_on
 from keras_xla_dist.training import calls
@@ -42,7 +43,8 @@ class XLAMonitor(_EngineCallback):
 
     Each epoch's logs get `step_time_ms` (the median, leaving out steps that compile),
     `examples_per_second`, `bytes_exchanged` (received by one replica in a step) and
-    `compilations` (so far: one for each kind of step and shape of batch).
+    `compilations` (so far: one for each kind of step and shape of batch). Where TensorFlow
+    reports it, as on GPUs, `peak_memory_0` and so on are each replica's most bytes so far.
 
     Args:
         patience: Seconds between reminders that a compilation is still under way.
@@ -88,8 +90,11 @@ class XLAMonitor(_EngineCallback):
         step_time = statistics.median(seconds / steps for seconds, steps, _, _ in timings)
         rows_per_step = sum(t[2] for t in timings) / sum(t[1] for t in timings)
         # All workers log the chief's figures, so that callbacks which read them decide alike.
+        peaks = list(map(_peak_memory, self.engine.replicas.devices))
         if self.engine.has_peers:
-            step_time = self.engine.team.gather_json(step_time, "step time")[0]
+            workers = self.engine.team.gather_json([step_time, peaks], "step time")
+            step_time, peaks = workers[0][0], [peak for _, own in workers for peak in own]
+        logs.update({f"peak_memory_{index}": peak for index, peak in enumerate(peaks) if peak})
         logs["step_time_ms"] = 1000 * step_time
         logs["examples_per_second"] = rows_per_step / step_time
         logs["bytes_exchanged"] = bytes_per_step(tally.program) if tally.program else 0
@@ -152,7 +157,7 @@ class ReplicaCheck(_EngineCallback):
         for variable, sums in zip(variables, table, strict=True):
             if None in sums:
                 self.problem = f"'{variable.path}' is not finite on replica {sums.index(None)}."
-            elif len(set(sums)) > 1:
+            elif len(set(sums)) > 1 and not isinstance(variable.value, ShardedVariable):
                 replica = next(index for index, value in enumerate(sums) if value != sums[0])
                 self.problem = f"'{variable.path}' differs on replica {replica} from replica 0."
             if self.problem:
@@ -196,6 +201,13 @@ class GradientNorms(_EngineCallback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs.update(self._logs)
+
+
+def _peak_memory(device: str) -> int:
+    try:
+        return tf.config.experimental.get_memory_info(device)["peak"]
+    except ValueError:  # The CPU's usual allocator keeps no statistics.
+        return 0
 
 
 def _checksums(variable: tf.Variable) -> list[int | None]:

@@ -132,6 +132,11 @@ def function(
         distribute_options: An `Options`.
     """
     mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
+    if options.shard:
+        raise ValueError(
+            "`function` cannot shard, since the optimizer's state is made before it sees the step. "
+            "Write the step as a model's `train_step`, or use `Options(shard=None)`."
+        )
     if step is None:
         return lambda step: function(step, mode, options)
     if not callable(step):

@@ -11,6 +11,7 @@ from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.training.memory import memory_of
 from keras_xla_dist.training.steps.runner import runner_for
 
 _DEFAULT_BATCH_SIZE = 32
@@ -23,6 +24,7 @@ def explain(
     sample_weight: Any = None,
     batch_size: int | None = None,
     step: Literal["train", "test", "predict"] = "train",
+    analyze_memory: bool = True,
 ) -> Report:
     """Traces and plans a step for the first batch of the data, without running it.
 
@@ -33,6 +35,7 @@ def explain(
         model: A `DistributedXLAModel`, or a model given to `accelerate`.
         x, y, sample_weight, batch_size: As in `fit`. A generator loses its first batches.
         step: The step of `fit`, of `evaluate` or of `predict`.
+        analyze_memory: Whether to have XLA size the temporaries, which takes a compilation.
     """
     if step not in ("train", "test", "predict"):
         raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
@@ -46,8 +49,20 @@ def explain(
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
     data = _first_batch(model, x, y, sample_weight, batch_size)
-    program = runner_for(engine, step).traces.preview(batches.make_batch(data, engine.replicas))
-    return report_on(program, f"{step} step of '{model.name}'")
+    batch = batches.make_batch(data, engine.replicas)
+    program = runner_for(engine, step).traces.preview(batch)
+    temporaries = None
+    if analyze_memory:
+        layouts, inputs = batches.spread(
+            batches.step_tensors(batch, engine.replicas),
+            batch.specs(frozenset()),
+            engine.replicas.count > 1,
+            batch.odd_leaves,
+            len(engine.replicas.devices),
+        )
+        temporaries = program.temporary_bytes(layouts[0], inputs[0])
+    memory = memory_of(engine, step == "train", program, temporaries)
+    return report_on(program, f"{step} step of '{model.name}'", memory)
 
 
 def _first_batch(

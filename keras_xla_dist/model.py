@@ -11,7 +11,7 @@ import keras
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.tracing import session
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
-from keras_xla_dist.training import calls, checks, metrics
+from keras_xla_dist.training import calls, checks, metrics, sharding
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import optimizers_of, strategy_of
@@ -76,6 +76,7 @@ class DistributedXLAModel(_Base):
         mode = checked_jit_compile(kwargs.pop("jit_compile")) if "jit_compile" in kwargs else None
         given = keras.tree.flatten([args, kwargs])
         checks.check_scope(self, [value for value in given if isinstance(value, keras.Optimizer)])
+        sharding.check_strategy(self, distribute_options)
         if mode is True and kwargs.get("run_eagerly"):
             kwargs["jit_compile"], mode = True, None  # Keras warns, and turns it off.
         strategy = strategy_of(self)
@@ -85,6 +86,7 @@ class DistributedXLAModel(_Base):
             self.jit_compile = keras_private.compile_config.of(self).config["jit_compile"] = mode
         engine.configure(engine.mode, distribute_options)
         engine.start_afresh(is_paced)
+        sharding.arrange(engine)
         return result
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -253,6 +255,7 @@ def accelerate(
     checked_options(distribute_options)
     if _is_our_job(model):
         checks.check_scope(model, optimizers_of(model))
+        sharding.check_strategy(model, distribute_options)
     elif _is_for_tensorflow(model):
         checks.report_version_problem(mode)
     if not isinstance(model, DistributedXLAModel):
@@ -262,6 +265,7 @@ def accelerate(
     if engine := engine_of(model):
         model.jit_compile = mode
         engine.configure(mode, distribute_options)
+        sharding.arrange(engine)
         model.train_function = model.test_function = model.predict_function = None
     return model
 

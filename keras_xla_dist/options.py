@@ -6,13 +6,18 @@ from typing import Any, Literal
 
 JitCompile = bool | Literal["auto"]
 
+NO_BFLOAT16 = (
+    'NCCL cannot carry bfloat16 in TensorFlow. Use `compression="float16"` or `collective="ring"`'
+)
 _CHOICES = {
     "sparse": ("auto", "dense", "gather"),
-    "compression": (None, "float16"),
+    "compression": (None, "float16", "bfloat16"),
     "clip": ("after_sum", "before_sum"),
     "loss_is_scaled": (False, True),
     "batch_norm": ("replica", "global"),
     "collective": ("auto", "nccl", "ring"),
+    "overlap": (True, False),
+    "shard": (None, "optimizer"),
 }
 
 
@@ -24,7 +29,8 @@ class Options:
         sparse: The route of `tf.IndexedSlices` gradients. `"dense"` all-reduces the whole
             table, `"gather"` sends only the rows in use, and `"auto"` takes, for each
             variable, the route that moves fewer bytes.
-        compression: `"float16"` halves the bytes of dense float32 gradients, and rounds them.
+        compression: `"float16"` or `"bfloat16"` halves the bytes of dense float32 gradients, and
+            rounds them. TensorFlow's NCCL cannot carry bfloat16.
         clip: `"after_sum"` clips the summed gradient, as one device does. `"before_sum"`
             clips each replica's share, which gives another result.
         loss_is_scaled: `True` if `train_step` already scales its loss for several replicas,
@@ -37,11 +43,14 @@ class Options:
         collective: `"nccl"` or `"ring"`. `"auto"` is NCCL if every replica has a GPU of its
             own, unless the strategy asks for the ring.
         timeout: Seconds to wait for another worker before raising `WorkerError`.
-        max_shapes: How many shapes of input a step is compiled for. Further ones run without XLA.
+        max_shapes: How many shapes of input a step is compiled for. Further ones run without XLA,
+            unless they keep coming. A short batch does not count.
+        overlap: Whether to exchange the first gradients while the later ones are computed.
+        shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
     """
 
     sparse: Literal["auto", "dense", "gather"] = "auto"
-    compression: Literal["float16"] | None = None
+    compression: Literal["float16", "bfloat16"] | None = None
     clip: Literal["after_sum", "before_sum"] = "after_sum"
     loss_is_scaled: bool = False
     batch_norm: Literal["replica", "global"] = "replica"
@@ -49,6 +58,8 @@ class Options:
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0
     max_shapes: int = 32
+    overlap: bool = True
+    shard: Literal["optimizer"] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -62,6 +73,8 @@ class Options:
                     f"`{name}` must be an integer of {least} or more, as in "
                     f"`Options({name}={example})`. Received: {name}={value!r}"
                 )
+        if (self.compression, self.collective) == ("bfloat16", "nccl"):
+            raise ValueError(f"{NO_BFLOAT16}.")
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(
                 "`timeout` must be a positive number of seconds, as in `Options(timeout=600)`. "

@@ -11,13 +11,18 @@ from keras_xla_dist.core import findings, gathers, markers, op_facts
 from keras_xla_dist.core.findings import Finding
 from keras_xla_dist.core.gathers import Gather
 from keras_xla_dist.core.planning import placement
+from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.setting import Route
+from keras_xla_dist.training.memory import Memory
+from keras_xla_dist.training.memory import size_in_words as _size
 
 _WIDTH = 100
+_OF_UPDATES = markers.ACCUMULATED, markers.UPDATES
 _MOST_NAMES = 6
+_OVERLAPPED = ", while the backward pass goes on"
 _COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
 _TITLES = {"xla": "XLA", "host": "host", "exchange": "exchange", "control": "control flow"}
 _ADVICE = {
@@ -58,6 +63,7 @@ class Report:
     bytes_per_step: int  # That one replica receives. Slices are estimated from the batch.
     rewrites: tuple[str, ...]  # What is computed in another way, because XLA runs that faster.
     advice: tuple[str, ...]
+    memory: Memory | None = None  # Of a model's step.
 
     @property
     def headline(self) -> str:
@@ -93,6 +99,9 @@ class Report:
         if self.gradients:
             lines += ["", f"Gradients ({_size(self.bytes_per_step)} per replica and step)"]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
+        if self.memory:
+            lines += ["", "Memory on each device"]
+            lines += [line for text in self.memory.lines() for line in _wrapped("  ", text)]
         if self.rewrites:
             lines += ["", *_wrapped("", self._rewrites()[0])]
         if self.advice:
@@ -115,7 +124,8 @@ class Report:
             f"{items(_details(part))}</ul></div>"
             for part in self.parts
         ]
-        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._rewrites(), *self.advice]
+        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._rewrites()]
+        notes += [*(self.memory.lines() if self.memory else ()), *self.advice]
         return (
             f"<p><b>{html.escape(self.headline)}</b></p>"
             '<div style="display:flex;flex-wrap:wrap;gap:6px;align-items:center">'
@@ -144,7 +154,7 @@ class Report:
         ]
 
 
-def report_on(program: Program, name: str) -> Report:
+def report_on(program: Program, name: str, memory: Memory | None = None) -> Report:
     replicas = program.replicas
     parts = tuple(_parts(program, program.plan.steps, 0))
     return Report(
@@ -158,26 +168,37 @@ def report_on(program: Program, name: str) -> Report:
         fallbacks=tuple(program.fallbacks()),
         bytes_per_step=bytes_per_step(program),
         rewrites=program.trace.rewrites,
-        advice=tuple(_advice(program, parts)),
+        advice=(*_advice(program, parts), *(memory.advice if memory else ())),
+        memory=memory,
     )
 
 
 def bytes_per_step(program: Program) -> int:
-    """Returns what one replica receives in a step, with sums taken as ring all-reduces."""
-    count = program.replicas.count
-    summed = sum(
-        _known_bytes(step, count, ("sum", "blocks"))
+    """Returns what one replica receives in a mean step, with sums taken as ring all-reduces."""
+    count, trace = program.replicas.count, program.trace
+    # How often a ring passes on a replica's contribution, in whole.
+    passes = {"sum": 2, "blocks": 2, "scatter": 1, "stack": count}
+    moved = sum(
+        passes.get(node.exchange, 0)
+        * _known_bytes(node, count)
+        // (trace.steps_per_update if markers.label_of(node.definition) in _OF_UPDATES else 1)
         for step in program.steps()
         if isinstance(step, Exchange)
+        for node in step.nodes
     )
-    slices = sum(r.gather_bytes or 0 for r in program.trace.routes if r.route == "gather")
-    rows = sum(gather.bytes for gather in gathers.gathers_in(program.steps(), program.trace))
-    return (2 * summed + rows) * (count - 1) // count + slices
+    slices = sum(route.gather_bytes or 0 for route in trace.routes if route.route == "gather")
+    rows = sum(gather.bytes for gather in gathers.gathers_in(program.steps(), trace))
+    return (moved + rows) * (count - 1) // count + slices
 
 
 def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
     parts = []
     scopes = program.trace.layer_scopes
+    exchanges = (step for step in steps if isinstance(step, Exchange))
+    staged = [
+        s for s in exchanges if any(markers.turn_of(n.definition) is not None for n in s.nodes)
+    ]
+    overlapped = staged[:-1] if not program.transport.shares_memory else []
     for step in program.outermost(steps):
         if isinstance(step, Control):
             summary = f"{step.node.op.type}, cut open because {step.place.reason}"
@@ -188,7 +209,9 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
         elif isinstance(step, Exchange):
             labels = (markers.label_of(node.definition).split(", ") for node in step.nodes)
             summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
-            size = _known_bytes(step, program.replicas.count, ("sum", "blocks", "gather"))
+            if step in overlapped:
+                summary += _OVERLAPPED
+            size = sum(_known_bytes(node, program.replicas.count) for node in step.nodes)
             rows = tuple(gathers.gathers_in([step], program.trace))
             parts.append(Part("exchange", depth, summary, {}, bytes=size, gathers=rows))
         elif isinstance(step, Region):
@@ -214,13 +237,9 @@ def _region_part(region: Region, depth: int, scopes: Any) -> Part:
     )
 
 
-def _known_bytes(exchange: Exchange, replicas: int, kinds: tuple[str, ...]) -> int:
-    return sum(
-        sum(op_facts.byte_size(tensor) for tensor in node.inputs if op_facts.is_static(tensor))
-        // (replicas if node.exchange == "blocks" else 1)
-        for node in exchange.nodes
-        if node.exchange in kinds
-    )
+def _known_bytes(node: Node, replicas: int) -> int:
+    size = sum(map(op_facts.byte_size, markers.sent_by(node.op)))
+    return size // replicas if node.exchange == "blocks" else size
 
 
 def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
@@ -240,7 +259,8 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
                 advice.append(
                     f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.'
                 )
-    if sum(part.kind == "exchange" for part in parts) > 4:
+    waits = (p for p in parts if p.kind == "exchange" and not p.summary.endswith(_OVERLAPPED))
+    if sum(markers.UPDATES not in part.summary for part in waits) > 4:
         advice.append(
             "Every exchange makes the replicas wait for each other. Synchronised batch norm needs "
             "two for each layer. Plain batch norm and layer norm need none."
@@ -280,11 +300,3 @@ def _wrapped(prefix: str, text: str) -> list[str]:
 
 def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} GB"

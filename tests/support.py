@@ -21,6 +21,7 @@ from tensorflow.python.distribute import (
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.training.data import prefetch
 
 ROOT = Path(__file__).parent.parent
@@ -86,6 +87,8 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
 
 def assert_replicas_identical(model):
     for variable in model.weights + optimizer_variables(model):
+        if isinstance(variable.value, ShardedVariable):
+            continue
         first, *others = getattr(variable.value, "values", [variable.value])
         for other in others:
             np.testing.assert_array_equal(other.numpy(), first.numpy(), err_msg=variable.path)

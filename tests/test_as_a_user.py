@@ -54,7 +54,8 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
 def test_check_passes_here():
     report = json.loads(run_python("-m", "keras_xla_dist", "check", "--json"))
     assert report["passed"] and len(report["devices"]) >= 2
-    assert [check["name"] for check in report["checks"]] == ["dense", "sparse", "mixed precision"]
+    names = [check["name"] for check in report["checks"]]
+    assert names == ["dense", "sparse", "mixed precision", "sharded"]
     assert all(
         check["xla_modules"] >= 4 and check["stock_step_ms"] > 0 for check in report["checks"]
     )
@@ -73,8 +74,32 @@ sys.exit(check.check(as_json=False))
     assert result.returncode == 1 and "The weights differ from one device's" in result.stdout
 
 
-def test_the_pretrained_preset_learns():
-    output = run_python("examples/fine_tune.py")
+RESUMED = """
+import runpy, sys, keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+example = runpy.run_path("examples/fine_tune.py")
+train, _ = example["load_data"]()
+model = example["train_and_test"](tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
+model.save_weights(sys.argv[1])
+saved = model.optimizer.variables[2].numpy()
+del model
+tf.distribute.MirroredStrategy._collective_key_base = 100_000
+model = example["make_model"](tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"]))
+model.load_weights(sys.argv[1])
+table = model.optimizer.variables[2]
+assert [len(block.numpy()) for block in table.value.values] == [10174] * 3
+assert saved.any() and np.array_equal(table.numpy(), saved)
+model.jit_compile = False
+loss = model.fit(train[0][:16], train[1][:16], verbose=0).history["loss"][0]
+print("resumed", int(model.optimizer.iterations.numpy()), loss)
+"""
+
+
+def test_the_pretrained_preset_learns_sharded_and_resumes_on_three_replicas(tmp_path):
+    output = run_python("-c", RESUMED, tmp_path / "state.weights.h5")
+    (tmp_path / "state.weights.h5").unlink()
+    assert float(re.search(r"resumed 41 ([\d.]+)", output)[1]) < 1.0  # Chance gives 1.39.
     assert "0 fallbacks" in output
     assert float(re.search(r"accuracy: ([\d.]+) \(chance is 0.25\)", output)[1]) > 0.5
 

@@ -107,10 +107,11 @@ def test_explain_says_what_it_needs():
 @pytest.mark.versions
 def test_the_monitor_reports_once_and_names_the_input_that_changed(capsys):
     model, _ = pair(steps_per_execution=2)
+    model.train_on_batch(X[:3], Y[:3])
     history = train(model, batch_size=7, epochs=3, callbacks=[kxd.callbacks.XLAMonitor()])
     output = capsys.readouterr().out
     assert output.count("2 XLA regions, 1 exchange, 0 fallbacks") == 1
-    assert "input x changed from float32[7, 4] to float32[3, 4]" in output
+    assert "input x changed from float32[3, 4] to float32[7, 4]" in output
     assert history["compilations"] == [2, 2, 2]
     assert history["bytes_exchanged"][0] == 4 * (model.count_params() + 3)
     assert_close(history["examples_per_second"][2] * history["step_time_ms"][2], 6000)

@@ -341,8 +341,8 @@ def summed_over_rows(function, a, b):
     return [tf.reduce_sum(tf.sin(tf.minimum(tf.cast(t, tf.float32), 9.0))) for t in results]
 
 
-# They count without weights, or add up a sparse product.
-NEED_OWN_SHAPE = {"counts", "sparse"}
+# They count without weights, add up a sparse product, or number the batch's rows in strides.
+NEED_OWN_SHAPE = {"counts", "sparse", "top k"}
 
 
 @pytest.mark.slow

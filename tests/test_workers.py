@@ -27,11 +27,11 @@ JOBS = {
         1,
         [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "text", *DATA_AND_FILES],
     ),
-    "3 workers": (3, 1, ["unequal_shards", "shuffling"]),
+    "3 workers": (3, 1, ["unequal_shards", "shuffling", "accumulating", "sharded"]),
     "2 workers of 2": (
         2,
         2,
-        ["synchronised batch norm", "steps_per_execution, gathered", "gathering"],
+        ["synchronised batch norm", "steps_per_execution, gathered", "gathering", "sharded"],
     ),
 }
 
@@ -120,6 +120,35 @@ def test_only_the_chief_writes_and_all_decide_alike(job):
     assert model.optimizer.iterations.numpy() == 11
     model.load_weights(folder / "shared.weights.h5")
     assert_close(state_of(model), other["state"], 0)
+
+
+@pytest.mark.parametrize("name", ["3 workers", "2 workers of 2"])
+def test_sharded_state_trains_saves_and_resumes_across_workers(job, name):
+    _, oracle = support.pair(scenarios.wide, matrix.adam(clipnorm=1.0))
+    train(oracle)
+    for index, outcome in enumerate(job(name, "sharded")):
+        assert_close(outcome["state"], state_of(oracle))
+        saved = keras.saving.load_model(job.folders[name] / f"sharded{index}.keras")
+        assert_close(state_of(saved), outcome["state"], 0)
+        assert re.match("WorkerError: .*sharded optimizer state", outcome["lone"])
+        assert outcome["files"] == []
+
+
+def test_workers_accumulate_alone_unless_a_callback_may_save_alone(job):
+    def make():
+        return support.pair(optimizer=matrix.adam(gradient_accumulation_steps=4))[1]
+
+    outcomes, oracle, saved = job("3 workers", "accumulating"), make(), make()
+    x, y = support.regression_data()
+    train(oracle, (x[:20], y[:20]), batch_size=4, epochs=1)
+    saved.optimizer.build(saved.trainable_weights)
+    saved.load_weights(job.folders["3 workers"] / "step5.weights.h5")
+    assert_close(state_of(saved), state_of(oracle))
+    oracle.train_on_batch(x[20:], y[20:])
+    train(oracle, epochs=1)
+    for outcome in outcomes:
+        assert_close(outcome["state"], state_of(oracle))
+        assert outcome["bytes"][0] < 0.4 * outcome["bytes"][1]
 
 
 DIFFERENCES = {

@@ -19,7 +19,9 @@ import tensorflow as tf
 from keras import layers
 
 from keras_xla_dist.model import accelerate
+from keras_xla_dist.options import Options
 from keras_xla_dist.training.checks import version_problem
+from keras_xla_dist.training.sharding import sharded_state
 from keras_xla_dist.version import __version__
 
 _ROWS_PER_REPLICA = 16
@@ -36,6 +38,7 @@ class _Trial:
     # The largest difference in a weight that passes, as a fraction of the largest change that
     # training made. A replica's gradient lost or counted twice gives 0.1 or more.
     tolerance: float = 1e-3
+    options: Options = dataclasses.field(default_factory=Options)
 
 
 def _dense_layers() -> list[keras.Layer]:
@@ -50,6 +53,7 @@ _TRIALS = (
     _Trial("dense", _dense_layers),
     _Trial("sparse", _sparse_layers, vocabulary=100_000),
     _Trial("mixed precision", _dense_layers, policy="mixed_float16", tolerance=3e-2),
+    _Trial("sharded", _dense_layers, options=Options(shard="optimizer")),
 )
 
 
@@ -131,7 +135,7 @@ def _run(
     start = one_device.get_weights()
     with strategy.scope():
         ours, stock = (
-            _model(trial, x, accelerate, True),
+            _model(trial, x, lambda model: accelerate(model, True, trial.options), True),
             _model(trial, x, lambda model: model, False),
         )
     ours.set_weights(start)
@@ -156,6 +160,9 @@ def _run(
     copies = (strategy.experimental_local_results(weight.value) for weight in ours.weights)
     if not all(np.array_equal(copy, own[0]) for own in copies for copy in own):
         result["problems"].append("The replicas' weights differ from each other.")
+
+    if trial.options.shard and not sharded_state(ours):
+        result["problems"].append("No optimizer state is sharded.")
 
     result["step_ms"] = _step_ms(ours, x, y, settings)
     with warnings.catch_warnings(action="ignore"):

@@ -45,6 +45,7 @@ class Driver:
         """
         program, is_new, is_eager = self.program, key not in self.proven, tf.executing_eagerly()
         shapes: list[tf.Tensor] = []
+        program.prepare_variables()
         if is_new:
             program.check_strictly()
             # In a graph no region runs now, so none can show its failure by running.
@@ -74,6 +75,7 @@ class Driver:
         """Runs steps of one proven shape in a single call, and returns the last one's results."""
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
+        self.program.prepare_variables()
         results = self._call(self._steps, stacked)
         notices.ran(self.program)
         return results

@@ -12,7 +12,9 @@ from keras_xla_dist.core.tf_private import tf_private
 
 # "sum" adds each input over the replicas. "gather" concatenates it along the first axis.
 # "blocks" lists its inputs once per replica, and gives each replica's values in turn.
-Exchange = Literal["sum", "gather", "blocks"]
+# "scatter" takes a row for each replica, and gives each the sum of the rows that are meant for it.
+# "stack" takes one row, equally long everywhere, and gives those of all replicas.
+Exchange = Literal["sum", "gather", "blocks", "scatter", "stack"]
 
 _EXCHANGE = "_kxd_exchange"
 _LABEL = "_kxd_label"
@@ -20,6 +22,9 @@ _BUCKETED = "_kxd_bucketed"
 _RIDER = "_kxd_rider"
 _NOTE = "_kxd_note"
 _CAUSE = "_kxd_cause"
+_TURN = "_kxd_turn"
+# The labels of exchanges that an optimizer makes once for each update.
+ACCUMULATED, UPDATES = "accumulated gradients", "updates"
 # Name scopes for parts of TensorFlow's gradients, which look like anyone's arithmetic.
 BATCH_INDICES, JOINED_SLICES = "kxd_batch_indices", "kxd_joined_slices"
 _watcher: contextvars.ContextVar[Callable[[tf.Operation], None] | None] = contextvars.ContextVar(
@@ -73,12 +78,25 @@ def cause_of(node: tf.compat.v1.NodeDef) -> tuple[str, str, int] | None:
 
 def mark_exchange(tensors: Sequence[tf.Tensor], exchange: Exchange, label: str) -> list[tf.Tensor]:
     """Stands in for a collective: the planner replaces it, and it never runs."""
+    if exchange in ("scatter", "stack"):  # The results have other numbers of rows.
+        tensors = [tf.compat.v1.placeholder_with_default(t, [None, t.shape[1]]) for t in tensors]
     outputs = tf.raw_ops.IdentityN(input=list(tensors), name=f"all_{exchange}")
     _annotate(outputs[0].op, _EXCHANGE, exchange)
     _annotate(outputs[0].op, _LABEL, label)
     if watcher := _watcher.get():
         watcher(outputs[0].op)
     return list(outputs)
+
+
+def in_turn(turn: int | None) -> contextlib.AbstractContextManager[None]:
+    """Marks exchanges of gradients with their place in the order that they are ready in."""
+    if turn is None:
+        return contextlib.nullcontext()
+    return watching(lambda marker: _annotate(marker, _TURN, str(turn)))
+
+
+def turn_of(node: tf.compat.v1.NodeDef) -> int | None:
+    return int(node.attr[_TURN].s) if _TURN in node.attr else None
 
 
 def mark_rider(tensor: tf.Tensor, label: str) -> tf.Tensor:
@@ -98,6 +116,13 @@ def mark_bucketed(tensor: tf.Tensor) -> tf.Tensor:
 def exchange_of(node: tf.compat.v1.NodeDef) -> str:
     """Returns the kind of exchange that `node` marks, or "" for an ordinary operation."""
     return node.attr[_EXCHANGE].s.decode() if _EXCHANGE in node.attr else ""
+
+
+def sent_by(marker: tf.Operation) -> list[tf.Tensor]:
+    """Returns a marker's inputs of fixed size, from before their number of rows was hidden."""
+    hides_rows = exchange_of(marker.node_def) in ("scatter", "stack")
+    tensors = (tensor.op.inputs[0] if hides_rows else tensor for tensor in marker.inputs)
+    return [tensor for tensor in tensors if tensor.shape.is_fully_defined()]
 
 
 def label_of(node: tf.compat.v1.NodeDef) -> str:

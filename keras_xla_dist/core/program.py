@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core import deferred_sums, findings, op_facts
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.planning import labels
 from keras_xla_dist.core.planning import plan as planning
 from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
-from keras_xla_dist.core.replicas import held_by, is_variable
+from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.core.setting import Layout
@@ -39,6 +39,9 @@ class Program:
         self.replicas = setting.replicas
         self.transport = Transport(self.replicas, setting.options)
         self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in graph.captures]
+        used = {id(outer): distributed_variable(outer) for outer, _ in graph.captures}
+        self._deferred = [used[key] for key in trace.averaged_variables if key in used]
+        self._must_be_equal = [v for key, v in used.items() if key not in trace.averaged_variables]
         around = Surroundings(
             replicas=self.replicas,
             resources={id(i): outer for outer, i in graph.captures if i.dtype == tf.resource},
@@ -47,7 +50,10 @@ class Program:
         )
         shares_memory, count = self.transport.shares_memory, self.replicas.count
         readers = count if shares_memory and count <= _MOST_READERS else 0
-        packing = Packing(setting.options.bucket_bytes, shares_memory, readers)
+        # The scales of float16 need every gradient, before any can leave.
+        options = setting.options
+        overlaps = options.overlap and not shares_memory and options.compression != "float16"
+        packing = Packing(options.bucket_bytes, shares_memory, readers, overlaps)
         watched_devices = self.replicas.devices if jit_compile else ()
         self.ids = IdWatch(graph, trace.layer_scopes, watched_devices)
         outputs = [*trace.outputs, *self.ids.outputs]
@@ -87,7 +93,7 @@ class Program:
         """Describes the collective calls, which must be the same on every worker."""
         return [
             f"{node.exchange} of {tensor.dtype.name}"
-            + (str(tensor.shape) if node.exchange == "sum" else "")
+            + (str(tensor.shape) if node.exchange in ("sum", "scatter", "stack") else "")
             for step in self.steps()
             if isinstance(step, Exchange)
             for node in step.nodes
@@ -100,10 +106,30 @@ class Program:
         steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
         self._regions.rehearse(steps, self.replicas.devices[0], rows)
 
+    def temporary_bytes(self, layout: Layout, inputs: Sequence[tf.Tensor]) -> int | None:
+        """Compiles the regions that work on rows, and returns the most that they need at once."""
+        on_rows = {op for _, _, op in self.trace.arithmetic}
+        known = dict(zip(map(id, self.plan.inputs), [*layout, *inputs], strict=True))
+        peaks, kept = [], 0
+        for step in self.outermost(self.plan.steps):
+            if not isinstance(step, Region) or step.lane is not Lane.XLA:
+                continue
+            if self.replicas.count == 1 or any(node.op in on_rows for node in step.nodes):
+                device, rows = self.replicas.devices[0], int(layout.held)
+                if sizes := self._regions.memory(step, device, rows, known):
+                    kept += sizes[1]
+                    peaks.append(sizes[0] + kept)
+        return max(peaks, default=None)
+
     def check_strictly(self) -> None:
         """Makes `jit_compile=True` raise for every fallback, known or found later."""
         self._is_strict = self.jit_compile is True
         self._refuse_if_strict(self.plan.steps)
+
+    def prepare_variables(self) -> None:
+        """Comes before each call that runs this program."""
+        deferred_sums.settle(self._must_be_equal)
+        deferred_sums.note(self._deferred, self.transport)
 
     def run(
         self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]

@@ -55,6 +55,16 @@ class Replicas:
         """Whether a batch must be copied from the host to reach them."""
         return self.device_type != "CPU"
 
+    def read_each_other(self, collective: str) -> bool:
+        """Whether they use each other's tensors in place, given `Options.collective`."""
+        return collective == "auto" and not self.have_own_memory and self.worker_count == 1
+
+    @property
+    def mirrors_variables(self) -> bool:
+        """Whether the strategy gives each replica a copy of each variable."""
+        kinds = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
+        return isinstance(self.strategy, kinds)
+
     @property
     def scatters_in_order(self) -> bool:
         """Whether a scatter adds repeated indices in the same order on every replica."""

@@ -62,6 +62,10 @@ class Setting:
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Decided earlier.
 
     @property
+    def shares_memory(self) -> bool:
+        return self.replicas.read_each_other(self.options.collective)
+
+    @property
     def is_like_one_device(self) -> bool:
         """Whether several replicas together have to give the result of one device."""
         return self.meaning is not Meaning.REPLICA and self.replicas.count > 1

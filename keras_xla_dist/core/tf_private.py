@@ -58,6 +58,7 @@ tf_private = PrivateNames(
     Function=f"{_FUNCTIONS}.polymorphic_function:Function",
     FunctionDef="tensorflow.core.framework.function_pb2:FunctionDef",
     FunctionType="tensorflow.core.function.polymorphism.function_type:FunctionType",
+    HloProto="tensorflow.compiler.xla.service.hlo_pb2:HloProto",
     PerReplica=f"{_DISTRIBUTE}.values:PerReplica",
     StrategyBase=f"{_DISTRIBUTE}.distribute_lib:StrategyBase",
     SyncOnReadVariable=f"{_DISTRIBUTE}.values:SyncOnReadVariable",
@@ -80,5 +81,6 @@ tf_private = PrivateNames(
     resource_accesses=f"{_ROOT}.framework.auto_control_deps_utils:get_read_write_resource_inputs",
     select_replica=f"{_DISTRIBUTE}.distribute_utils:select_replica",
     tape_is_recording=f"{_ROOT}.eager.record:could_possibly_record",
+    updated_replica=f"{_DISTRIBUTE}.distribute_lib:get_update_replica_id",
     value_as_shape=f"{_ROOT}.framework.tensor_util:constant_value_as_shape",
 )

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.notices import Notices
-from keras_xla_dist.training import checks, metrics, supervision
+from keras_xla_dist.training import accumulation, checks, memory, metrics, sharding, supervision
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.data.epochs import take_over
@@ -97,6 +97,11 @@ class Call:
                 checks.check_trainable_setup(engine.model)
                 if engine.has_peers:
                     enter(self.meeting.held(self.method, self._arguments))
+                accumulation.settle(engine)  # An error may have ended the last call.
+                if engine.options.shard and self.method == "fit":
+                    sharding.arrange(engine)
+                    enter(sharding.updatable(engine))
+                enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))
             if self.method != "batch":
                 self._cleanup.callback(self.log.notices.look_at_ids)
                 enter(hooked(keras_private.EpochIterator, "__init__", self._make_epochs))
@@ -165,7 +170,12 @@ class Call:
     ) -> None:
         engine = self.engine
         if kwargs.get("model") is engine.model:
-            callbacks = supervision.for_this_worker(engine, keras.tree.flatten(callbacks or []))
+            callbacks = keras.tree.flatten(callbacks or [])
+            may_defer = self.method == "fit" and accumulation.can_defer(engine)
+            if may_defer and accumulation.suits(engine, callbacks):
+                self.log.defers_sums = True
+                self._cleanup.enter_context(accumulation.settling_on_reads(engine))
+            callbacks = supervision.for_this_worker(engine, callbacks)
             kwargs["add_progbar"] = kwargs.get("add_progbar") and engine.team.is_chief
             if self.method == "fit":
                 supervising = supervision.supervising(

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training import agreement
+from keras_xla_dist.training import agreement, sharding
 from keras_xla_dist.training.data.feed import Feed
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.parts import generators_of, trained_state
@@ -63,7 +63,9 @@ class Meeting:
         mirrored = [value for value in values if isinstance(value, tf_private.DistributedVariable)]
         checksums = [zlib.crc32(variable.values[0].numpy().tobytes()) for variable in mirrored]
         everyones = engine.team.gather_json(checksums, "checksums")
-        engine.team.require_same({"numbers of variables": len(checksums)})
+        engine.team.require_same({"numbers of variables": len(values)})
+        for sharded in sharding.sharded_state(engine.model):
+            sharded.align()
         transport = Transport(engine.replicas, engine.options)
         for variable, sums in zip(mirrored, zip(*everyones, strict=True), strict=True):
             if len(set(sums)) == 1:

@@ -10,15 +10,16 @@ from typing import Any
 
 import keras
 
-from keras_xla_dist.training import agreement
+from keras_xla_dist.training import accumulation, agreement
 from keras_xla_dist.training.data.progress import Progress
 from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.meeting import Meeting
 from keras_xla_dist.training.saving.backups import Backup, optimizer_scalars
+from keras_xla_dist.training.saving.models import for_the_chief
 
 _CHIEF_ONLY = (
     keras.callbacks.CSVLogger,
-    keras.callbacks.ModelCheckpoint,
     keras.callbacks.ProgbarLogger,
     keras.callbacks.TensorBoard,
 )
@@ -27,7 +28,15 @@ _CHIEF_ONLY = (
 def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
     # Callbacks that add to the logs go before those that write them.
     callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
-    return [c for c in callbacks if engine.team.is_chief or not isinstance(c, _CHIEF_ONLY)]
+    if engine.team.is_chief:
+        return callbacks
+    return [
+        _Joining(c.filepath, save_freq=c.save_freq, save_weights_only=c.save_weights_only)
+        if isinstance(c, keras.callbacks.ModelCheckpoint)
+        else c
+        for c in callbacks
+        if not isinstance(c, _CHIEF_ONLY)
+    ]
 
 
 @contextlib.contextmanager
@@ -50,21 +59,38 @@ def supervising(
     swaps_weights = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in callbacks)
     if swaps_weights:  # A backup must hold the weights that train, not their averages.
         callbacks = sorted(callbacks, key=lambda callback: callback not in restorers)
+
+    def save_checkpoint(original: Any, *args: Any, **kwargs: Any) -> None:
+        with for_the_chief(engine):
+            original(*args, **kwargs)
+
     with contextlib.ExitStack() as stack:
+        for callback in callbacks:
+            if isinstance(callback, keras.callbacks.ModelCheckpoint):
+                stack.enter_context(keras_private.save_checkpoint.hooked(save_checkpoint, callback))
         backups = [
             stack.enter_context(Backup(engine, c, progress, meeting).active()) for c in restorers
         ]
         closing = _Closing(engine, progress, meeting, backups, swaps_weights)
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(closing.catching_sigterm())
-        yield [_Opening(progress), *callbacks, closing]
+        yield [_Opening(engine, progress), *callbacks, closing]
+
+
+class _Joining(keras.callbacks.ModelCheckpoint):
+    """Comes to a save whenever the chief does, which may need this worker's state for it."""
+
+    @keras_private.save_checkpoint.overriding
+    def _save_nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 class _Opening(keras.callbacks.Callback):
-    """Runs first, so that `Progress` is true when another callback saves."""
+    """Runs first, so that `Progress` and the accumulators are true when another callback saves."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, engine: Engine, progress: Progress) -> None:
         super().__init__()
+        self._engine = engine
         self._progress = progress
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -73,7 +99,11 @@ class _Opening(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._progress.logs = dict(logs or {})
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        accumulation.settle(self._engine)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        accumulation.settle(self._engine)
         # An epoch that was resumed after its last step has no logs of its own.
         for name, value in (self._progress.logs or {}).items():
             logs.setdefault(name, value)

@@ -225,6 +225,58 @@ def text(strategy, index, folder):
     return {"history": nlp.fit(model, nlp.TEXTS, nlp.LABELS), "state": model.get_weights()}
 
 
+def sharded(strategy, index, folder):
+    """Trains with a backup and a checkpoint, then resumes from a file that only the chief reads."""
+
+    def make():
+        options = kxd.Options(shard="optimizer", bucket_bytes=2**15)
+        return in_scope(strategy, wide, matrix.adam(clipnorm=1.0), distribute_options=options)
+
+    model, path = make(), folder / "sharded.weights.h5"
+    chosen = [
+        keras.callbacks.ModelCheckpoint(path, save_weights_only=True),
+        keras.callbacks.BackupAndRestore(folder / "sharded backup", save_freq=2),
+        kxd.callbacks.ReplicaCheck(),
+    ]
+    train(model, callbacks=chosen, epochs=1)
+    model = make()
+    with strategy.scope():  # Making variables takes all workers.
+        model.optimizer.build(model.trainable_weights)
+    if index == 0:
+        model.load_weights(path)
+    train(model, epochs=1)
+    model.save(folder / f"sharded{index}.keras")
+    state = state_of(model)
+    alone = folder / "alone.keras"
+    lone = outcome_of(model.save, alone) if index == 0 else outcome_of(train, model)
+    return {"state": state, "lone": lone, "files": list(folder.glob("*alone*"))}
+
+
+def wide():
+    return support.sequential(*(keras.layers.Dense(n, "tanh") for n in (67, 71, 67)))
+
+
+def accumulating(strategy, index, folder):
+    model = in_scope(strategy, optimizer=matrix.adam(gradient_accumulation_steps=4))
+    path = folder / "step{batch}.weights.h5"
+    saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=5)
+    history = train(model, batch_size=4, epochs=1, callbacks=[saver, kxd.callbacks.XLAMonitor()])
+
+    def save_alone(batch, logs):
+        if index == 0:
+            model.save_weights(folder / "by a callback.weights.h5")
+
+    own = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=save_alone),
+        kxd.callbacks.XLAMonitor(),
+    ]
+    later = train(model, batch_size=8, epochs=1, callbacks=own)
+    return {
+        "state": state_of(model),
+        "bytes": history["bytes_exchanged"] + later["bytes_exchanged"],
+    }
+
+
 def conformance(name, strategy):
     case = matrix.CASES[name]
     with strategy.scope():

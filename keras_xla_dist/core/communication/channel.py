@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from keras_xla_dist.core.communication import nccl
 from keras_xla_dist.core.communication.collectives import HOST, Group
 from keras_xla_dist.core.communication.roll_call import RollCall
+from keras_xla_dist.options import NO_BFLOAT16
 
 T = TypeVar("T")
 # Gathered tensors travel as one buffer of this dtype. It holds any byte's value, and its size
@@ -27,19 +29,28 @@ class Load(NamedTuple):
 
     sums: Sequence[tf.Tensor] = ()
     gathers: Sequence[tf.Tensor] = ()  # Joined along their first axis, in the replicas' order.
+    # Matrices with a row for each replica, which receives the sum of those rows.
+    scatters: Sequence[tf.Tensor] = ()
+    stacks: Sequence[tf.Tensor] = ()  # Matrices of one row. Each replica receives all those rows.
 
 
 class Channel:
-    def __init__(self, devices: tuple[str, ...], roll_call: RollCall, wish: str) -> None:
+    def __init__(
+        self, devices: tuple[str, ...], roll_call: RollCall, wish: str, compresses: bool = False
+    ) -> None:
         self._devices = devices
         self._roll_call = roll_call
         self._wish = wish
+        self._compresses = compresses  # Whether bfloat16 is meant to be summed as such.
         # Within a process, models may train in several threads at once.
         self._lane = next(_lanes) if roll_call.workers == 1 else 0
 
     @functools.cached_property
     def group(self) -> Group:
-        return nccl.group_for(self._devices, self._roll_call, self._wish)
+        group = nccl.group_for(self._devices, self._roll_call, self._wish)
+        if self._compresses and group.implementation == "nccl":
+            warnings.warn(f"{NO_BFLOAT16}. Until then, gradients travel as float32.", stacklevel=1)
+        return group
 
     def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
         """Takes and returns a load for each local device.
@@ -84,14 +95,40 @@ class Channel:
     def _send(self, layout: "_Layout | None", index: int, load: Load) -> Load:
         device = self._devices[index]
         sums = [self._sum(device, tensor) for tensor in load.sums]
-        return Load(sums, self._gather(index, load.gathers, layout) if layout else [])
+        gathers = self._gather(index, load.gathers, layout) if layout else []
+        if not load.scatters and not load.stacks:
+            return Load(sums, gathers, [], [])
+        replica = self._roll_call.worker * len(self._devices) + index
+        ring = self.group.run("gather", device, tf.constant([replica], tf.int64), self._lane)
+        places = tf.argmax(ring == tf.range(self.group.size, dtype=tf.int64)[:, None], axis=1)
+        scatters = [self._scatter(device, table, replica, ring) for table in load.scatters]
+        stacks = [tf.gather(self._stack(device, row), places) for row in load.stacks]
+        return Load(sums, gathers, scatters, stacks)
+
+    def _scatter(self, device: str, table: tf.Tensor, replica: int, ring: tf.Tensor) -> tf.Tensor:
+        if not self.group.can_scatter:
+            return self._sum(device, table)[replica : replica + 1]
+        flat = tf.reshape(tf.gather(tf.cast(table, self._summed_as(table.dtype)), ring), [-1])
+        own = self.group.run("scatter", device, flat, self._lane)
+        return tf.reshape(tf.cast(own, table.dtype), [1, table.shape[1]])
+
+    def _stack(self, device: str, row: tf.Tensor) -> tf.Tensor:
+        """Returns all replicas' rows, in the order of the ring."""
+        rows = self.group.run("gather", device, tf.reshape(row, [-1]), self._lane)
+        return tf.reshape(rows, [self.group.size, row.shape[1]])
+
+    def _summed_as(self, dtype: tf.DType) -> tf.DType:
+        is_carried = (
+            dtype == tf.bfloat16 and self._compresses and self.group.implementation == "ring"
+        )
+        return dtype if is_carried else summed_as(dtype)
 
     def _sum(self, device: str, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype.is_complex:
             return tf.bitcast(
                 self._sum(device, tf.bitcast(tensor, tensor.dtype.real_dtype)), tensor.dtype
             )
-        flat = tf.reshape(tf.cast(tensor, summed_as(tensor.dtype)), [-1])
+        flat = tf.reshape(tf.cast(tensor, self._summed_as(tensor.dtype)), [-1])
         if tensor.shape.num_elements():
             flat = self.group.run("sum", device, flat, self._lane)
         else:  # It may be empty, which can crash the collective. Padding by nothing is no copy.
@@ -158,7 +195,12 @@ class _Layout(NamedTuple):
 def _subject(load: Load, implementation: str, remark: str | tf.Tensor) -> str | tf.Tensor:
     """Describes a load, in the same words whether or not its shapes are known while tracing."""
     text, unknown = "", []
-    kinds = ("a sum of", 0, load.sums), ("a gather of rows of", 1, load.gathers)
+    kinds = (
+        ("a sum of", 0, load.sums),
+        ("a gather of rows of", 1, load.gathers),
+        ("a scatter of rows of", 1, load.scatters),
+        ("a stack of rows of", 1, load.stacks),
+    )
     for words, first_axis, tensors in kinds:
         for tensor in tensors:
             shape = tensor.shape[first_axis:]

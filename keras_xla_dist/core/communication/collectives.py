@@ -1,4 +1,4 @@
-"""TensorFlow's two collective operations, with keys that do not depend on who calls them, or how.
+"""TensorFlow's collective operations, with keys that do not depend on who calls them, or how.
 
 TensorFlow keeps a record of each instance key for ever, and a new key costs a round trip to the
 leader. The members of a group make the same calls in the same order, one at a time, so calls of
@@ -10,14 +10,14 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import tensorflow as tf
 
 from keras_xla_dist.core.tf_private import NO_INLINE, tf_private
 
 T = TypeVar("T")
-Kind = Literal["sum", "gather"]
+Kind = Literal["sum", "gather", "scatter"]
 HOST = "CPU:0"
 # Far above the keys that a strategy counts through. The modulus is prime.
 _FIRST_KEY, _KEY_MODULUS = 2**30, 2**30 - 35
@@ -36,6 +36,11 @@ class Group:
         return self.workers * len(self.devices)
 
     @property
+    def can_scatter(self) -> bool:
+        """NCCL has a reduce-scatter, and the ring of CPUs an all-to-all. GPUs' has neither."""
+        return self.implementation == "nccl" or "CPU" in self.devices[0].rpartition("/")[2]
+
+    @property
     def key(self) -> int:
         names = self.devices
         if self.workers > 1:  # Each worker has its own task in these names.
@@ -46,9 +51,11 @@ class Group:
     def run(self, kind: Kind, device: str, flat: tf.Tensor, lane: int = 0) -> tf.Tensor:
         """Adds up the members' equally long vectors, or joins them in TensorFlow's ring order.
 
-        Calls in different lanes never meet each other.
+        A scatter gives each member, in that order, an equal part of the sum. Calls in different
+        lanes never meet each other.
         """
-        code = 2 * flat.dtype.as_datatype_enum + (kind == "gather") + lane * _KEY_MODULUS // 1021
+        code = 3 * flat.dtype.as_datatype_enum + get_args(Kind).index(kind)
+        code += lane * _KEY_MODULUS // 1021
         size = flat.shape.num_elements()
         if size is None:
             with tf.device(device):
@@ -74,7 +81,13 @@ def _collective(group: Group, kind: Kind, device: str, dtype: tf.DType) -> Calla
         with tf.device(device):
             if kind == "sum":
                 return tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **arguments)
-            return tf.raw_ops.CollectiveGatherV2(**arguments)
+            if kind == "gather":
+                return tf.raw_ops.CollectiveGatherV2(**arguments)
+            if group.implementation == "nccl":
+                scatter = tf.raw_ops.CollectiveReduceScatterV2
+                return scatter(merge_op="Add", final_op="Id", **arguments)
+            arguments["input"] = tf.reshape(flat, [group.size, -1])
+            return tf.reduce_sum(tf.raw_ops.CollectiveAllToAllV2(**arguments), 0)
 
     return sealed(collective, tf.TensorSpec([None], dtype), tf.TensorSpec([], tf.int32))
 

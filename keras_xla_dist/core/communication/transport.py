@@ -23,18 +23,16 @@ class Transport:
                 f'`Options(collective="nccl")` needs GPUs, but the replicas are on '
                 f'{replicas.device_type}s. Use `Options(collective="auto")`.'
             )
-        self.shares_memory = (
-            options.collective == "auto"
-            and not replicas.have_own_memory
-            and replicas.worker_count == 1
-        )
+        self.shares_memory = replicas.read_each_other(options.collective)
         self._channel = None
         if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
             roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
             wish = (
                 replicas.chosen_collective if options.collective == "auto" else options.collective
             )
-            self._channel = Channel(replicas.devices, roll_call, wish)
+            self._channel = Channel(
+                replicas.devices, roll_call, wish, options.compression == "bfloat16"
+            )
 
     def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         loads = [Load(sums=[tf.convert_to_tensor(part)]) for part in parts]
@@ -74,11 +72,18 @@ class Transport:
                 "The step gathers strings, which cannot travel between workers. Turn them into "
                 "ids first, for example with `keras.layers.StringLookup`."
             )
-        terms, parts = zip(*loads, strict=True)
-        sums = [self._sum_locally(column) for column in zip(*terms, strict=True)]
+        terms, parts, tables, rows = (
+            list(zip(*field, strict=True)) for field in zip(*loads, strict=True)
+        )
+        sums, summed_tables = (list(map(self._sum_locally, kind)) for kind in (terms, tables))
         with tf.device(self._replicas.devices[0]):
-            gathers = [tf.concat(list(column), 0) for column in zip(*parts, strict=True)]
-        return [Load([totals[index] for totals in sums], gathers) for index in range(len(loads))]
+            gathers, stacks = ([tf.concat(list(c), 0) for c in kind] for kind in (parts, rows))
+        received = []
+        for index, device in enumerate(self._replicas.devices):
+            with tf.device(device):
+                scatters = [totals[index][index : index + 1] for totals in summed_tables]
+            received.append(Load([totals[index] for totals in sums], gathers, scatters, stacks))
+        return received
 
     def _sum_locally(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         replicas = self._replicas

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, filler, moves, slices
+from keras_xla_dist.core import markers
+from keras_xla_dist.core.partitioning import emitting, exchange, filler, moves, shards, slices
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import (
     LOCAL,
     REPLICATED,
     SUM,
     Source,
+    Split,
     Value,
     local,
     value_of,
@@ -28,20 +30,55 @@ class Origin(enum.Enum):
     TAPE = enum.auto()
     STEP = enum.auto()  # The step gives it to an optimizer.
     ALL_REDUCE = enum.auto()  # The step asks for the sum.
+    ACCUMULATOR = enum.auto()  # Its sum was deferred until the update.
 
 
 def sum_dense(origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     terms = {i: term for i, v in enumerate(inputs) if (term := _term(origin, site, v)) is not None}
+    # In the order of the recording, which is the same on all workers whether they compile or not.
+    position = {recorded: place for place, recorded in enumerate(op.graph.get_operations())}
+    turns = [position[op.inputs[index].op] for index in terms]
+    label = markers.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
+    totals = _add_up(site, list(terms.values()), turns, label, [None] * len(terms))
     results = list(inputs)
-    for index, total in zip(terms, _add_up(site, list(terms.values())), strict=True):
+    for index, turn, total in zip(terms, turns, totals, strict=True):
         old = inputs[index]
         results[index] = emitting.describe(
             total, op.outputs[index], REPLICATED, Source.BATCH, old.shape
         )
         site.memory["term", results[index]] = terms[index]
+        site.memory["turn", results[index]] = turn
         if old.placement == SUM:
             old.forms[REPLICATED] = results[index].tensor
     return [moves.placed(site, value, REPLICATED) for value in results]
+
+
+def to_shards(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Sums each replica's block alone, for gradients of the shape of sharded state.
+
+    The sums of the whole gradients are dropped, unless the step uses those too.
+    """
+    chosen = [v for v in inputs if v.shape in site.shards and ("turn", v) in site.memory]
+    splits = [site.shards[value.shape] for value in chosen]
+    terms = [tf.ensure_shape(site.memory["term", v], v.shape) for v in chosen]
+    blocks = _add_up(site, terms, [site.memory["turn", v] for v in chosen], _LABEL, splits)
+    results = {
+        value: value_of(
+            emitting.with_unknown_size(block, split.axis), split, value.source, value.shape
+        )
+        for value, split, block in zip(chosen, splits, blocks, strict=True)
+    }
+    return [results.get(value, value) for value in inputs]
+
+
+def defer(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Goes back from sums to their terms, which an accumulator can take as they are."""
+    return [
+        value_of(site.memory["term", value], SUM, value.source, value.shape)
+        if ("term", value) in site.memory
+        else moves.placed(site, value, SUM)
+        for value in inputs
+    ]
 
 
 def sum_slices(origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -109,6 +146,8 @@ def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
         return None
     if value.placement == SUM:
         return None if REPLICATED in value.forms else value.tensor
+    if origin is Origin.ACCUMULATOR:
+        return None
     if value.placement is LOCAL:
         # What came from no tape is taken for the gradient of a replica's own mean.
         is_of_mean = origin is Origin.STEP and meaning is Meaning.ONE_DEVICE
@@ -142,26 +181,41 @@ def _own_slices(origin: Origin, site: Site, values: Value, indices: Value) -> Se
     return moves.move(site, values, SUM) if term is None else term, moves.whole(site, indices)
 
 
-def _add_up(site: Site, terms: list[tf.Tensor]) -> list[tf.Tensor]:
-    compressed = [
-        index
-        for index, term in enumerate(terms)
-        if site.setting.options.compression and term.dtype == tf.float32
-    ]
-    if not compressed:
-        return exchange.all_sum(site, terms, _LABEL)
+def _add_up(
+    site: Site,
+    terms: list[tf.Tensor],
+    turns: list[int],
+    label: str,
+    splits: Sequence[Split | None],
+) -> list[tf.Tensor]:
+    """Returns each sum or, given a split, this replica's block of it."""
+    compression = site.setting.options.compression
+    compressed = [i for i, term in enumerate(terms) if compression and term.dtype == tf.float32]
+    scales = {}
+    if compression == "float16" and compressed:
+        factors = _float16_scales(site, [terms[index] for index in compressed])
+        scales = dict(zip(compressed, factors, strict=True))
+    totals = []
+    for index, (term, turn, split) in enumerate(zip(terms, turns, splits, strict=True)):
+        sent = term * scales[index] if index in scales else term
+        sent = tf.cast(sent, compression) if index in compressed else sent
+        with markers.in_turn(turn):
+            if split:
+                total = shards.scatter_sum(site, sent, split, label)
+            elif index in compressed:
+                (total,) = markers.mark_exchange([sent], "sum", label)
+            else:
+                (total,) = exchange.all_sum(site, [sent], label)
+        total = tf.cast(total, term.dtype)
+        totals.append(total / scales[index] if index in scales else total)
+    return totals
+
+
+def _float16_scales(site: Site, terms: list[tf.Tensor]) -> list[tf.Tensor]:
     # The sum of the replicas' largest magnitudes bounds every partial sum, so that nothing
     # overflows on the way. A power of two scales without rounding.
-    largest = tf.stack([tf.reduce_max(tf.abs(terms[index])) for index in compressed])
+    largest = tf.stack([tf.reduce_max(tf.abs(term)) for term in terms])
     (bounds,) = exchange.all_sum(site, [largest], "float16 scales")
     exponents = tf.floor(tf.math.log(_FLOAT16_HEADROOM / bounds) / tf.math.log(2.0))
     exponents = tf.where(tf.math.is_finite(exponents), tf.clip_by_value(exponents, -120, 120), 0.0)
-    scales = dict(zip(compressed, tf.unstack(2.0**exponents), strict=True))
-    sent = [
-        tf.cast(term * scales[index], tf.float16) if index in scales else term
-        for index, term in enumerate(terms)
-    ]
-    return [
-        tf.cast(total, tf.float32) / scales[index] if index in scales else total
-        for index, total in enumerate(exchange.all_sum(site, sent, _LABEL))
-    ]
+    return tf.unstack(2.0**exponents)

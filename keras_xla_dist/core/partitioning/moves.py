@@ -5,7 +5,7 @@ import dataclasses
 import tensorflow as tf
 
 from keras_xla_dist.core import markers
-from keras_xla_dist.core.partitioning import exchange, sizes
+from keras_xla_dist.core.partitioning import exchange, shards, sizes
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import (
     LOCAL,
@@ -53,7 +53,8 @@ def placed(site: Site, value: Value, placement: Placement) -> Value:
 
 
 def source_after(value: Value, placement: Placement) -> Source:
-    return Source.REPEATED_WORK if value.split and placement is REPLICATED else value.source
+    gathers_rows = value.split and not value.is_shard and placement is REPLICATED
+    return Source.REPEATED_WORK if gathers_rows else value.source
 
 
 def own_positions(split: Split, inner: sizes.Size) -> tf.Tensor:
@@ -79,7 +80,7 @@ def _moved(site: Site, value: Value, placement: Placement) -> tf.Tensor:
         return _gathered(site, value) if value.split else _combined(site, value)
     if placement is LOCAL:
         site.rows.refuse_padding()
-        return value.tensor if value.split else whole(site, value)
+        return value.tensor if value.split and not value.is_shard else whole(site, value)
     if isinstance(placement, Split):
         return _own_block(site, value, placement)
     assert placement == SUM
@@ -107,6 +108,8 @@ def _combined(site: Site, value: Value) -> tf.Tensor:
 def _gathered(site: Site, value: Value) -> tf.Tensor:
     split, tensor, graph = value.split, value.tensor, tf.compat.v1.get_default_graph()
     assert split is not None
+    if shards.is_plain(value, split):
+        return shards.gather(site, tensor, split, value.integer_shape)
     axis, size = split.axis, value.dims[split.axis]
 
     def reshaped(tensor: tf.Tensor, *middle: tf.Tensor) -> tf.Tensor:
@@ -144,6 +147,8 @@ def _own_block(site: Site, value: Value, split: Split) -> tf.Tensor:
             pass
     split.blocks.refuse_padding()  # The whole has a shape of its own in any case.
     tensor = whole(site, value)
+    if shards.is_plain(value, split):
+        return shards.own_block(tensor, split, value.integer_shape)
     length = tf.shape(tensor)[split.axis]
     inner = split.inner(value.dims[split.axis])
     if inner is None:

@@ -20,6 +20,7 @@ from keras_xla_dist.core.partitioning import (
     exchange,
     extremes,
     folding,
+    moves,
     randomness,
     sizes,
     state,
@@ -69,13 +70,16 @@ def _partition_body(site: Site, graph: Any, arguments: Sequence[Value]) -> list[
 
 
 def _visit_all(site: Site, graph: Any, values: dict[int, Value]) -> list[Value]:
-    outer = site.op, site.is_verbatim
+    outer = site.op, site.is_verbatim, site.is_on_shards
     try:
         for op in _in_order(graph):
             if op.outputs and id(op.outputs[0]) in values:
                 continue
             site.op, site.is_verbatim = op, outer[1] or op in site.recording.scaled_ops
             inputs = [values[id(tensor)] for tensor in op.inputs]
+            site.is_on_shards = False
+            if site.shards and any(value.is_shard for value in inputs):
+                inputs = _with_shards(site, op, inputs)
             if site.recording.scaled_ops:
                 inputs = [emitting.with_rows(site, value) for value in inputs]
             results: Sequence[Value] | None = None
@@ -86,8 +90,23 @@ def _visit_all(site: Site, graph: Any, values: dict[int, Value]) -> list[Value]:
                 results = [_noting_shares(site, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
     finally:
-        site.op, site.is_verbatim = outer
+        site.op, site.is_verbatim, site.is_on_shards = outer
     return [values[id(tensor)] for tensor in graph.outputs]
+
+
+def _with_shards(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Gathers blocks of sharded state for an operation that would take them for own rows."""
+    site.is_on_shards = not (
+        site.is_verbatim
+        or markers.note_of(op) is not None
+        or any(
+            v.placement is LOCAL or (v.split and not v.is_shard) or emitting.counts_rows(site, v)
+            for v in inputs
+        )
+    )
+    if site.is_on_shards:
+        return inputs
+    return [moves.placed(site, v, REPLICATED) if v.is_shard else v for v in inputs]
 
 
 def _in_order(graph: Any) -> Iterator[tf.Operation]:

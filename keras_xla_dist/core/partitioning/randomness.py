@@ -1,5 +1,6 @@
 """Random draws, from seeds that XLA respects. A draw with rows differs between replicas."""
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -18,6 +19,7 @@ from keras_xla_dist.core.partitioning.values import (
 
 _raw = tf.raw_ops
 _REPLICA_STRIDE = 1_000_003
+_NORMALS = frozenset({"RandomStandardNormal", "StatelessRandomNormalV2"})
 
 
 def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
@@ -81,13 +83,21 @@ def draw(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         salt = tf.cast(site.layout.replica_id * _REPLICA_STRIDE, seed.dtype)
         return tf.bitwise.bitwise_xor(seed, salt)
 
+    by_row = op.type in _NORMALS and isinstance(placement, Split) and site.setting.may_pad_rows
     if seed_index is None:
         seed = site.setting.draw_seed() + op.get_attr("seed2") % 2**31
         seed = salted(tf.cast(seed % tf.int32.max, tf.int32))
-        results = [STATELESS_TWINS[op.type](seed, op.outputs[0].dtype, *tensors)]
+        if by_row:
+            results = [_normal(op, functools.partial(tf.random.stateless_uniform, *tensors, seed))]
+        else:
+            results = [STATELESS_TWINS[op.type](seed, op.outputs[0].dtype, *tensors)]
     else:
         tensors[seed_index] = salted(tensors[seed_index])
-        results = emitting.emit(site, op, tensors)
+        if by_row:
+            arguments = dict(zip((a.name for a in op.op_def.input_arg), tensors, strict=True))
+            results = [_normal(op, functools.partial(_raw.StatelessRandomUniformV2, **arguments))]
+        else:
+            results = emitting.emit(site, op, tensors)
     source = max(
         [Source.CONSTANTS if is_constant else Source.VARIABLES, *(v.source for v in inputs)]
     )
@@ -95,6 +105,13 @@ def draw(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         emitting.with_rows(site, emitting.describe(result, recorded, placement, source, shape))
         for result, recorded in zip(results, op.outputs, strict=True)
     ]
+
+
+def _normal(op: tf.Operation, uniform: Callable[..., tf.Tensor]) -> tf.Tensor:
+    """Draws what padding does not change. XLA's own way pairs the two halves of the tensor."""
+    wanted = op.outputs[0].dtype
+    dtype, half_a_step = (wanted, 2.0**-53) if wanted == tf.float64 else (tf.float32, 2.0**-24)
+    return tf.cast(tf.math.ndtri(uniform(dtype=dtype) + half_a_step), wanted)
 
 
 def _seed_index(op: tf.Operation) -> int | None:

@@ -10,10 +10,10 @@ import math
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import slices
+from keras_xla_dist.core.partitioning import shards, slices
 from keras_xla_dist.core.partitioning.copying import copy_op
 from keras_xla_dist.core.partitioning.site import Site
-from keras_xla_dist.core.partitioning.values import Value
+from keras_xla_dist.core.partitioning.values import Source, Split, Value, value_of
 
 # The inputs that make the result zero by being zero.
 _ZERO_IF_ANY = {"Mul": (0, 1), "RealDiv": (0,), "DivNoNan": (0,)} | dict.fromkeys(
@@ -38,6 +38,9 @@ class Rows:
 def begin(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """The rule for a note on a dense gradient, and the values and indices that it is made of."""
     dense, values, indices = (value.tensor for value in inputs)
+    if split := site.shards.get(inputs[0].shape):
+        block = _own_block(values, indices, split, inputs[0].integer_shape)
+        return [value_of(block, split, Source.BATCH, inputs[0].shape), *inputs[1:]]
     addends = tf.IndexedSlices(values, indices) if site.replicas.scatters_in_order else None
     site.row_updates[id(dense)] = Rows(dense, *slices.sum_repeats(indices, values), addends=addends)
     return inputs
@@ -98,6 +101,17 @@ def write(site: Site, op_type: str, handle: tf.Tensor, value: tf.Tensor) -> tf.O
     )
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
+
+
+def _own_block(values: tf.Tensor, indices: tf.Tensor, split: Split, shape: list[int]) -> tf.Tensor:
+    """Adds up the slices that fall into this replica's block of a table."""
+    if split.axis:
+        return shards.own_block(
+            tf.math.unsorted_segment_sum(values, indices, shape[0]), split, shape
+        )
+    own, held = tf.cast(indices, tf.int32) - split.blocks.start(), split.blocks.held()
+    block = tf.math.unsorted_segment_sum(values, tf.where(own < held, own, -1), held)
+    return tf.compat.v1.placeholder_with_default(block, [None, *shape[1:]])
 
 
 def _repeat_on_rows(op: tf.Operation, operands: list[Rows | None], first: Rows) -> Rows:

@@ -9,7 +9,9 @@ import tensorflow as tf
 from keras_xla_dist.core.partitioning import sizes
 from keras_xla_dist.core.partitioning.sizes import Size
 from keras_xla_dist.core.partitioning.values import Blocks, NeedsRows, Padding, Source, Split, Value
+from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.setting import Layout, Setting
+from keras_xla_dist.core.sharded import ShardedVariable, block_width
 
 # Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
 Rule = Callable[["Site", tf.Operation, list[Value]], Sequence[Value]]
@@ -25,6 +27,7 @@ class Recording:
     has_local_sizes: bool
     scaled_ops: frozenset[tf.Operation]  # Those under the tapes of `loss_is_scaled`.
     private_variables: frozenset[int]  # The ids of handles of state that each replica owns.
+    averaged_variables: frozenset[int]  # Likewise, of accumulators whose sums are deferred.
 
 
 class Site:
@@ -58,6 +61,13 @@ class Site:
             padding=Padding(layout.rows) if pads else None,
         )
         self.blocks: dict[Hashable, Blocks] = {"rows": self.rows}  # By what divided them so.
+        used = (distributed_variable(outer) for outer, _ in recording.graph.captures)
+        sharded = {tuple(v.shape): v.axis for v in used if isinstance(v, ShardedVariable)}
+        totals = {shape[axis] for shape, axis in sharded.items()}
+        blocks = {total: self._blocks_of_state(total) for total in sorted(totals)}
+        # How the step's sharded variables of each shape are split.
+        self.shards: dict[Any, Split] = {s: Split(a, blocks[s[a]]) for s, a in sharded.items()}
+        self.is_on_shards = False  # The operation at hand works on such blocks.
         self.partition_body: Callable[[Any, Sequence[Value]], list[Value]]
         self.op: tf.Operation | None = None  # The recorded operation at hand.
         self.is_verbatim = not setting.is_like_one_device  # Operations are only copied.
@@ -73,7 +83,7 @@ class Site:
 
     @property
     def has_local_sizes(self) -> bool:
-        return self.recording.has_local_sizes
+        return self.recording.has_local_sizes and not self.is_on_shards
 
     def ask_for_rows(self) -> None:
         """Starts again with the batch size as a number, if that is possible and new."""
@@ -123,13 +133,24 @@ class Site:
         self, inputs: Sequence[Value], result: tf.Tensor, is_whole: bool, products: int = 0
     ) -> None:
         """Notes, roughly, the work that an operation does on rows."""
-        if any(value.split or value.source is Source.REPEATED_WORK for value in inputs):
+        if not self.is_on_shards and any(
+            value.split or value.source is Source.REPEATED_WORK for value in inputs
+        ):
             work = max(products, *(value.typical_size for value in inputs))
             self.arithmetic.append((work, is_whole, result.op))
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def _blocks_of_state(self, total: int) -> Blocks:
+        width = block_width(total, self.replicas.count)
+        start = sizes.deferred(lambda: self.layout.replica_id * width)
+        is_even = width * self.replicas.count == total
+        held = sizes.deferred(
+            lambda: tf.constant(width) if is_even else tf.minimum(total - start(), width)
+        )
+        return Blocks(total, start, held, may_be_empty=False, width=width)
 
     def _even_blocks(self, total: Size) -> Blocks:
         whole, index = sizes.as_tensor(total), self.layout.replica_id

@@ -4,12 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import op_facts
+from keras_xla_dist.core import markers, op_facts
 from keras_xla_dist.core.partitioning import emitting, exchange, moves, sizes
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import (
     LOCAL,
     REPLICATED,
+    SUM,
     Source,
     Value,
     highest_source,
@@ -18,6 +19,7 @@ from keras_xla_dist.core.partitioning.values import (
 )
 from keras_xla_dist.core.replicas import distributed_variable, is_variable
 from keras_xla_dist.core.setting import Meaning
+from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.core.tf_private import tf_private
 
 _METRICS = "metrics"
@@ -30,7 +32,12 @@ def use(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value] | None
     outer = site.handles.get(handle)
     if outer is None or site.replicas.count == 1 or not is_variable(outer):
         return None
-    is_metric = _is_summed_on_read(distributed_variable(outer))
+    variable = distributed_variable(outer)
+    if isinstance(variable, ShardedVariable):
+        return _use_block(site, op, inputs, variable)
+    if id(outer) in site.recording.averaged_variables:
+        return _use_own_share(site, op, inputs, variable)
+    is_metric = _is_summed_on_read(variable)
     if is_metric and site.setting.is_like_one_device:
         _pool(site, handle)
     elif is_metric or id(outer) in site.recording.private_variables:
@@ -82,6 +89,40 @@ def finish(site: Site) -> None:
     for handle in site.pooled:
         dtype = distributed_variable(site.handles[handle]).dtype
         _write(handle, exchange.only_if(is_first, _own_copy(handle, dtype)))
+
+
+def _use_block(
+    site: Site, op: tf.Operation, inputs: list[Value], variable: ShardedVariable
+) -> list[Value]:
+    shape, (handle, *arguments) = tuple(variable.shape), inputs
+    is_local = site.paths_differ or any(value.placement is LOCAL for value in arguments)
+    if is_local or op.type not in {"ReadVariableOp", *op_facts.VARIABLE_ASSIGNMENTS}:
+        use = "in a way that differs between replicas" if is_local else f"through {op.type}"
+        raise ValueError(
+            f"The optimizer cannot be sharded, because the step uses '{variable.name}' {use}. "
+            "Compile with `Options(shard=None)`."
+        )
+    split = site.shards[shape]
+    blocks = [moves.move(site, value, split) for value in arguments]
+    return [
+        emitting.describe(result, op.outputs[0], split, Source.VARIABLES, shape)
+        for result in emitting.emit(site, op, [handle.tensor, *blocks])
+    ]
+
+
+def _use_own_share(site: Site, op: tf.Operation, inputs: list[Value], variable: Any) -> list[Value]:
+    """For a variable that stands for the mean of its copies."""
+    (handle, *arguments), count = inputs, site.replicas.count
+    if op.type == "ReadVariableOp":
+        # A branch's function forgets its variables' shapes, which packing needs.
+        term = tf.ensure_shape(_own_copy(handle, variable.dtype), variable.shape) / count
+        return [emitting.describe(term, op.outputs[0], SUM, Source.VARIABLES)]
+    if op.type in op_facts.VARIABLE_ASSIGNMENTS and arguments[0].placement == SUM:
+        return emitting.emit(site, op, [handle.tensor, arguments[0].tensor * count])
+    if op.type != "AssignVariableOp":
+        term = _own_copy(handle, variable.dtype) / count
+        _write(handle, exchange.all_sum(site, [term], markers.ACCUMULATED)[0])
+    return emitting.run_whole(site, op, inputs)
 
 
 def _read(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:

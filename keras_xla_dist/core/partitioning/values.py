@@ -47,6 +47,7 @@ class Blocks:
     is_busy: Callable[[], tf.Tensor] | None = None
     may_be_empty: bool = True
     padding: Padding | None = None
+    width: int | None = None  # For blocks of sharded state: the length of all but the last.
 
     @property
     def is_real(self) -> Callable[[], tf.Tensor] | None:
@@ -155,6 +156,11 @@ class Value:
     @property
     def split(self) -> Split | None:
         return self.placement if isinstance(self.placement, Split) else None
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether it is split as sharded state is, which has nothing to do with rows."""
+        return self.split is not None and self.split.blocks.width is not None
 
     @property
     def dims(self) -> Shape:

@@ -1,18 +1,21 @@
-"""Packs the tensors that are summed at the same time into a few flat buffers."""
+"""Packs the tensors that are exchanged at the same time into a few flat buffers."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core import markers, op_facts
-from keras_xla_dist.core.planning import flow, levels
+from keras_xla_dist.core.planning import flow, levels, overlap
+from keras_xla_dist.core.planning.flow import Node
 
 # Copying a tensor into a buffer pays only while that takes less time than one more transfer.
 _TENSORS_PER_BUCKET = 4
 _LARGEST_IN_SHARED_MEMORY = 2**18
+_PACKED: tuple[markers.Exchange, ...] = "sum", "scatter", "stack"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Packing:
     # The number of replicas if they read each other's buffers in place, else 0. The sum is then
     # part of the region that uses it.
     readers: int = 0
+    overlaps: bool = False  # Whether gradients leave in stages.
 
     def takes(self, tensor: tf.Tensor) -> bool:
         """Whether `tensor` is worth copying into a buffer."""
@@ -31,23 +35,41 @@ class Packing:
         return op_facts.is_static(tensor) and op_facts.byte_size(tensor) <= largest
 
 
-def pack_sums(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dict[int, tf.Tensor]:
-    """Adds one marker for each round of sums. Returns what replaces the old markers' outputs."""
+def pack(graph: Any, outputs: Sequence[tf.Tensor], packing: Packing) -> dict[int, tf.Tensor]:
+    """Joins the markers that can travel together. Returns what replaces the old ones' outputs."""
     aliases: dict[int, tf.Tensor] = {}
     for group in levels.group_by_exchange(flow.live_nodes(graph, outputs, {})):
-        sums = [node for node in group if node.exchange == "sum"]
-        if not sums:
-            continue
-        parts = [tensor for node in sums for tensor in node.op.inputs]
-        owners = [node for node in sums for _ in node.op.inputs]
-        riders = {index for index, node in enumerate(owners) if markers.is_rider(node.definition)}
-        labels = dict.fromkeys(markers.label_of(node.definition) for node in sums)
-        with graph.as_default(), tf.name_scope("exchange"):
-            move = functools.partial(_mark_sums, readers=packing.readers, label=", ".join(labels))
-            totals = through_buckets(parts, packing, move, riders)
-        replaced = (tensor for node in sums for tensor in node.op.outputs)
-        aliases.update(zip(map(id, replaced), totals, strict=True))
+        members = [node for node in group if node.exchange in _PACKED]
+        gradients = [node for node in members if markers.turn_of(node.definition) is not None]
+        stages = overlap.stages_of(gradients, packing.bucket_bytes) if packing.overlaps else []
+        turns: dict[int | None, list[Node]] = {None: members}
+        if len(stages) > 1:
+            turns = {None: [n for n in members if n not in gradients], **dict(enumerate(stages))}
+        for (turn, nodes), kind in itertools.product(turns.items(), _PACKED):
+            if alike := [node for node in nodes if node.exchange == kind]:
+                with graph.as_default(), tf.name_scope("exchange"), markers.in_turn(turn):
+                    results = _joined(alike, kind, packing)
+                replaced = (tensor for node in alike for tensor in node.op.outputs)
+                aliases.update(zip(map(id, replaced), results, strict=True))
     return aliases
+
+
+def _joined(nodes: list[Node], kind: markers.Exchange, packing: Packing) -> list[tf.Tensor]:
+    label = ", ".join(dict.fromkeys(markers.label_of(node.definition) for node in nodes))
+    if kind == "sum":
+        parts = [tensor for node in nodes for tensor in node.op.inputs]
+        owners = [node for node in nodes for _ in node.op.inputs]
+        riders = {index for index, node in enumerate(owners) if markers.is_rider(node.definition)}
+        move = functools.partial(_mark_sums, readers=packing.readers, label=label)
+        return through_buckets(parts, packing, move, riders)
+    tables = [tensor for node in nodes for tensor in markers.sent_by(node.op)]
+    buckets, results = _fill_buckets(tables, packing), list(tables)
+    buffers = [tf.concat([tables[index] for index in bucket], 1) for bucket in buckets]
+    for bucket, got in zip(buckets, markers.mark_exchange(buffers, kind, label), strict=True):
+        pieces = tf.split(got, [tables[index].shape[1] for index in bucket], 1)
+        for index, piece in zip(bucket, pieces, strict=True):
+            results[index] = piece
+    return results
 
 
 def _mark_sums(buffers: list[tf.Tensor], readers: int, label: str) -> list[tf.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.planning import buckets, flow, labels, levels, placement
+from keras_xla_dist.core.planning import buckets, flow, labels, levels, overlap, placement
 from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane, Place, Surroundings
@@ -60,14 +60,18 @@ def make_plan(
     checks: Sequence[Check] = (),
 ) -> Plan:
     needed = [*outputs, *(check.is_valid for check in checks if check.is_sent)]
-    aliases = buckets.pack_sums(graph, needed, packing)
+    aliases = buckets.pack(graph, needed, packing)
     nodes = flow.live_nodes(graph, needed, aliases)
     outputs = [flow.resolve(tensor, aliases) for tensor in outputs]
     rounds: list[list[Node] | Check] = [*levels.group_by_exchange(nodes)]
     for check in checks:
         rounds = labels.with_check(rounds, check)
+    for index in reversed(range(1, len(rounds))):
+        work, exchanges = rounds[index - 1 : index + 1]
+        if isinstance(work, list) and isinstance(exchanges, list) and not work[0].exchange:
+            rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
     groups, places = _group(nodes, rounds, around, {})
-    steps = _steps(groups, places, outputs, around, packing)
+    steps = _steps(groups, places, outputs, around, dataclasses.replace(packing, overlaps=False))
     return Plan(tuple(inputs), steps, tuple(outputs))
 
 

@@ -117,12 +117,13 @@ class Interpreter:
                 everyones = self._transport.blocks([frame.read(own) for frame in frames])
                 for frame, blocks in zip(frames, everyones, strict=True):
                     frame.write(node.op.outputs, blocks)
-        (terms, totals), (parts, wholes) = ends("sum"), ends("gather")
-        if terms or parts:
-            sent = [Load(frame.read(terms), frame.read(parts)) for frame in frames]
-            received = self._transport.exchange(sent, packed(_packed_into(terms)))
+        kinds = "sum", "gather", "scatter", "stack"  # As in a `Load`.
+        inputs, outputs = zip(*map(ends, kinds), strict=True)
+        if any(inputs):
+            sent = [Load(*map(frame.read, inputs)) for frame in frames]
+            received = self._transport.exchange(sent, packed(_packed_into(inputs[0])))
             for frame, load in zip(frames, received, strict=True):
-                frame.write([*totals, *wholes], [*load.sums, *load.gathers])
+                frame.write(tf.nest.flatten(outputs), tf.nest.flatten(load))
 
     def _run_control(self, control: Control, frames: list[Frame]) -> None:
         node = control.node

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -24,6 +24,7 @@ _COMPILE_ERRORS = (
     tf.errors.FailedPreconditionError,
     tf.errors.UnknownError,
 )
+_OUT_OF_MEMORY = re.compile(r"out of memory|RESOURCE_EXHAUSTED|failed to allocate", re.IGNORECASE)
 # Each split lowers the region again, so give up on it before that takes long.
 _MOST_SPLITS = 8
 # How XLA says that it lacks something, whatever the sizes and the values are.
@@ -60,6 +61,8 @@ class Regions:
         if not isinstance(error, _COMPILE_ERRORS):
             raise error
         message = error.message
+        if _OUT_OF_MEMORY.search(message):  # As while XLA tries a GPU's kernels for speed.
+            raise tf.errors.ResourceExhaustedError(None, None, message) from error
         reason = f"XLA failed to compile it ({_first_sentence(message)})"
         if isinstance(error, _DAMAGED_CACHE):
             reason = "XLA's cache on disk is damaged, so delete its folder"
@@ -83,26 +86,47 @@ class Regions:
                     with self.splitting(step, error) as parts:
                         self.rehearse(parts, device, rows)
 
+    def memory(
+        self, region: Region, device: str, rows: int, known: Mapping[int, tf.Tensor]
+    ) -> tuple[int, int] | None:
+        """Returns XLA's bytes for a region's scratch space, and for its results that have rows."""
+        try:
+            compiled = self._lowered(region, device, rows, "optimized_hlo_proto_serialized", known)
+        except ValueError:  # The guesses do not fit together.
+            return None
+        buffers = tf_private.HloProto.FromString(compiled or b"").buffer_assignment
+        own = [b for b in buffers.buffer_allocations if not b.is_entry_computation_parameter]
+        scratch = sum(b.size for b in own if not b.maybe_live_out and not b.is_constant)
+        results = sum(b.size for b in own if b.maybe_live_out)
+        fixed = sum(map(op_facts.byte_size, filter(op_facts.is_static, region.outputs)))
+        return (scratch, max(results - fixed, 0)) if own else None
+
     def _lowering_error(self, region: Region, device: str, rows: int) -> tf.errors.OpError | None:
+        try:
+            self._lowered(region, device, rows, "hlo", {})
+        except ValueError as error:
+            # Any other error may only say that the guesses do not fit together.
+            if _REFUSAL.search(_first_sentence(str(error))) or all(map(_is_sure, region.inputs)):
+                return tf.errors.InvalidArgumentError(None, None, str(error))
+        return None
+
+    def _lowered(
+        self, region: Region, device: str, rows: int, stage: str, known: Mapping[int, tf.Tensor]
+    ) -> bytes | None:
+        """Returns XLA's program for a region, unless its arguments' shapes cannot be guessed."""
         arguments = []
         with tf.init_scope(), tf.device(device):
             for tensor in region.inputs:
-                if tensor.dtype == tf.resource:
+                if id(tensor) in known:
+                    arguments.append(known[id(tensor)])
+                elif tensor.dtype == tf.resource:
                     arguments.append(region.around.resources[id(tensor)])
                 elif tensor.shape.rank is None or None in tensor.shape.as_list()[1:]:
                     return None
                 else:
                     arguments.append(_guess(tensor, rows))
-            try:
-                name = self.function(region).name
-                tf_private.context().get_compiler_ir(device, None, name, arguments, [], "hlo")
-            except ValueError as error:
-                # Any other error may only say that the guesses do not fit together.
-                if _REFUSAL.search(_first_sentence(str(error))) or all(
-                    map(_is_sure, region.inputs)
-                ):
-                    return tf.errors.InvalidArgumentError(None, None, str(error))
-        return None
+            name = self.function(region).name
+            return tf_private.context().get_compiler_ir(device, None, name, arguments, [], stage)
 
 
 def _guess(tensor: tf.Tensor, rows: int) -> tf.Tensor:

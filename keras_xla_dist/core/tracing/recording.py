@@ -79,6 +79,7 @@ def recording(session: Session) -> Iterator[None]:
         session.active(),
         replica_context.recording(session) if replicas.has_strategy else contextlib.nullcontext(),
         tf.variable_creator_scope(functools.partial(variables.create_outside_trace, session)),
+        variables.sharded_as_whole(),
         hooked(tf_private.Function, "__call__", inline),
         hooked(tf.GradientTape, "gradient", tape_gradient),
         tf_private.graph_gradients.hooked(graph_gradient),

@@ -45,6 +45,8 @@ class Session:
         self.routes: dict[str, Route] = {}
         self.variable_names: dict[int, str] = {}  # By the id of a handle.
         self.private_variables: set[int] = set()  # Handles of state that each replica owns.
+        self.averaged_variables: dict[int, None] = {}  # Those of accumulators with deferred sums.
+        self.steps_per_update = 1
         self.layer_scopes: dict[str, str] = {}
         self.summed_gradients: dict[int, Any] = {}
         self.is_differentiating = False
@@ -111,6 +113,7 @@ class Session:
                 op for graph, first, last in spans for op in graph.get_operations()[first:last]
             ),
             frozenset(self.private_variables),
+            frozenset(self.averaged_variables),
         )
 
     def warn(self, message: str) -> None:

@@ -31,6 +31,8 @@ class Trace:
     result: Any  # What the step returned, with `outputs` as its tensors.
     varying_results: tuple[bool, ...]  # For each leaf of `result`.
     routes: tuple[Route, ...]
+    averaged_variables: tuple[int, ...]  # The ids of handles: see `deferred_sums`.
+    steps_per_update: int
     layer_scopes: Mapping[str, str]
     fixed_rows: int | None  # The size of the global batch, if the trace is for no other.
     pads_rows: bool  # Whether shards may end in copies of a row, which then change nothing.
@@ -137,6 +139,8 @@ def partition(session: Session, result: Any, specs: Any, setting: Setting | None
                 result=tf.nest.map_structure(_loosely, result),
                 varying_results=tuple(varies for _, varies in leaves),
                 routes=tuple(session.routes.values()),
+                averaged_variables=tuple(session.averaged_variables),
+                steps_per_update=session.steps_per_update,
                 layer_scopes=session.layer_scopes,
                 fixed_rows=setting.typical_rows if fixes_rows else None,
                 pads_rows=site.rows.is_padded,

@@ -18,6 +18,7 @@ from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.meeting import Meeting
 from keras_xla_dist.training.parts import optimizers_of
 from keras_xla_dist.training.saving import files
+from keras_xla_dist.training.saving.models import for_the_chief
 
 
 class Backup:
@@ -64,8 +65,12 @@ class Backup:
                 keras_private.initial_epoch.set(self._engine.model, None)
 
     def save(self) -> None:
-        if not self._engine.team.is_chief:
-            return
+        with for_the_chief(self._engine):
+            if self._engine.team.is_chief:
+                self._write()
+        self._saved = self._moment()
+
+    def _write(self) -> None:
         self._engine.model.save_weights(self._next_weights)
         with files.appearing_whole(self._next_metadata) as path:
             Path(path).write_text(json.dumps(self._describe()))
@@ -74,7 +79,6 @@ class Backup:
                 with files.appearing_whole(f"{latest}.bkp") as path:
                     self._disk.copy(latest, path)
         self._finish_saving()
-        self._saved = self._moment()
 
     def refresh(self) -> None:
         """Saves again if a later callback has changed the learning rate at this same point."""

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.training import metrics
+from keras_xla_dist.training import accumulation, metrics, sharding
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.saving.files import appearing_whole, can_be_replaced
@@ -26,7 +27,14 @@ def write(
     engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
 ) -> Any:
     """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
-    with metrics.read_alone(engine):
+    if engine and engine.has_peers and accumulation.unsettled(engine):
+        warnings.warn(
+            "An error ended `fit` between two updates, so the gradients that are saved as "
+            "accumulated since the last one are those of this worker's rows alone.",
+            stacklevel=3,
+        )
+    joined = sharding.readable_alone(engine) if engine else contextlib.nullcontext()
+    with joined, metrics.read_alone(engine):
         if engine is None or not can_be_replaced(path):
             return save(path, overwrite)
         if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
@@ -40,6 +48,12 @@ def write(
                     for part in error.args
                 )
                 raise
+
+
+def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    """All workers enter this together, and the chief can then save the whole state alone."""
+    accumulation.settle(engine)
+    return sharding.readable_alone(engine, keeps=engine.team.is_chief)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ class StepLog:
     compile_listeners: list[CompileListener] = dataclasses.field(default_factory=list)
     # Of the training steps since someone last emptied it. If None, steps do not measure them.
     norms: list[Mapping[str, tf.Tensor]] | None = None
+    defers_sums: bool = False
 
     @contextlib.contextmanager
     def compiling(self, kind: str, change: str | None) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Sums gradients on their way into an optimizer, which then runs as on one device."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.partitioning import gradient_sums, slices
 from keras_xla_dist.core.partitioning.gradient_sums import Origin
+from keras_xla_dist.core.partitioning.site import Rule
 from keras_xla_dist.core.tracing import gradients
 from keras_xla_dist.core.tracing.gradients import values_of, with_values
 from keras_xla_dist.core.tracing.session import Session, eagerly
@@ -26,6 +28,7 @@ class OptimizerWatch:
         self._variant = variant
         self._depth = 0
         self._already_clipped = False
+        self._deferring: list[keras.Optimizer] = []
         self.applied: list[keras.Optimizer] = []
         self._squares: dict[str, list[tf.Tensor]] = {"gradient_norm": [], "weight_norm": []}
         self._skipped: list[tf.Tensor] = []
@@ -36,6 +39,9 @@ class OptimizerWatch:
             return original(optimizer, [values_of(gradient) for gradient in grads])
 
         def clip(original: Any, optimizer: Any, grads: list[Any]) -> Any:
+            if optimizer in self._deferring:  # This is the update, and the sums are due.
+                rule = functools.partial(gradient_sums.sum_dense, Origin.ACCUMULATOR)
+                grads = self._session.note(grads, rule)
             return grads if self._already_clipped else original(optimizer, grads)
 
         with (
@@ -75,6 +81,13 @@ class OptimizerWatch:
         if is_outermost:
             self.applied.append(optimizer)
             grads = self._summed(optimizer, grads, variables)
+            steps = innermost(optimizer).gradient_accumulation_steps or 1
+            self._session.steps_per_update = max(self._session.steps_per_update, steps)
+            if self._variant.defers_sums and self._can_defer(optimizer):
+                grads = self._deferred(optimizer, grads, variables)
+            elif self._session.options.shard:
+                dense = [i for i, gradient in enumerate(grads) if isinstance(gradient, tf.Tensor)]
+                grads = self._noted(grads, dense, gradient_sums.to_shards)
             if (
                 self._variant.measures_norms
                 and tf.compat.v1.get_default_graph() is self._session.graph
@@ -97,6 +110,37 @@ class OptimizerWatch:
             grads, origin = shares, Origin.ALL_REDUCE
         totals = gradients.summed(session, grads, variables, origin)
         return [gradients.with_few_lengths(session, gradient) for gradient in totals]
+
+    def _can_defer(self, optimizer: Any) -> bool:
+        session = self._session
+        return (
+            bool(optimizer.gradient_accumulation_steps)
+            and not session.has_local_sizes
+            and not self._already_clipped
+            and tf.compat.v1.get_default_graph() is session.graph
+        )
+
+    def _deferred(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        """Leaves unsummed the dense gradients that go straight from a tape to an accumulator."""
+        session = self._session
+        chosen = [
+            index
+            for index, gradient in enumerate(grads)
+            if isinstance(gradient, tf.Tensor)
+            and id(gradient) in session.summed_gradients
+            and not gradient.consumers()
+            and not getattr(variables[index], "overwrite_with_gradient", False)
+        ]
+        for index in chosen:
+            place = keras_private.variable_index.of(optimizer)(variables[index])
+            accumulator = keras_private.accumulators.of(optimizer)[place]
+            session.averaged_variables[id(accumulator.value.values[0].handle)] = None
+        self._deferring.append(optimizer)
+        return self._noted(grads, chosen, gradient_sums.defer)
+
+    def _noted(self, grads: list[Any], chosen: list[int], rule: Rule) -> list[Any]:
+        new = dict(zip(chosen, self._session.note([grads[i] for i in chosen], rule), strict=True))
+        return [new.get(index, gradient) for index, gradient in enumerate(grads)]
 
     def _clipped_shares(self, optimizer: Any, grads: list[Any]) -> list[Any] | None:
         session, inner = self._session, innermost(optimizer)

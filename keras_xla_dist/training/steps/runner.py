@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.shape_limit import give_up_on_shapes
+from keras_xla_dist.training import accumulation
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.engine import Engine
@@ -23,7 +24,8 @@ from keras_xla_dist.training.steps.traces import Traces
 
 def runner_for(engine: Engine, kind: str, log: StepLog | None = None) -> "Runner":
     measures_norms = kind == "train" and log is not None and log.norms is not None
-    variant = Variant(measures_norms)
+    defers_sums = log.defers_sums if log else accumulation.can_defer(engine)
+    variant = Variant(measures_norms, defers_sums and kind == "train" and not measures_norms)
     return engine.traces(kind, variant, lambda: Runner(engine, kind, variant))
 
 

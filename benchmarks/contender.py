@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from workloads import SCALED, WORKLOADS, Workload
 
-EPOCHS = 3
 STEPS_PER_EXECUTION = 16
 CONTENDERS = {
     "kxd": "This package",
     "kxd-spe": f"This package, steps_per_execution={STEPS_PER_EXECUTION}",
+    "kxd-sharded": 'This package, shard="optimizer"',
+    "kxd-cache": "This package, with an empty cache of compiled code",
+    "kxd-warm": "This package, with the cache that kxd-cache has filled",
     "kxd-function": "`kxd.function` in a custom loop",
     "stock": "Stock Keras 3",
     "autocluster": "Stock Keras 3 with XLA auto-clustering",
@@ -24,6 +26,8 @@ CONTENDERS = {
     "hand-split": "Custom loop, forward and backward compiled",
     "jax": "Keras on JAX, DataParallel",
     "jax-spe": f"Keras on JAX, steps_per_execution={STEPS_PER_EXECUTION}",
+    "torch": "PyTorch, DDP on two processes",
+    "torch-compile": "The same with `torch.compile`",
     "one-device": "One device with XLA, the whole batch",
 }
 WORKER_CONTENDERS = {
@@ -51,10 +55,10 @@ def tensorflow_strategy(name: str, replicas: int) -> Any:
 
 
 def fit(
-    keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: int
+    keras: Any, model: Any, workload: Workload, tick: Tick, steps_per_call: int, epochs: int
 ) -> Callable[[], float]:
     x, y = workload.data()
-    settings = {"batch_size": workload.batch, "epochs": EPOCHS, "shuffle": False, "verbose": 0}
+    settings = {"batch_size": workload.batch, "epochs": epochs, "shuffle": False, "verbose": 0}
 
     class Clock(keras.callbacks.Callback):
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -64,7 +68,7 @@ def fit(
 
 
 def custom_loop(
-    name: str, strategy: Any, model: Any, workload: Workload, tick: Tick
+    name: str, strategy: Any, model: Any, workload: Workload, tick: Tick, epochs: int
 ) -> Callable[[], float]:
     import tensorflow as tf
 
@@ -94,7 +98,7 @@ def custom_loop(
     )
 
     def train() -> float:
-        for _ in range(EPOCHS):
+        for _ in range(epochs):
             losses = []
             for batch in batches:
                 losses.append(float(run(batch)))
@@ -105,9 +109,14 @@ def custom_loop(
 
 
 def prepare(
-    name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any]
+    name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any], epochs: int
 ) -> Callable[[], float]:
     """Builds a contender. Returns what trains it, and gives the last epoch's loss."""
+    if name.startswith("torch"):
+        import torch_peer
+
+        return torch_peer.prepare(workload, name == "torch-compile", tick, epochs)
+    options = options | ({"shard": "optimizer"} if name == "kxd-sharded" else {})
     steps_per_call = STEPS_PER_EXECUTION if name.endswith("-spe") else 1
     settings: dict[str, Any] = {"steps_per_execution": steps_per_call}
     os.environ["KERAS_BACKEND"] = "jax" if name.startswith("jax") else "tensorflow"
@@ -145,34 +154,54 @@ def prepare(
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(workload.make_optimizer(keras, **clipping), loss, metrics=[], **settings)
     if name in ("hand-split", "kxd-function"):
-        return custom_loop(name, strategy, model, workload, tick)
-    return fit(keras, model, workload, tick, steps_per_call)
+        return custom_loop(name, strategy, model, workload, tick, epochs)
+    return fit(keras, model, workload, tick, steps_per_call, epochs)
+
+
+def say(*words: str) -> None:
+    task = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {})
+    if not task.get("index") and os.environ.get("RANK", "0") == "0":
+        print(*words, flush=True)
 
 
 def measure(
-    name: str, workload: Workload, replicas: int, options: dict[str, Any]
-) -> dict[str, Any]:
-    ticks: list[tuple[float, int]] = []
-    train = prepare(
-        name, workload, lambda steps: ticks.append((time.perf_counter(), steps)), replicas, options
-    )
+    name: str,
+    workload: Workload,
+    replicas: int,
+    options: dict[str, Any],
+    rounds: int,
+    turns: Path | None,
+) -> list[dict[str, Any]]:
+    """Returns each round's figures. The first epoch warms up, and each later one is a round."""
+    seconds, counts = [], []
+
+    def tick(steps: int) -> None:
+        nonlocal start
+        seconds.append(time.perf_counter() - start)
+        counts.append(steps)
+        epochs, rest = divmod(sum(counts), workload.steps)
+        if turns and not rest and epochs <= rounds:
+            say("WAITING")
+            while not (turns / str(epochs)).exists():
+                time.sleep(0.05)
+        start = time.perf_counter()
+
+    train = prepare(name, workload, tick, replicas, options, 1 + rounds)
     # Initialising a large table takes more memory than training it, so that peak is forgotten.
     Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
     loss = train()
     peak_kb = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    times, counts = np.array(ticks).T
-    seconds = np.diff(times, prepend=start)
-    # The first epoch warms up. The first call of a later one includes the epoch's fixed cost.
-    later = seconds.reshape(EPOCHS, -1)[1:]
-    calls = later[:, 1:] if later.shape[1] > 1 else later
-    return {
-        "step_ms": (1000 * calls.ravel() / counts[0]).tolist(),
-        "epoch_ms": 1000 * float(np.mean(later[:, 0]) - np.median(calls)),
-        "first_step_s": float(seconds[0]),
-        "peak_mb": int(peak_kb) / 1024,
-        "loss": float(loss),
-    }
+    figures = []
+    for epoch in np.reshape(seconds, (1 + rounds, -1))[1:]:
+        calls = epoch[1:] if len(epoch) > 1 else epoch  # The first has the epoch's fixed cost.
+        quartiles = np.percentile(1000 * calls / counts[0], [50, 25, 75])
+        figures.append(
+            dict(zip(("step_ms", "step_low_ms", "step_high_ms"), quartiles, strict=True))
+        )
+        figures[-1]["epoch_ms"] = 1000 * float(epoch[0] - np.median(calls))
+    figures[0] |= {"first_step_s": sum(seconds[:2]), "peak_mb": int(peak_kb) / 1024, "loss": loss}
+    return figures
 
 
 if __name__ == "__main__":
@@ -185,7 +214,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--options", type=json.loads, default={}, help="arguments of Options, as JSON"
     )
+    parser.add_argument("--rounds", type=int, default=2, help="epochs after the first")
+    parser.add_argument("--turns", type=Path, help="a folder in which file N lets round N begin")
     arguments = parser.parse_args()
     chosen = (WORKLOADS | SCALED)[arguments.workload]
-    result = measure(arguments.contender, chosen, arguments.replicas, arguments.options)
-    print("RESULT", json.dumps(result), flush=True)
+    settings = arguments.replicas, arguments.options, arguments.rounds, arguments.turns
+    say("RESULT", json.dumps(measure(arguments.contender, chosen, *settings)))

@@ -31,7 +31,7 @@ def by_round(runs: list[Run], workload: str, contender: str, figure: str) -> dic
     return {
         int(run["round"]): float(run[figure])
         for run in runs
-        if (run["workload"], run["contender"]) == (workload, contender) and not run.get("error")
+        if (run["workload"], run["contender"]) == (workload, contender) and run.get(figure)
     }
 
 
@@ -88,7 +88,7 @@ def short_table(runs: list[Run]) -> str:
         )
     head = ["Workload", "Rounds", "Step, ms", "Speed-up over stock (range)"]
     return _markdown(
-        [*head, "Over the best other peer", "First step / stock's", "Memory / stock's"], rows
+        [*head, "Over the best other peer", "First two steps / stock's", "Memory / stock's"], rows
     )
 
 

@@ -5,13 +5,15 @@ python benchmarks/run.py --workloads mlp --contenders kxd stock --repeats 1
 """
 
 import argparse
+import itertools
 import json
+import os
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import results
 from contender import CONTENDERS, WORKER_CONTENDERS
 from workloads import SCALED, WORKLOADS
@@ -20,26 +22,76 @@ HERE = Path(__file__).parent
 
 
 def applies(contender: str, workload: str) -> bool:
+    if workload.startswith("distilbert"):  # All wait in memory for their turns.
+        return contender in ("kxd", "kxd-sharded", "stock")
     if contender in WORKER_CONTENDERS:
         return workload in ("bert", "rec-sgd", "mlp-wide")
     if contender.endswith("-spe"):
         return workload in ("mlp", "rec-sgd", "tiny")  # Elsewhere a call's cost is negligible.
-    return (workload, contender) != ("distilbert", "tf-keras")
+    return not contender.startswith("torch") or workload in ("bert", "mlp", "cnn")
 
 
-def run_one(contender: str, workload: str, extra: list[str]) -> dict[str, Any]:
-    launcher = (
-        ["-m", "keras_xla_dist", "launch", "-n", "2"] if contender in WORKER_CONTENDERS else []
-    )
-    command = [sys.executable, *launcher, str(HERE / "contender.py"), contender, workload, *extra]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    for line in result.stdout.splitlines():
-        if "RESULT" in line:
-            figures = json.loads(line.partition("RESULT")[2])
-            quartiles = np.percentile(figures["step_ms"], [50, 25, 75])
-            figures |= dict(zip(results.FIGURES[:3], quartiles, strict=True))
-            return {name: f"{value:.5g}" for name, value in figures.items()}
-    return {"error": result.stderr.strip()[-2000:] or f"Exit status {result.returncode}"}
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Entrant:
+    """A contender's process, which trains for one epoch whenever it is given a turn."""
+
+    def __init__(self, contender: str, workload: str, folder: Path, extra: list[str]) -> None:
+        self._turns = folder / contender
+        self._turns.mkdir()
+        self.rounds: list[dict[str, float]] = []
+        launcher, environment = [], dict(os.environ)
+        if contender in WORKER_CONTENDERS:
+            launcher = ["-m", "keras_xla_dist", "launch", "-n", "2"]
+        elif contender.startswith("torch"):
+            launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+            launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+            environment |= {"GLOO_SOCKET_IFNAME": "lo"}
+        elif contender in ("kxd-cache", "kxd-warm"):
+            environment["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={folder}/cache"
+        script = [HERE / "contender.py", contender, workload, "--turns", self._turns, *extra]
+        with (self._turns / "errors").open("w") as errors:
+            self._process = subprocess.Popen(
+                [sys.executable, *launcher, *script],
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=environment,
+            )
+
+    def take_turn(self, number: int) -> None:
+        (self._turns / str(number)).touch()
+        for line in self._process.stdout:
+            if "WAITING" in line:
+                return
+            if "RESULT" in line:
+                self.rounds = json.loads(line.partition("RESULT")[2])
+        self._process.wait()
+
+    def figures(self, index: int) -> dict[str, str]:
+        if not self.rounds:
+            return {"error": (self._turns / "errors").read_text()[-2000:] or "It gave no result."}
+        return {name: f"{value:.5g}" for name, value in self.rounds[index].items()}
+
+
+def race(workload: str, contenders: list[str], rounds: int, extra: list[str]) -> list[results.Run]:
+    """Lets the contenders take turns, so that a slow spell of the machine falls on all alike."""
+    with tempfile.TemporaryDirectory() as folder:
+        entrants = {}
+        for name in (name for name in contenders if applies(name, workload)):
+            print(workload, name, file=sys.stderr, flush=True)
+            entrants[name] = Entrant(name, workload, Path(folder), [f"--rounds={rounds}", *extra])
+            entrants[name].take_turn(0)
+        for number, entrant in itertools.product(range(1, rounds + 1), entrants.values()):
+            entrant.take_turn(number)
+        return [
+            {"workload": workload, "contender": name, "round": index + 1, **entrant.figures(index)}
+            for index in range(rounds)
+            for name, entrant in entrants.items()
+        ]
 
 
 def main() -> None:
@@ -51,7 +103,7 @@ def main() -> None:
         "--workloads", nargs="+", choices=[*WORKLOADS, *SCALED], default=list(WORKLOADS)
     )
     parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5, help="rounds")
     parser.add_argument("--output", type=Path, default=HERE / "results")
     parser.add_argument("--append", action="store_true", help="add rounds to those in --output")
     parser.add_argument("--publish", action="store_true", help="put the results in the manual")
@@ -60,15 +112,11 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     saved = arguments.output / "runs.csv"
     runs = results.read(saved) if arguments.append else []
-    for workload in arguments.workloads:
+    for workload in arguments.workloads if arguments.repeats else ():
         done = max((int(run["round"]) for run in runs if run["workload"] == workload), default=0)
-        # Interleaved, so that a slow spell of the machine falls on all contenders alike.
-        for number in range(done + 1, done + 1 + arguments.repeats):
-            for contender in (name for name in arguments.contenders if applies(name, workload)):
-                print(workload, contender, file=sys.stderr, flush=True)
-                run = run_one(contender, workload, extra)
-                runs.append({"workload": workload, "contender": contender, "round": number, **run})
-                results.write(saved, runs)
+        new = race(workload, arguments.contenders, arguments.repeats, extra)
+        runs += [run | {"round": done + run["round"]} for run in new]
+        results.write(saved, runs)
     (arguments.output / "table.md").write_text(results.full_table(runs))
     print(results.full_table(runs))
     results.chart(runs, arguments.output / "chart.png")

@@ -34,7 +34,7 @@ class Workload:
     def model(self, keras: Any) -> Any:
         """Returns the model, with weights that are the same for every contender."""
         if self.body is None:
-            model = _preset()
+            model = _preset() if self.vocabulary == 30_522 else _small_preset(self.vocabulary)
             weights = model.output_dense.weights + model.pooled_dense.weights
         else:
             inputs = keras.Input(self.shape, dtype="int32" if self.vocabulary else "float32")
@@ -55,7 +55,7 @@ class Workload:
         return getattr(keras.optimizers, self.optimizer)(rate, **arguments)
 
 
-def _bert(layers: Any, ids: Any) -> Any:
+def bert(layers: Any, ids: Any) -> Any:
     x = layers.Embedding(30_522, 128)(ids)
     for _ in range(2):
         attended = layers.MultiHeadAttention(2, 64, dropout=0.1)(x, x)
@@ -91,12 +91,19 @@ def _preset() -> Any:
     )
 
 
+def _small_preset(vocabulary: int) -> Any:
+    import keras_hub
+
+    backbone = keras_hub.models.DistilBertBackbone(vocabulary, 5, 4, 256, 1024)
+    return keras_hub.models.DistilBertTextClassifier(backbone, CLASSES, preprocessor=None)
+
+
 def _table(rows: int, optimizer: str, steps: int) -> Workload:
     return Workload(functools.partial(_rec, rows=rows), (16,), 256, steps, rows, optimizer)
 
 
 WORKLOADS = {
-    "bert": Workload(_bert, (64,), 32, 16, 30_522),
+    "bert": Workload(bert, (64,), 32, 16, 30_522),
     "mlp": Workload(mlp, (64,), 64, 128),
     "cnn": Workload(_cnn, (32, 32, 3), 32, 32),
     "rec": _table(1_000_000, "Adam", 8),
@@ -111,6 +118,7 @@ WORKLOADS = {
 }
 # For checking how costs grow.
 SCALED = {
+    "distilbert-tenth": Workload(None, (32,), 8, 4, 10_000),
     "rec-x10": _table(10_000_000, "Adam", 2),
     "rec-sgd-x10": _table(10_000_000, "SGD", 32),
     "cnn-224": Workload(_cnn, (224, 224, 3), 64, 12),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import Report, report_on
-from keras_xla_dist.training import checks
+from keras_xla_dist.training import checks, sharding
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.memory import memory_of
@@ -48,6 +48,7 @@ def explain(
     if step != "predict" and not model.compiled:
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
+    sharding.arrange(engine)
     data = _first_batch(model, x, y, sample_weight, batch_size)
     batch = batches.make_batch(data, engine.replicas)
     program = runner_for(engine, step).traces.preview(batch)

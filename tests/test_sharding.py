@@ -143,6 +143,8 @@ def test_state_is_made_in_blocks_and_files_hold_it_whole(tmp_path):
     assert [block.device[-1] for block in blocks] == ["1", "2", "3"]
 
     assert_close(train(model), train(oracle))
+    report = kxd.explain(model, *support.regression_data(), batch_size=8, analyze_memory=False)
+    assert [part.kind for part in report.parts] == ["xla", "exchange"] * 2 + ["xla"]
     model.save(tmp_path / "model.keras")
     stock = keras.saving.load_model(tmp_path / "model.keras")
     assert_close(state_of(stock), state_of(model), 0)

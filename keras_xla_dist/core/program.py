@@ -60,6 +60,7 @@ class Program:
         replica_id = Layout(*trace.inputs[: len(Layout._fields)]).replica_id
         checks = labels.add_checks(graph, outputs, self.replicas, replica_id)
         self.plan = planning.make_plan(graph, trace.inputs, outputs, around, packing, checks)
+        self._last_uses = planning.last_uses(self.plan)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
         writes_shared = any(
@@ -149,7 +150,9 @@ class Program:
             frame.write(self.plan.inputs, [*layouts[index], *inputs[index]])
             frames.append(frame)
         with self._undoing_if_refused(frames):
-            self._interpreter.run(self.plan.steps, frames)
+            for step in self.plan.steps:
+                self._interpreter.run([step], frames)
+                self._release(step, frames)
         # If XLA refused a region on some replicas only, the others did not run its parts.
         sized = [id(tensor) for tensor in self._sized_on_host()]
         shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
@@ -158,6 +161,14 @@ class Program:
             self.ids.record(frame.device, frame.read(self.plan.outputs[width:]))
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             return [frame.read(self.plan.outputs[:width]) for frame in frames], shapes
+
+    def _release(self, step: Step, frames: list[Frame]) -> None:
+        """Frees what no later step reads, so that a first run needs no more memory than a graph."""
+        measured = set(map(id, self._sized_on_host()))
+        for frame in frames:
+            for key in frame.values.keys() - measured:
+                if self._last_uses.get(key) is step:
+                    del frame.values[key]
 
     def _sized_on_host(self) -> list[tf.Tensor]:
         regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]

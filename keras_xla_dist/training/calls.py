@@ -98,7 +98,7 @@ class Call:
                 if engine.has_peers:
                     enter(self.meeting.held(self.method, self._arguments))
                 accumulation.settle(engine)  # An error may have ended the last call.
-                if engine.options.shard and self.method == "fit":
+                if engine.options.shard:  # A model's own `compile` may add optimizers after ours.
                     sharding.arrange(engine)
                     enter(sharding.updatable(engine))
                 enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))

@@ -56,8 +56,9 @@ def memory_of(
     gradients = sum(slices.get(weight.path, _bytes([weight])) for weight in trained)
     state = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
     replicated, shardable = collections.defaultdict(list), []
+    choose = sharding.chooser(engine)
     for variable in state:
-        axis = sharding.axis_or_reason(engine, variable.shape, variable.dtype)
+        axis = choose(variable)
         if isinstance(axis, int):
             shardable.append(variable)
         elif variable.ndim and sharding.is_wanted(engine):

@@ -21,8 +21,8 @@ def generators_of(model: keras.Model) -> list[keras.random.SeedGenerator]:
     return [g for layer in layers_of(model) for g in keras_private.seed_generators.of(layer)]
 
 
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Returns the optimizers that a model holds, alone or in lists and dicts."""
+def optimizers_of(model: keras.Model | keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that a model or a wrapper holds, alone or in lists and dicts."""
     found = {}
     for value in list(vars(model).values()):
         members = value.values() if isinstance(value, dict) else value

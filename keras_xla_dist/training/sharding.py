@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from keras_xla_dist.core.sharded import ShardedVariable, block_width
 from keras_xla_dist.options import Options
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.parts import innermost, layers_of, optimizers_of, strategy_of
+from keras_xla_dist.training.parts import layers_of, optimizers_of, strategy_of
 
 FEWEST_ELEMENTS = 4096
 _MOST_IMBALANCE = 1.1  # The longest block over the mean, for an axis to be taken at once.
@@ -38,14 +38,19 @@ def check_strategy(model: keras.Model, options: Options | None) -> None:
         )
 
 
-def axis_or_reason(engine: Engine, shape: Sequence[int], dtype: str) -> int | str:
-    """Returns the axis along which to shard a variable, or why every replica keeps all of it."""
+def chooser(engine: Engine) -> Callable[[keras.Variable], int | str]:
+    """Returns what gives the axis to shard a variable along, or why each replica keeps it whole."""
+    choose = functools.cache(functools.partial(_axis_or_reason, engine))
+    return lambda variable: choose(tuple(variable.shape), variable.dtype)
+
+
+def _axis_or_reason(engine: Engine, shape: tuple[int, ...], dtype: str) -> int | str:
     count = engine.replicas.count
     if math.prod(shape) < FEWEST_ELEMENTS:
         return "they are small"
     if not tf.as_dtype(dtype).is_floating:
         return "they hold no floats"
-    if tuple(shape) in _sparse_tables(engine):
+    if shape in _sparse_tables(engine):
         return (
             "their table's sparse gradient moves far fewer bytes than its update would. "
             '`Options(sparse="dense")` shards them too'
@@ -62,16 +67,16 @@ def is_wanted(engine: Engine) -> bool:
 
 def arrange(engine: Engine) -> None:
     """Brings the optimizers' variables, made or yet to be made, to where the options want them."""
-    wanted = is_wanted(engine)
+    wanted, choose = is_wanted(engine), chooser(engine)
     for outer in optimizers_of(engine.model):
-        for optimizer in {outer, innermost(outer)}:
+        for optimizer in (outer, *optimizers_of(outer)):
             if wanted:  # On the object, since users may build it at any time.
-                vars(optimizer)["add_variable"] = functools.partial(_add, engine, optimizer)
+                vars(optimizer)["add_variable"] = functools.partial(_add, engine, choose, optimizer)
             elif isinstance(vars(optimizer).get("add_variable"), functools.partial):
                 del vars(optimizer)["add_variable"]
         for variable in outer.variables:
             old = keras_private.variable_value.of(variable)
-            axis = axis_or_reason(engine, variable.shape, variable.dtype) if wanted else ""
+            axis = choose(variable) if wanted else ""
             if isinstance(axis, int) and not isinstance(old, ShardedVariable):
                 _shard(engine, variable, axis, keras.initializers.Zeros()).assign(old.numpy())
                 engine.forget_traces()
@@ -126,10 +131,16 @@ def _sparse_tables(engine: Engine) -> set[tuple[int, ...]]:
     return {shape for shape in shapes if math.prod(shape) > rest}
 
 
-def _add(engine: Engine, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> keras.Variable:
+def _add(
+    engine: Engine,
+    choose: Callable[[keras.Variable], int | str],
+    optimizer: keras.Optimizer,
+    *args: Any,
+    **kwargs: Any,
+) -> keras.Variable:
     def initialize(original: Any, variable: keras.Variable, initializer: Any) -> None:
         is_alive = engine.model is not None
-        axis = axis_or_reason(engine, variable.shape, variable.dtype) if is_alive else ""
+        axis = choose(variable) if is_alive else ""
         if isinstance(axis, str):
             original(variable, initializer)
         elif type(initializer) in _UNIFORM and not tf.rank(getattr(initializer, "value", 0)):

@@ -66,13 +66,30 @@ def make_plan(
     rounds: list[list[Node] | Check] = [*levels.group_by_exchange(nodes)]
     for check in checks:
         rounds = labels.with_check(rounds, check)
-    for index in reversed(range(1, len(rounds))):
+    for index in reversed(range(1, len(rounds))) if packing.overlaps else ():
         work, exchanges = rounds[index - 1 : index + 1]
         if isinstance(work, list) and isinstance(exchanges, list) and not work[0].exchange:
             rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
     groups, places = _group(nodes, rounds, around, {})
     steps = _steps(groups, places, outputs, around, dataclasses.replace(packing, overlaps=False))
     return Plan(tuple(inputs), steps, tuple(outputs))
+
+
+def last_uses(plan: Plan) -> dict[int, Step]:
+    """Returns the last step that makes or reads each tensor, by id, except the results."""
+    found: dict[int, Step] = {}
+    for step in plan.steps:
+        if isinstance(step, Check):
+            tensors = [*step.inputs, *step.awaited]
+        elif isinstance(step, Region):
+            tensors = [*step.inputs, *step.outputs]
+        else:
+            nodes = step.nodes if isinstance(step, Exchange) else [step.node]
+            tensors = [tensor for node in nodes for tensor in (*node.inputs, *node.op.outputs)]
+        found.update(dict.fromkeys(map(id, tensors), step))
+    for tensor in plan.outputs:
+        found.pop(id(tensor), None)
+    return found
 
 
 def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:

@@ -107,7 +107,7 @@ def test_explain_says_what_it_needs():
 @pytest.mark.versions
 def test_the_monitor_reports_once_and_names_the_input_that_changed(capsys):
     model, _ = pair(steps_per_execution=2)
-    model.train_on_batch(X[:3], Y[:3])
+    train(model, (X[:3], Y[:3]), epochs=1)
     history = train(model, batch_size=7, epochs=3, callbacks=[kxd.callbacks.XLAMonitor()])
     output = capsys.readouterr().out
     assert output.count("2 XLA regions, 1 exchange, 0 fallbacks") == 1

@@ -82,7 +82,7 @@ example = runpy.run_path("examples/fine_tune.py")
 train, _ = example["load_data"]()
 model = example["train_and_test"](tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
 model.save_weights(sys.argv[1])
-saved = model.optimizer.variables[2].numpy()
+saved, weights = model.optimizer.variables[2].numpy(), model.get_weights()
 del model
 tf.distribute.MirroredStrategy._collective_key_base = 100_000
 model = example["make_model"](tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"]))
@@ -91,15 +91,20 @@ table = model.optimizer.variables[2]
 assert [len(block.numpy()) for block in table.value.values] == [10174] * 3
 assert saved.any() and np.array_equal(table.numpy(), saved)
 model.jit_compile = False
-loss = model.fit(train[0][:16], train[1][:16], verbose=0).history["loss"][0]
-print("resumed", int(model.optimizer.iterations.numpy()), loss)
+assert all(map(np.array_equal, model.get_weights(), weights))
+model.fit(train[0][:16], train[1][:16], verbose=0)
+# Adam's momentum decays for the words that the batch lacks, and takes a gradient for the others.
+has_decayed = np.isclose(table.numpy(), 0.9 * saved, 1e-5, 1e-12).all(axis=1)
+words = np.unique(model.preprocessor(train[0][:16])["token_ids"])
+assert set(np.flatnonzero(~has_decayed)) - {0} == set(words) - {0}
+print("resumed at step", model.optimizer.iterations.numpy())
 """
 
 
 def test_the_pretrained_preset_learns_sharded_and_resumes_on_three_replicas(tmp_path):
     output = run_python("-c", RESUMED, tmp_path / "state.weights.h5")
     (tmp_path / "state.weights.h5").unlink()
-    assert float(re.search(r"resumed 41 ([\d.]+)", output)[1]) < 1.0  # Chance gives 1.39.
+    assert "resumed at step 41" in output
     assert "0 fallbacks" in output
     assert float(re.search(r"accuracy: ([\d.]+) \(chance is 0.25\)", output)[1]) > 0.5
 

@@ -1,6 +1,6 @@
-"""Times every contender on every workload, each in a process of its own.
+"""Times the contenders on every workload, each in a process of its own.
 
-python benchmarks/run.py                # everything: data, table and chart in benchmarks/results
+python benchmarks/run.py                # data, table and chart in benchmarks/results
 python benchmarks/run.py --workloads mlp --contenders kxd stock --repeats 1
 """
 
@@ -19,10 +19,13 @@ from contender import CONTENDERS, WORKER_CONTENDERS
 from workloads import SCALED, WORKLOADS
 
 HERE = Path(__file__).parent
+# All wait in memory for their turns, and these fit in 20 GB.
+USUAL = ["kxd", "kxd-cache", "kxd-warm", "stock", "autocluster", "tf-keras", "hand-split", "jax"]
+USUAL += ["torch", "torch-compile"]
 
 
 def applies(contender: str, workload: str) -> bool:
-    if workload.startswith("distilbert"):  # All wait in memory for their turns.
+    if workload.startswith("distilbert"):
         return contender in ("kxd", "kxd-sharded", "stock")
     if contender in WORKER_CONTENDERS:
         return workload in ("bert", "rec-sgd", "mlp-wide")
@@ -102,7 +105,7 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=[*WORKLOADS, *SCALED], default=list(WORKLOADS)
     )
-    parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument("--contenders", nargs="+", choices=everyone, default=USUAL)
     parser.add_argument("--repeats", type=int, default=5, help="rounds")
     parser.add_argument("--output", type=Path, default=HERE / "results")
     parser.add_argument("--append", action="store_true", help="add rounds to those in --output")

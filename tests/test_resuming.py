@@ -19,6 +19,7 @@ from tests import support
 from tests.support import assert_close, pair, state_of
 
 X, Y = support.regression_data(32)
+MORE_X, MORE_Y = support.regression_data(64)
 
 
 class Stopped(Exception):
@@ -48,7 +49,7 @@ def slow(*values):
 DATA = {
     "arrays": arrays,
     "tensors": lambda: arrays(x=tf.constant(X)),
-    "arrays, in short epochs": lambda: arrays(batch_size=4, steps_per_epoch=4),
+    "arrays, in short epochs": lambda: arrays(x=MORE_X, y=MORE_Y, steps_per_epoch=4),
     "PyDataset": lambda: {"x": Batches()},
     "PyDataset with threads": lambda: {"x": Batches(workers=2)},
     "dataset": lambda: {"x": rows().batch(8)},
@@ -62,7 +63,11 @@ DATA = {
 
 
 class Job:
-    """Runs `fit` as a new process would, but on one model, so that its step is traced once."""
+    """Runs `fit` as a new process would, but on one model, so that its step is traced once.
+
+    Every batch must have 8 rows. Whether a shorter one is padded, and so how it rounds, would
+    depend on the tests before.
+    """
 
     def __init__(self, optimizer=lambda: keras.optimizers.Adam(0.05), **settings):
         def build():

@@ -19,13 +19,13 @@ from tests.support import assert_close, state_of, train
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 
 CASES = ["one row, gathered", "ragged", "validation_split", "simclr", "in_a_loop", "stateful RNN"]
-DATA_AND_FILES = ["mismatches", "reading", "edge_data", "folders"]
+CALLS_AND_FILES = ["mismatches", "reading", "edge_data", "folders", "two_threads"]
 # Workers, replicas in each, and what they run.
 JOBS = {
     "2 workers": (
         2,
         1,
-        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "text", *DATA_AND_FILES],
+        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "text", *CALLS_AND_FILES],
     ),
     "3 workers": (3, 1, ["unequal_shards", "shuffling", "accumulating", "sharded"]),
     "2 workers of 2": (
@@ -195,6 +195,12 @@ def test_all_workers_may_save_to_a_new_folder_that_holds_other_files(job):
     folder = job.folders["2 workers"] / "new" / "nested"
     assert sorted(path.name for path in folder.glob("notes*")) == ["notes0.txt", "notes1.txt"]
     assert_close(keras.saving.load_model(folder).get_weights(), weights, 0)
+
+
+def test_a_second_threads_call_is_refused_and_the_first_goes_on(job):
+    for (error,), predictions, expected in job("2 workers", "two_threads"):
+        assert error.startswith("RuntimeError") and "from one thread" in error
+        assert_close(predictions, expected)
 
 
 def test_a_task_trains_on_raw_text(job):

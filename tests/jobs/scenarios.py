@@ -1,5 +1,6 @@
 """Trains in many ways under `MultiWorkerMirroredStrategy`, and saves the outcomes."""
 
+import concurrent.futures
 import sys
 import threading
 import tracemalloc
@@ -213,6 +214,18 @@ def folders(strategy, index, folder):
     (nested / f"notes{index}.txt").touch()
     model.save(nested, zipped=False)
     return model.get_weights()
+
+
+def two_threads(strategy, index, folder):
+    model, errors = in_scope(strategy), []
+
+    def intrude(logs):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            errors.append(repr(pool.submit(model.predict, X, verbose=0).exception()))
+
+    callback = keras.callbacks.LambdaCallback(on_predict_begin=intrude)
+    predictions = model.predict(X, verbose=0, callbacks=[callback])
+    return errors, predictions, model(X).numpy()
 
 
 def text(strategy, index, folder):

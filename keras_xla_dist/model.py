@@ -16,6 +16,7 @@ from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import optimizers_of, strategy_of
 from keras_xla_dist.training.saving import models as saving
+from keras_xla_dist.training.saving.loading import loading
 from keras_xla_dist.training.steps.generation import Generation
 from keras_xla_dist.training.steps.train_step import call_train_step
 
@@ -212,7 +213,7 @@ class DistributedXLAModel(_Base):
         )
 
     def load_weights(self, *args: Any, **kwargs: Any) -> Any:
-        with saving.loading(engine_of(self)):
+        with loading(engine_of(self)):
             return super().load_weights(*args, **kwargs)
 
     def __reduce__(self) -> Any:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import keras
+
 
 @dataclasses.dataclass
 class Progress:
@@ -20,3 +22,23 @@ class Progress:
     def begin_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch, self.steps_done, self.logs = epoch, 0, None
+
+    def position(self) -> dict[str, Any]:
+        """Returns the keys of a backup's metadata that say where the data stands."""
+        metadata: dict[str, Any] = {
+            "epoch": self.epoch,
+            "batch": max(self.steps_done - 1, 0),
+            "steps_done": self.steps_done,
+        }
+        if self.shuffle_seed is not None:
+            metadata["shuffle_seed"] = self.shuffle_seed
+        return metadata
+
+    def go_to(self, metadata: dict[str, Any], model: keras.Model) -> None:
+        """Takes the position of a backup, whose weights `model` has loaded."""
+        self.epoch = metadata["epoch"]
+        # Stock Keras notes only the last step's index, and 0 for the end of an epoch.
+        batch = metadata.get("batch", 0)
+        self.steps_done = metadata.get("steps_done", batch + 1 if batch else 0)
+        self.shuffle_seed = metadata.get("shuffle_seed", self.shuffle_seed)
+        self.must_catch_up = True

@@ -90,16 +90,9 @@ class Backup:
         return progress.epoch, progress.steps_done, [v.numpy().tobytes() for v in scalars]
 
     def _describe(self) -> dict[str, Any]:
-        progress = self._progress
-        metadata: dict[str, Any] = {
-            "epoch": progress.epoch,
-            "batch": max(progress.steps_done - 1, 0),
-            "steps_done": progress.steps_done,
-        }
-        if progress.shuffle_seed is not None:
-            metadata["shuffle_seed"] = progress.shuffle_seed
-        if progress.logs:
-            logs = progress.logs.items()
+        metadata = self._progress.position()
+        if self._progress.logs:
+            logs = self._progress.logs.items()
             metadata["logs"] = {k: float(v) for k, v in logs if isinstance(v, numbers.Real)}
         return metadata
 
@@ -116,16 +109,11 @@ class Backup:
             metadata = engine.team.gather_json(metadata, "backup")[0]
         if metadata is None:
             return
-        progress.epoch = metadata["epoch"]
-        keras_private.initial_epoch.set(engine.model, progress.epoch)
-        # Stock Keras notes only the last step's index, and 0 for the end of an epoch.
-        batch = metadata.get("batch", 0)
-        progress.steps_done = metadata.get("steps_done", batch + 1 if batch else 0)
-        progress.logs = metadata.get("logs")
-        progress.shuffle_seed = metadata.get("shuffle_seed", progress.shuffle_seed)
-        progress.must_catch_up = True
         if engine.has_peers:
             self._meeting.align(again=True)
+        progress.go_to(metadata, engine.model)
+        progress.logs = metadata.get("logs")
+        keras_private.initial_epoch.set(engine.model, progress.epoch)
 
     def _read(self, load: Callable[[], None]) -> dict[str, Any] | None:
         disk = self._disk

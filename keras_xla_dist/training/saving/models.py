@@ -1,15 +1,12 @@
-"""Saves and loads under a strategy, in Keras's own formats."""
+"""Saves under a strategy, in Keras's own formats."""
 
 import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.training import accumulation, metrics, sharding
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
@@ -54,25 +51,3 @@ def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
     """All workers enter this together, and the chief can then save the whole state alone."""
     accumulation.settle(engine)
     return sharding.readable_alone(engine, keeps=engine.team.is_chief)
-
-
-@contextlib.contextmanager
-def loading(engine: Engine | None) -> Iterator[None]:
-    """Keeps the saved state of optimizers that are not built yet, which Keras would drop."""
-    if engine is None:
-        yield
-        return
-
-    def load(original: Any, optimizer: Any, store: Any) -> None:
-        if not optimizer.built and len(store.keys()) > len(optimizer.variables):
-            if optimizer is engine.model.optimizer and engine.has_stock_train_step:
-                engine.build_optimizer()
-            else:  # Only the step knows which weights this optimizer is for.
-                state = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
-                engine.keep_optimizer_state(optimizer, state)
-                return
-        original(optimizer, store)
-
-    engine.forget_optimizer_states()
-    with hooked(keras_private.BaseOptimizer, "load_own_variables", load):
-        yield

@@ -1,4 +1,4 @@
-"""Measures what checking class labels and embedding ids adds to a step on two replicas."""
+"""Measures what checking labels and indices adds to a step on two replicas."""
 
 import argparse
 import contextlib
@@ -12,19 +12,12 @@ import tensorflow as tf
 from workloads import WORKLOADS, Workload
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core import program
-from keras_xla_dist.core.planning import labels
-from keras_xla_dist.core.stray_ids import IdWatch
+from keras_xla_dist.core import indices
 
 
-@contextlib.contextmanager
 def without_checks():
     """There is no option for this: the checks are always on."""
-    with (
-        mock.patch.object(labels, "add_checks", return_value=[]),
-        mock.patch.object(program, "IdWatch", lambda graph, scopes, _: IdWatch(graph, scopes, ())),
-    ):
-        yield
+    return mock.patch.object(indices, "place_of_indices", return_value=None)
 
 
 def stopwatch(workload: Workload, strategy: tf.distribute.Strategy, setting):

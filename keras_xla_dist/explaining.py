@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks, sharding
-from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data import batches, declared
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.memory import memory_of
 from keras_xla_dist.training.steps.runner import runner_for
@@ -49,8 +49,9 @@ def explain(
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
     sharding.arrange(engine)
-    data = _first_batch(model, x, y, sample_weight, batch_size)
+    data, declare = _first_batch(model, x, y, sample_weight, batch_size)
     batch = batches.make_batch(data, engine.replicas)
+    batch = batch if step == "predict" else declare(batch)
     program = runner_for(engine, step).traces.preview(batch)
     temporaries = None
     if analyze_memory:
@@ -68,19 +69,20 @@ def explain(
 
 def _first_batch(
     model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None
-) -> Any:
+) -> tuple[Any, declared.Declare]:
     preprocess = getattr(model, "preprocess_samples", None)  # keras-hub's tasks have it.
     if preprocess is None or isinstance(x, tf.data.Dataset):
         adapter = keras_private.data_adapter(x, y, sample_weight, batch_size)
-        dataset = adapter.get_tf_dataset()
+        dataset, declare = adapter.get_tf_dataset(), declared.by_adapter(adapter)
     else:
         size = batch_size or _DEFAULT_BATCH_SIZE
         data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-        dataset = tf.data.Dataset.from_tensors(_first_rows(data, size))
+        dataset = tf.data.Dataset.from_tensor_slices(_first_rows(data, size)).batch(size)
     if preprocess is not None:
         dataset = dataset.map(preprocess)
+        declare = declared.by_specs(dataset.element_spec)
     for data in dataset:
-        return data
+        return data, declare
     raise ValueError("`explain` needs at least one batch, but the data is empty.")
 
 

@@ -14,7 +14,7 @@ _CHOICES = {
     "compression": (None, "float16", "bfloat16"),
     "clip": ("after_sum", "before_sum"),
     "loss_is_scaled": (False, True),
-    "batch_norm": ("replica", "global"),
+    "batch_norm": ("auto", "replica", "global"),
     "collective": ("auto", "nccl", "ring"),
     "overlap": (True, False),
     "shard": (None, "optimizer"),
@@ -35,9 +35,10 @@ class Options:
             clips each replica's share, which gives another result.
         loss_is_scaled: `True` if `train_step` already scales its loss for several replicas,
             so that the replicas' losses add up to the loss of the global batch.
-        batch_norm: `"replica"` normalises each replica's own rows, unless a layer is
-            `synchronized`. `"global"` makes every `BatchNormalization` that of one device, at the
-            cost of exchanges in each.
+        batch_norm: `"global"` makes every `BatchNormalization` that of one device, at the cost of
+            exchanges in each. `"replica"` normalises each replica's own rows, unless a layer is
+            `synchronized`. `"auto"` is global if a replica has fewer than 16 rows, or if rows
+            meet in the loss.
         bucket_bytes: Small tensors travel together in flat buffers of at most this size.
             0 sends every tensor alone.
         collective: `"nccl"` or `"ring"`. `"auto"` is NCCL if every replica has a GPU of its
@@ -53,7 +54,7 @@ class Options:
     compression: Literal["float16", "bfloat16"] | None = None
     clip: Literal["after_sum", "before_sum"] = "after_sum"
     loss_is_scaled: bool = False
-    batch_norm: Literal["replica", "global"] = "replica"
+    batch_norm: Literal["auto", "replica", "global"] = "auto"
     bucket_bytes: int = 64 * 2**20
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0

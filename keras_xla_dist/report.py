@@ -15,7 +15,7 @@ from keras_xla_dist.core.planning.flow import Node
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.setting import Route
+from keras_xla_dist.core.setting import NormChoice, Route
 from keras_xla_dist.training.memory import Memory
 from keras_xla_dist.training.memory import size_in_words as _size
 
@@ -64,6 +64,7 @@ class Report:
     rewrites: tuple[str, ...]  # What is computed in another way, because XLA runs that faster.
     advice: tuple[str, ...]
     memory: Memory | None = None  # Of a model's step.
+    batch_norm: NormChoice | None = None  # If the step trains a layer that is not `synchronized`.
 
     @property
     def headline(self) -> str:
@@ -102,8 +103,7 @@ class Report:
         if self.memory:
             lines += ["", "Memory on each device"]
             lines += [line for text in self.memory.lines() for line in _wrapped("  ", text)]
-        if self.rewrites:
-            lines += ["", *_wrapped("", self._rewrites()[0])]
+        lines += [line for text in self._remarks() for line in ("", *_wrapped("", text))]
         if self.advice:
             lines += [
                 "",
@@ -124,7 +124,7 @@ class Report:
             f"{items(_details(part))}</ul></div>"
             for part in self.parts
         ]
-        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._rewrites()]
+        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._remarks()]
         notes += [*(self.memory.lines() if self.memory else ()), *self.advice]
         return (
             f"<p><b>{html.escape(self.headline)}</b></p>"
@@ -137,8 +137,9 @@ class Report:
         shown = {str(cut) for part in self.parts for cut in part.cuts}
         return [f"FALLBACK {found}" for found in self.fallbacks if str(found) not in shown]
 
-    def _rewrites(self) -> list[str]:
-        return [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
+    def _remarks(self) -> list[str]:
+        rewrites = [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
+        return [str(self.batch_norm), *rewrites] if self.batch_norm else rewrites
 
     def _routes(self) -> list[str]:
         dense = [route for route in self.gradients if not route.sparse]
@@ -170,6 +171,7 @@ def report_on(program: Program, name: str, memory: Memory | None = None) -> Repo
         rewrites=program.trace.rewrites,
         advice=(*_advice(program, parts), *(memory.advice if memory else ())),
         memory=memory,
+        batch_norm=program.trace.norm,
     )
 
 
@@ -262,8 +264,8 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
     waits = (p for p in parts if p.kind == "exchange" and not p.summary.endswith(_OVERLAPPED))
     if sum(markers.UPDATES not in part.summary for part in waits) > 4:
         advice.append(
-            "Every exchange makes the replicas wait for each other. Synchronised batch norm needs "
-            "two for each layer. Plain batch norm and layer norm need none."
+            "Every exchange makes the replicas wait for each other. Batch norm of the global batch "
+            "needs some in each layer. That of a replica's own rows, and layer norm, need none."
         )
     if repeated := gathers.repeated_work(list(program.steps()), program.trace):
         advice.append(repeated)

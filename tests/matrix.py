@@ -301,6 +301,9 @@ CASES = {
     "fixed global batch": stepping(lambda *ys: tf.nn.compute_average_loss(squared_errors(*ys), global_batch_size=BATCH)),
     "own all_reduce of a count": stepping(models.over_reduced_count),
     "own all_reduce of gradients": stepping(mean_error, lambda grads: models.replica().all_reduce("SUM", grads)),
+    "the replica's id, read and not used": stepping(models.reads_the_id),
+    "summed means over the count": stepping(lambda *ys: models.replica().all_reduce("SUM", models.over_replica_count(*ys))),
+    "two views, split by static rows": Case(around(lambda: models.AddsLoss(models.two_views)), arrays(X[:12], Y[:12])),
     "loss_is_scaled": stepping(models.over_replica_count, data=arrays(X[:12], Y[:12]), options={"loss_is_scaled": True}),
 
     "synchronised batch norm": Case(around(lambda: layers.BatchNormalization(synchronized=True, momentum=0.5))),

@@ -109,6 +109,18 @@ def over_reduced_count(y, y_pred):
     return tf.reduce_sum(squared_errors(y, y_pred)) / tf.maximum(count, 1.0)
 
 
+def reads_the_id(y, y_pred):
+    weight = 1 + tf.cast(replica().replica_id_in_sync_group, tf.float32)
+    scores = tf.nn.softmax(y_pred @ tf.transpose(tf.roll(y_pred, 1, 0)))
+    kinds = tf.size(tf.unique(tf.cast(y[:, 0], tf.int32))[0])
+    return weight * mean_error(y[:2], (scores @ y_pred)[:2]) / tf.cast(kinds, tf.float32)
+
+
+def two_views(x):
+    both, rows = ops.concatenate([x, ops.tanh(x)]), x.shape[0]
+    return ops.mean(ops.square(both[:rows] - both[rows:]))
+
+
 def over_replica_count(y, y_pred):
     return mean_error(y, y_pred) / tf.distribute.get_strategy().num_replicas_in_sync
 

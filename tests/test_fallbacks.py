@@ -196,17 +196,10 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
     assert_close(state_of(model), state_of(oracle))
 
 
-@pytest.mark.parametrize(
-    ("loss", "is_scaled", "advice"),
-    [
-        (models.over_replica_count, False, r"loss_is_scaled=True"),
-        (models.mean_error, True, "Remove the option"),
-    ],
-)
-def test_a_step_that_cannot_match_one_device_gets_a_warning(loss, is_scaled, advice):
-    options = kxd.Options(loss_is_scaled=is_scaled)
-    model, _ = pair(lambda: models.with_step(loss), distribute_options=options)
-    with pytest.warns(UserWarning, match=advice):
+def test_a_plain_mean_under_loss_is_scaled_gets_a_warning():
+    options = kxd.Options(loss_is_scaled=True)
+    model, _ = pair(lambda: models.with_step(models.mean_error), distribute_options=options)
+    with pytest.warns(UserWarning, match="Remove the option"):
         train(model)
 
 

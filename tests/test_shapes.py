@@ -59,14 +59,16 @@ def test_a_short_batch_is_neither_traced_nor_compiled():
         return support.sequential(Counted(lambda x: tf.math.log(x * x)), keras.layers.Dense(3))
 
     model, oracle = pair(build, strategy=mirrored(3), metrics=["mae"])
-    for rows in (12, 11, 7):  # The last leaves two replicas idle.
+    for rows in (11, 10, 7):  # The last leaves two replicas idle.
         data = X[:rows], Y[:rows]
         ours, theirs = (
-            [m.fit(*data, 6, **QUIET).history, m.evaluate(*data, 6, 0), m.predict(data[0], 6, 0)]
-            for m in (model, oracle)
+            [m.fit(*data, 6, **QUIET).history, m.evaluate(*data, 6, 0)] for m in (model, oracle)
         )
         assert_close(ours, theirs)
-        assert (len(model.layers[0].seen), compilations(model)) == (3, 3)
+        assert (len(model.layers[0].seen), compilations(model)) == (2, 2)
+    for rows in (11, 10, 7):  # Keras shows `predict` the first size, and then none.
+        assert_close(*(m.predict(X[:rows], 6, 0) for m in (model, oracle)))
+        assert (len(model.layers[0].seen), compilations(model)) == (4, 4)
     assert_close(state_of(model), state_of(oracle))
 
 
@@ -84,17 +86,17 @@ def test_short_shards_of_a_distributed_dataset_are_padded():
 @pytest.mark.slow
 def test_rows_that_meet_get_a_shape_of_their_own():
     model, oracle = pair(lambda: sequence_model(Counted(tf.cumsum)))
-    train_both(model, oracle, batches((6, 3), (3, 3)))
-    assert compilations(model) == 2
+    train_both(model, oracle, batches((8, 3), (6, 3), (3, 3)))
+    assert compilations(model) == 3
 
 
 @pytest.mark.slow
 def test_a_small_batch_that_keeps_coming_is_no_longer_padded():
     model, oracle = pair()
-    train_both(model, oracle, [(X, Y)] + [(X[:2], Y[:2])] * 16)
-    assert compilations(model) == 1
-    train_both(model, oracle, [(X[:2], Y[:2])])
+    train_both(model, oracle, [(X[:20], Y[:20]), (X, Y)] + [(X[:2], Y[:2])] * 16)
     assert compilations(model) == 2
+    train_both(model, oracle, [(X[:2], Y[:2])])
+    assert compilations(model) == 3
 
 
 @pytest.mark.slow
@@ -111,10 +113,10 @@ def test_padding_does_not_change_what_rows_draw(draw):
             model = kxd.accelerate(keras.Sequential([keras.Input((4,)), Counted(noisy)]))
         return [model.predict_on_batch(X[:size]) for size in sizes][-1]
 
-    assert_close(predictions(10, 4), predictions(4), 0)
+    assert_close(predictions(12, 10, 4), predictions(4), 0)
 
 
-def test_python_runs_for_two_lengths_only_and_short_batches_do_not_count():
+def test_python_runs_no_more_for_a_third_length_and_short_batches_do_not_count():
     options = kxd.Options(max_shapes=4)
     model, oracle = pair(lambda: sequence_model(Counted()), distribute_options=options)
     with warnings.catch_warnings(action="error", category=kxd.FallbackWarning):
@@ -122,7 +124,7 @@ def test_python_runs_for_two_lengths_only_and_short_batches_do_not_count():
             model, oracle, batches(*((n, length) for length in (2, 3, 4, 5) for n in (4, 3)))
         )
     assert model.layers[1].seen[-2:] == ["(None, 2, 3)", "(None, None, 3)"]
-    assert compilations(model) == 4
+    assert compilations(model) == 5
 
 
 @pytest.mark.slow

@@ -209,7 +209,8 @@ def test_what_cannot_shard_says_why():
             own = tf.distribute.get_replica_context().replica_id_in_sync_group
             super().update_step(gradient * tf.cast(own, "float32"), variable, learning_rate)
 
-    model, oracle = sharded_pair(lambda: ByReplica(0.1))
+    options = kxd.Options(shard="optimizer", loss_is_scaled=True)
+    model, oracle = sharded_pair(lambda: ByReplica(0.1), options=options)
     with pytest.raises(ValueError, match=r"cannot be sharded.*differs between replicas"):
         train(model)
     assert_close(model.get_weights(), oracle.get_weights(), 0)

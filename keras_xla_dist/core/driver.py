@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core import faults
 from keras_xla_dist.core.communication import watchdog
 from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.program import Program
@@ -44,27 +45,25 @@ class Driver:
             compiling: Surrounds the first run of a key.
         """
         program, is_new, is_eager = self.program, key not in self.proven, tf.executing_eagerly()
-        shapes: list[tf.Tensor] = []
         program.prepare_variables()
         if is_new:
             program.check_strictly()
             # In a graph no region runs now, so none can show its failure by running.
             program.rehearse(bodies_only=is_eager)
         if not is_eager:
-            watchdog.watch_from_now_on()
-            results = self._collect(program.run(*self._spread(tensors))[0])
+            results = self._in_graph(tensors)
+            shapes, found = [], []
         elif is_new:
             with compiling(), watchdog.watching():
-                results, shapes = self._step(*tensors)
+                results, shapes, found = self._step(tensors, self._earlier_faults(notices))
             self.proven.add(key)
         else:
-            results, shapes = self._call(self._step, tensors)
+            results, shapes, found = self._call(self._step, tensors, notices)
         if shapes:
             self.inner_shapes.add(shapes[0].numpy().tobytes())
         if is_new:
             notices.review(program)
-        if is_eager:
-            notices.ran(program)
+        self._note(found, notices)
         return results
 
     def can_loop(self, key: Hashable) -> bool:
@@ -76,34 +75,60 @@ class Driver:
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
         self.program.prepare_variables()
-        results = self._call(self._steps, stacked)
-        notices.ran(self.program)
+        results, found = self._call(self._steps, stacked, notices)
+        self._note(found, notices)
         return results
 
-    def _call(self, function: Callable[..., Any], tensors: list[tf.Tensor]) -> Any:
-        key = function.__name__, len(tensors), self.program.revision
+    def _earlier_faults(self, notices: Notices) -> list[tf.Tensor]:
+        program = self.program
+        return list(notices.faults.so_far(program.replicas.devices)) if program.lookups else []
+
+    def _note(self, found: list[tf.Tensor], notices: Notices) -> None:
+        if found:
+            notices.faults.note(self.program.lookups, found, self.program.replicas.have_own_memory)
+
+    def _in_graph(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        watchdog.watch_from_now_on()
+        outcome = self.program.run(*self._spread(tensors))
+        # Raising cancels whatever has not run, and a peer may still need that.
+        with tf.control_dependencies([*outcome.ends, *tf.nest.flatten(outcome.outputs)]):
+            for fault in outcome.faults:
+                faults.assertion(fault, self.program.lookups)
+        return self._collect(outcome.outputs)
+
+    def _call(
+        self, function: Callable[..., Any], tensors: list[tf.Tensor], notices: Notices
+    ) -> Any:
+        key, earlier = (
+            (function.__name__, len(tensors), self.program.revision),
+            self._earlier_faults(notices),
+        )
         if key not in self._graphs:
             specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
-            self._graphs[key] = tf.function(function, autograph=False).get_concrete_function(*specs)
+            traced = tf.function(function, autograph=False)
+            self._graphs[key] = traced.get_concrete_function(specs, [faults.SPEC] * len(earlier))
         graph = self._graphs[key]
         # Matching the arguments to the signature again would take a fifth of a small step.
         with watchdog.watching():
-            return tf_private.call_flat.of(graph)(tensors, graph.captured_inputs)
+            return tf_private.call_flat.of(graph)(tensors + earlier, graph.captured_inputs)
 
-    def _step(self, *tensors: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        outputs, shapes = self.program.run(*self._spread(tensors))
-        return self._collect(outputs), [tf.concat(shapes, 0)] if shapes else []
+    def _step(self, tensors: list[tf.Tensor], earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
+        outputs, shapes, found, _ = self.program.run(*self._spread(tensors), earlier_faults)
+        return self._collect(outputs), [tf.concat(shapes, 0)] if shapes else [], found
 
-    def _steps(self, *stacked: tf.Tensor) -> list[tf.Tensor]:
-        def step(index: tf.Tensor, previous: Any) -> Any:
+    def _steps(self, stacked: list[tf.Tensor], earlier_faults: list[tf.Tensor]) -> Any:
+        def step(index: tf.Tensor, previous: Any, earlier: list[tf.Tensor]) -> Any:
             with tf.device("CPU:0"):
                 tensors = [tf.gather(column, index) for column in stacked]
-            return index + 1, self._step(*tensors)[0]
+            results, _, found = self._step(tensors, earlier)
+            return index + 1, results, found
 
         count = tf.shape(stacked[0])[0]
         outputs = self._collect(
             [list(self.program.trace.outputs)] * len(self.program.replicas.devices)
         )
-        start = 0, [tf.zeros((), tensor.dtype) for tensor in outputs]
-        shapes = tf.TensorShape(()), [tf.TensorShape(None)] * len(outputs)
-        return tf.while_loop(lambda i, _: i < count, step, start, shapes, parallel_iterations=1)[1]
+        start = 0, [tf.zeros((), tensor.dtype) for tensor in outputs], earlier_faults
+        any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), start)
+        return tf.while_loop(
+            lambda i, *_: i < count, step, start, any_shape, parallel_iterations=1
+        )[1:]

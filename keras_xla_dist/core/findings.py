@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -28,9 +28,17 @@ class Finding:
     is_arithmetic: bool
 
     def __str__(self) -> str:
-        layer = f" in layer '{self.layer}'" if self.layer else ""
-        source = f" at {self.source}" if self.source else ""
-        return f"{self.operation}{layer}{source}: {self.reason}"
+        return f"{self.operation}{place(self.layer, self.source)}: {self.reason}"
+
+
+def place(layer: str | None, source: str | None) -> str:
+    return (f" in layer '{layer}'" if layer else "") + (f" at {source}" if source else "")
+
+
+def place_of(ops: Sequence[tf.Operation], layer_scopes: Mapping[str, str]) -> str:
+    """Takes an operation, and then those in whose bodies it lies."""
+    layers = (layer_of(op.name, layer_scopes) for op in ops)
+    return place(next(filter(None, layers), None), next(filter(None, map(user_source, ops)), None))
 
 
 def findings_of(steps: Iterable[Step], layer_scopes: Mapping[str, str]) -> list[Finding]:

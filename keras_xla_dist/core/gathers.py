@@ -22,9 +22,7 @@ class Gather:
     bytes: int  # Of the whole tensor. Sizes that are not known yet are estimated.
 
     def __str__(self) -> str:
-        layer = f" in layer '{self.layer}'" if self.layer else ""
-        source = f" at {self.source}" if self.source else ""
-        return f"{self.bytes:,} bytes for {self.operation}{layer}{source}"
+        return f"{self.bytes:,} bytes for {self.operation}{findings.place(self.layer, self.source)}"
 
 
 def gathers_in(steps: Iterable[Step], trace: Trace) -> list[Gather]:

@@ -20,6 +20,7 @@ _EXCHANGE = "_kxd_exchange"
 _LABEL = "_kxd_label"
 _BUCKETED = "_kxd_bucketed"
 _RIDER = "_kxd_rider"
+_ONCE = "_kxd_once"
 _NOTE = "_kxd_note"
 _CAUSE = "_kxd_cause"
 _TURN = "_kxd_turn"
@@ -111,6 +112,15 @@ def mark_bucketed(tensor: tf.Tensor) -> tf.Tensor:
     tensor = tf.raw_ops.Identity(input=tensor)
     _annotate(tensor.op, _BUCKETED, "yes")
     return tensor
+
+
+def mark_once(op: tf.Operation) -> None:
+    """Has the first replica of a process run `op` for all of them."""
+    _annotate(op, _ONCE, "yes")
+
+
+def is_once(node: tf.compat.v1.NodeDef) -> bool:
+    return _ONCE in node.attr
 
 
 def exchange_of(node: tf.compat.v1.NodeDef) -> str:

@@ -3,11 +3,9 @@
 import warnings
 
 from keras_xla_dist.core import findings, gathers
+from keras_xla_dist.core.faults import Faults
 from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.stray_ids import IdWatch
 from keras_xla_dist.errors import FallbackWarning
-
-_CALLS_BETWEEN_LOOKS = 64
 
 
 class Notices:
@@ -16,8 +14,7 @@ class Notices:
     def __init__(self, lasting: "Notices | None" = None) -> None:
         self.given: set[object] = lasting.given if lasting else set()
         self._reminded: set[str] = set()
-        self._unread: set[IdWatch] = set()
-        self._calls = 0
+        self.faults = Faults(may_wait=lasting is not None)
 
     def review(self, program: Program) -> None:
         for message in program.trace.warnings:
@@ -34,20 +31,6 @@ class Notices:
                 f"results are unaffected.\n{findings.describe_fallbacks(fallbacks)}",
                 FallbackWarning,
             )
-
-    def ran(self, program: Program) -> None:
-        """Notes a call of `program`. Looking at its ids takes time, so that is done seldom."""
-        if program.ids.outputs:
-            self._unread.add(program.ids)
-            self._calls += 1
-            if self._calls < _CALLS_BETWEEN_LOOKS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
-                self.look_at_ids()
-
-    def look_at_ids(self) -> None:
-        unread, self._unread = list(self._unread), set()
-        for watch in unread:
-            for table, message in watch.complaints().items():
-                self.warn(message, UserWarning, f"ids of {table}")
 
     def warn(self, message: str, category: type[Warning], topic: str | None = None) -> None:
         if (topic or message) not in self.given:

@@ -1,6 +1,7 @@
 """What tracing and planning both need to know about TensorFlow's operations."""
 
 import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
@@ -71,6 +72,19 @@ def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
+
+
+def ancestors(
+    tensors: Iterable[tf.Tensor], follows: Callable[[tf.Tensor], bool]
+) -> Iterator[tf.Tensor]:
+    """Yields `tensors`, and what they are computed from by way of those that `follows` takes."""
+    pending = list(tensors)
+    seen = set(map(id, pending))
+    while pending:
+        yield (tensor := pending.pop())
+        sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
+        seen.update(map(id, sources))
+        pending += sources
 
 
 def scales_by(op: tf.Operation, factor: float) -> bool:

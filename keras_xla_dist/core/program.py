@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_xla_dist.core import deferred_sums, findings, op_facts
+from keras_xla_dist.core import deferred_sums, faults, findings, op_facts
 from keras_xla_dist.core.communication.transport import Transport
-from keras_xla_dist.core.planning import labels
+from keras_xla_dist.core.planning import guarding
 from keras_xla_dist.core.planning import plan as planning
 from keras_xla_dist.core.planning.buckets import Packing
 from keras_xla_dist.core.planning.placement import Lane, Surroundings
@@ -16,13 +17,19 @@ from keras_xla_dist.core.replicas import distributed_variable, held_by, is_varia
 from keras_xla_dist.core.running.interpreter import Frame, Interpreter
 from keras_xla_dist.core.running.regions import Regions
 from keras_xla_dist.core.setting import Layout
-from keras_xla_dist.core.stray_ids import IdWatch
 from keras_xla_dist.core.tracing.trace import Trace
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
 # Two terms add up alike in either order. With more, replicas might round differently.
 _MOST_READERS = 2
+
+
+class Outcome(NamedTuple):
+    outputs: list[list[tf.Tensor]]  # Of each local replica.
+    shapes: list[tf.Tensor]  # That host operations gave to regions.
+    faults: list[tf.Tensor]  # Of each local replica, if the step has lookups.
+    ends: list[tf.Operation]  # In a graph, what the step's effects end with.
 
 
 class Program:
@@ -54,12 +61,20 @@ class Program:
         options = setting.options
         overlaps = options.overlap and not shares_memory and options.compression != "float16"
         packing = Packing(options.bucket_bytes, shares_memory, readers, overlaps)
-        watched_devices = self.replicas.devices if jit_compile else ()
-        self.ids = IdWatch(graph, trace.layer_scopes, watched_devices)
-        outputs = [*trace.outputs, *self.ids.outputs]
-        replica_id = Layout(*trace.inputs[: len(Layout._fields)]).replica_id
-        checks = labels.add_checks(graph, outputs, self.replicas, replica_id)
-        self.plan = planning.make_plan(graph, trace.inputs, outputs, around, packing, checks)
+        self.lookups = [
+            faults.Lookup.of(ops[0], findings.place_of(ops, trace.layer_scopes))
+            for ops in (trace.guard.lookups if trace.fault is not None else ())
+        ]
+        inputs, outputs = list(trace.inputs), list(trace.outputs)
+        if self.lookups:
+            with graph.as_default():
+                inputs.append(tf.compat.v1.placeholder(faults.SPEC.dtype, faults.SPEC.shape))
+                fault = faults.first(inputs[-1], trace.fault)
+            guarding.guard_writes(
+                graph, outputs, fault, trace.guard.writes, self.lookups, around.resources
+            )
+            outputs.append(fault)
+        self.plan = planning.make_plan(graph, inputs, outputs, around, packing)
         self._last_uses = planning.last_uses(self.plan)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
@@ -110,7 +125,7 @@ class Program:
     def temporary_bytes(self, layout: Layout, inputs: Sequence[tf.Tensor]) -> int | None:
         """Compiles the regions that work on rows, and returns the most that they need at once."""
         on_rows = {op for _, _, op in self.trace.arithmetic}
-        known = dict(zip(map(id, self.plan.inputs), [*layout, *inputs], strict=True))
+        known = dict(zip(map(id, self.plan.inputs), [*layout, *inputs], strict=False))
         peaks, kept = [], 0
         for step in self.outermost(self.plan.steps):
             if not isinstance(step, Region) or step.lane is not Lane.XLA:
@@ -133,13 +148,14 @@ class Program:
         deferred_sums.note(self._deferred, self.transport)
 
     def run(
-        self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]
-    ) -> tuple[list[list[tf.Tensor]], list[tf.Tensor]]:
-        """Runs one step, or adds it to the current graph.
-
-        Returns:
-            Each local replica's outputs, and the shapes that host operations gave to regions.
-        """
+        self,
+        layouts: Sequence[Layout],
+        inputs: Sequence[Sequence[tf.Tensor]],
+        earlier_faults: Sequence[tf.Tensor] = (),
+    ) -> Outcome:
+        """Runs one step, or adds it to the current graph."""
+        if self.lookups and not earlier_faults:
+            earlier_faults = [faults.none()] * len(layouts)
         graph = self.trace.graph
         late = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
         late_values = tf.nest.flatten([make() for make in graph.deferred_external_captures])
@@ -147,7 +163,10 @@ class Program:
         for index, device in enumerate(self.replicas.devices):
             frame = Frame(device, {id(inner): copies[index] for inner, copies in self._captured})
             frame.write(late, late_values)
-            frame.write(self.plan.inputs, [*layouts[index], *inputs[index]])
+            frame.write(
+                self.plan.inputs,
+                [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
+            )
             frames.append(frame)
         with self._undoing_if_refused(frames):
             for step in self.plan.steps:
@@ -157,10 +176,11 @@ class Program:
         sized = [id(tensor) for tensor in self._sized_on_host()]
         shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
         width = len(self.trace.outputs)
-        for frame in frames:
-            self.ids.record(frame.device, frame.read(self.plan.outputs[width:]))
-        with tf.control_dependencies([op for frame in frames for op in frame.previous]):
-            return [frame.read(self.plan.outputs[:width]) for frame in frames], shapes
+        ends = [op for frame in frames for op in frame.previous]
+        with tf.control_dependencies(ends):
+            outputs = [frame.read(self.plan.outputs) for frame in frames]
+        found = [tensor for own in outputs for tensor in own[width:]]
+        return Outcome([own[:width] for own in outputs], shapes, found, ends)
 
     def _release(self, step: Step, frames: list[Frame]) -> None:
         """Frees what no later step reads, so that a first run needs no more memory than a graph."""

@@ -10,6 +10,8 @@ import tensorflow as tf
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.options import Options
 
+ENOUGH_ROWS = 16  # On each replica, for statistics of its own.
+
 
 class Meaning(enum.Enum):
     """What the step's author had in mind."""
@@ -17,6 +19,15 @@ class Meaning(enum.Enum):
     ONE_DEVICE = enum.auto()  # The step sees the global batch.
     SCALED_LOSS = enum.auto()  # The same, but under a tape the step handles replicas itself.
     REPLICA = enum.auto()  # Plain `tf.distribute`: nothing is global unless the step says so.
+
+
+class Lengths(enum.Enum):
+    """How the replicas' inputs compare in the axes other than the rows."""
+
+    EQUAL = enum.auto()
+    UNEVEN = enum.auto()
+    UNKNOWN = enum.auto()  # Taken as uneven if the step allows that, and else as `CHECKED`.
+    CHECKED = enum.auto()  # Taken as equal, which each step asserts.
 
 
 class Layout(NamedTuple):
@@ -42,6 +53,18 @@ class Route:
 
 
 @dataclasses.dataclass(frozen=True)
+class NormChoice:
+    """What a step's batch norm normalises, apart from layers that are `synchronized`."""
+
+    is_global: bool
+    reason: str
+
+    def __str__(self) -> str:
+        rows = "the global batch" if self.is_global else "each replica's own rows"
+        return f"Batch norm normalises {rows}, because {self.reason}."
+
+
+@dataclasses.dataclass(frozen=True)
 class Setting:
     """Everything but the step and its arguments that decides what a trace looks like."""
 
@@ -52,9 +75,11 @@ class Setting:
     for_xla: bool = True
     typical_rows: int = 1  # In the global batch. Used to estimate sizes.
     may_fix_rows: bool = False  # Whether the trace may be for `typical_rows` rows only.
+    typical_length: int = 1  # Of any other axis whose size the step is not shown.
+    fewest_rows: int = 0  # That any replica has. 0 if that is not known.
     some_idle: bool = False
     may_pad_rows: bool = False  # Whether to make the trace fit shards that end in filler too.
-    uneven_inputs: bool = False  # The replicas' inputs may differ in more than their rows.
+    lengths: Lengths = Lengths.EQUAL
     # Inputs that every replica is given whole, by their place among the leaves.
     whole_inputs: frozenset[int] = frozenset()
     inputs_with_own_rows: frozenset[int] = frozenset()  # Shards of other lengths than the batch's.
@@ -69,3 +94,11 @@ class Setting:
     def is_like_one_device(self) -> bool:
         """Whether several replicas together have to give the result of one device."""
         return self.meaning is not Meaning.REPLICA and self.replicas.count > 1
+
+    @property
+    def scales_its_loss(self) -> bool:
+        return self.meaning is Meaning.SCALED_LOSS and self.replicas.count > 1
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.fewest_rows < ENOUGH_ROWS

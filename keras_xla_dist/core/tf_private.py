@@ -44,6 +44,7 @@ tf_private = PrivateNames(
     cross_device_ops=Field(f"{_WORKERS}._cross_device_ops"),
     global_replica_id=Member(f"{_WORKERS}._get_replica_id_in_sync_group"),
     merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:ReplicaContextBase._merge_call"),
+    original_dataset=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._original_dataset"),
     read_across_replicas=Member(f"{_VALUES}:SyncOnReadVariable._get_cross_replica"),
     replica_specs=Field(f"{_VALUES}:PerReplicaSpec._value_specs"),
     replicas_copy=Member(f"{_VALUES}:DistributedVariable._get_replica"),

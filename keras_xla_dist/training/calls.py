@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.training import accumulation, checks, memory, metrics, sharding, supervision
-from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data import batches, declared
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.data.epochs import take_over
 from keras_xla_dist.training.data.feed import Feed
@@ -86,6 +86,7 @@ class Call:
         self.meeting: Meeting = outer.meeting if outer else Meeting(engine)
         self._progress = Progress(first_epoch=arguments.get("initial_epoch", 0))
         self._epochs: Any = None
+        self._declare: declared.Declare = declared.as_it_is
         self._last_logs: Any = {}
         self._cleanup = contextlib.ExitStack()
 
@@ -103,15 +104,16 @@ class Call:
                     enter(sharding.updatable(engine))
                 enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))
             if self.method != "batch":
-                self._cleanup.callback(self.log.notices.look_at_ids)
                 enter(hooked(keras_private.EpochIterator, "__init__", self._make_epochs))
                 enter(hooked(keras.callbacks.CallbackList, "__init__", self._make_callbacks))
                 enter(metrics.read_together(engine))
             yield self
+            self.log.notices.faults.look()
 
     def build(self, epochs: Any) -> None:
         """Builds what Keras would have built before the first callback runs."""
         engine, self._epochs = self.engine, epochs
+        self._declare = declared.by_adapter(epochs.data_adapter)
         if not engine.replicas.has_strategy or engine.runs_eagerly:
             return
         if not engine.model.built:
@@ -127,7 +129,7 @@ class Call:
         pace = engine.pace if is_fitting else None
         count = pace.steps_per_call if pace else engine.model.steps_per_execution
         group = [
-            item if isinstance(item, Batch) else next(Feed(engine, iter([item])))
+            self._declare(item) if isinstance(item, Batch) else next(Feed(engine, iter([item])))
             for item in itertools.islice(source, count)
         ]
         if not group:
@@ -188,8 +190,8 @@ class Call:
         """Makes every variable that the step makes on its first call."""
         batch, kind = self._epochs.peek(), _STEP_OF[self.method]
         if batch is not None:
-            traces = Traces(self.engine, kind, Variant())
-            traces.driver(batches.with_a_row(batch, self.engine.replicas))
+            batch = self._declare(batches.with_a_row(batch, self.engine.replicas))
+            Traces(self.engine, kind, Variant()).build(batch)
 
     def _build_for_restoring(self) -> None:
         model = self.engine.model

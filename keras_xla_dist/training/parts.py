@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras_xla_dist.training.keras_private import keras_private
 
 LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
+_UPDATING = "update_step", "apply", "apply_gradients"
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
@@ -38,3 +39,12 @@ def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 def trained_state(model: keras.Model) -> list[keras.Variable]:
     return model.weights + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
+
+
+def takes_slices(optimizer: keras.Optimizer) -> bool:
+    """Whether its updates are not Keras's own, and may treat a table's unused rows differently."""
+    inner = innermost(optimizer)
+    if wrapped := optimizers_of(inner):
+        return any(map(takes_slices, wrapped))
+    owners = (base for base in type(inner).__mro__ if not base.__module__.startswith("keras."))
+    return any(name in vars(base) for base in owners for name in _UPDATING)

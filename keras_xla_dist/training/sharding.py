@@ -16,7 +16,7 @@ from keras_xla_dist.core.sharded import ShardedVariable, block_width
 from keras_xla_dist.options import Options
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.parts import layers_of, optimizers_of, strategy_of
+from keras_xla_dist.training.parts import layers_of, optimizers_of, strategy_of, takes_slices
 
 FEWEST_ELEMENTS = 4096
 _MOST_IMBALANCE = 1.1  # The longest block over the mean, for an axis to be taken at once.
@@ -124,6 +124,8 @@ def _sparse_tables(engine: Engine) -> set[tuple[int, ...]]:
         for layer in layers_of(model)
         if isinstance(layer, keras.layers.Embedding) and not getattr(layer, "tie_weights", False)
     ]
+    if any(map(takes_slices, optimizers_of(model))):
+        return set(shapes)
     if route != "auto" or not shapes:
         return set(shapes if route == "gather" else ())
     sizes = [(tuple(weight.shape), math.prod(weight.shape)) for weight in model.weights]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from keras_xla_dist.core import markers, op_facts
+from keras_xla_dist.core import faults, markers, op_facts
 from keras_xla_dist.core.hooks import without_autograph
-from keras_xla_dist.core.partitioning import copying, emitting, forms, moves, sizes
+from keras_xla_dist.core.partitioning import copying, emitting, forms, moves, ranges, sizes
 from keras_xla_dist.core.partitioning.forms import Form
 from keras_xla_dist.core.partitioning.site import Site
 from keras_xla_dist.core.partitioning.values import LOCAL, REPLICATED, Source, Split, Value
@@ -64,7 +64,7 @@ def _inside(site: Site, paths_differ: bool) -> Iterator[None]:
     before = site.paths_differ, site.is_verbatim
     site.paths_differ, site.is_verbatim = (flag or paths_differ for flag in before)
     try:
-        with tf.compat.v1.get_default_graph().name_scope(None):
+        with tf.compat.v1.get_default_graph().name_scope(None), ranges.apart(site):
             yield
     finally:
         site.paths_differ, site.is_verbatim = before
@@ -79,6 +79,28 @@ def _body(op: tf.Operation, attribute: str, cached: str, index: int | None = Non
     graph = tf_private.body_graph(op, [tensor.shape for tensor in inputs], function.name)
     setattr(op, cached, graph)
     return graph
+
+
+class _Fault:
+    """Carries a body's fault out of it as one more result, once the body turns out to have one."""
+
+    def __init__(self, site: Site) -> None:
+        self._guard = site.guard
+        self.is_carried = False
+
+    def results(self, earlier: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
+        """Ends a body."""
+        own = self._guard.own
+        if own is not None and not self.is_carried:
+            self.is_carried = True
+            raise _Retry
+        fault = faults.first(next(iter(earlier), None), own)
+        return [faults.none() if fault is None else fault] if self.is_carried else []
+
+    def taken_from(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        if self.is_carried:
+            self._guard.own = faults.first(self._guard.own, outputs[-1])
+        return outputs[: len(outputs) - self.is_carried]
 
 
 def _is_own(site: Site, value: Value) -> bool:
@@ -111,6 +133,7 @@ class _Branches:
         self._paths_differ = _is_own(site, self._choice)
         self._agreed: list[Form] | None = None
         self._results: list[list[Value]] = []
+        self._fault = _Fault(site)
 
     def build(self) -> list[Value]:
         site, op = self._site, self._op
@@ -124,6 +147,7 @@ class _Branches:
         assert self._agreed is not None
         outputs = tf.nest.flatten(outputs)
         markers.mark_origin(op_facts.behind_identities(outputs[0]).op, op)
+        outputs = self._fault.taken_from(outputs)
         values = []
         for index, (form, recorded) in enumerate(zip(self._agreed, op.outputs, strict=True)):
             form = dataclasses.replace(form, source=max(form.source, self._choice.source))
@@ -135,12 +159,13 @@ class _Branches:
         site = self._site
         with _inside(site, self._paths_differ):
             results = site.partition_body(body, self._arguments)
+            fault = self._fault.results()
             self._results.append(results)
             if self._agreed is None and len(self._results) == len(self._bodies):
                 self._agree()
             wanted = self._agreed or map(forms.form_of, results)
             tensors = [forms.conform(site, *pair) for pair in zip(results, wanted, strict=True)]
-        return tensors or [tf.constant(0)]
+        return [*(tensors or [tf.constant(0)]), *fault]
 
     def _agree(self) -> None:
         """Finds forms for the results. Starts again if an earlier branch must change its own."""
@@ -184,6 +209,8 @@ class _Loop:
         self._gathered: set[int] = set()  # Those that have turned out not to stay split.
         self._paths_differ = False
         self._source = Source.CONSTANTS
+        self._fault = _Fault(site)
+        self._condition_looks_up = False
 
     def build(self) -> list[Value]:
         site = self._site
@@ -194,17 +221,21 @@ class _Loop:
         outputs = tf.while_loop(
             without_autograph(functools.partial(self._goes_on)),
             without_autograph(functools.partial(self._once, shapes)),
-            starts,
-            shape_invariants=shapes,
+            starts + [faults.none()] * self._fault.is_carried,
+            shape_invariants=shapes + [faults.SPEC.shape] * self._fault.is_carried,
             parallel_iterations=self._op.get_attr("parallel_iterations"),
             name=self._op.name,
         )
         outputs = tf.nest.flatten(outputs)
         markers.mark_origin(op_facts.behind_identities(outputs[0]).op, self._op)
-        return [
-            emitting.with_rows(site, value)
-            for value in self._values(outputs, self._op.outputs, self._source)
-        ]
+        values = self._values(self._fault.taken_from(outputs), self._op.outputs, self._source)
+        self._test_condition(values)
+        return [emitting.with_rows(site, value) for value in values]
+
+    def _test_condition(self, values: list[Value]) -> None:
+        """A condition has no result to carry a fault, so its lookups are made again outside it."""
+        if self._condition_looks_up:
+            self._site.partition_body(self._condition, values)
 
     def _first_guess(self, value: Value) -> Form:
         site, form = self._site, dataclasses.replace(forms.form_of(value), entries=None)
@@ -222,7 +253,7 @@ class _Loop:
         self, tensors: Sequence[tf.Tensor], recorded: Sequence[tf.Tensor], source: Source
     ) -> list[Value]:
         values = list(self._inputs)
-        for (index, form), tensor in zip(self._forms.items(), tensors, strict=True):
+        for (index, form), tensor in zip(self._forms.items(), tensors, strict=False):
             form = dataclasses.replace(form, source=max(form.source, source))
             values[index] = forms.value_with(self._site, tensor, form, recorded[index])
             if values[index].is_blank:
@@ -234,6 +265,8 @@ class _Loop:
         with _inside(site, self._paths_differ):
             values = self._values(tensors, self._step.inputs, Source.VARIABLES)
             (answer,) = site.partition_body(self._condition, values)
+            effects = {op.type for op in self._condition.control_outputs} - op_facts.VARIABLE_READS
+            self._condition_looks_up = site.guard.own is not None and not effects
             if _is_own(site, answer) and not self._paths_differ:
                 self._paths_differ = True
                 self._forms = dict.fromkeys(self._forms, Form(LOCAL, None))
@@ -245,7 +278,9 @@ class _Loop:
         site, diverged = self._site, len(self._site.diverged)
         with _inside(site, self._paths_differ):
             values = self._values(tensors, self._step.inputs, Source.VARIABLES)
+            self._test_condition(values)
             results = site.partition_body(self._step, values)
+            fault = self._fault.results(tensors[len(self._forms) :])
             self._source = max(self._source, *(results[index].source for index in self._forms))
             # What a list holds follows from the other guesses, so those are settled first.
             for of_lists in (False, True):
@@ -256,7 +291,7 @@ class _Loop:
             ends = [moves.move(site, results[i], form.placement) for i, form in self._forms.items()]
         for tensor, shape in zip(ends, shapes, strict=True):
             tensor.set_shape(shape)
-        return ends
+        return ends + fault
 
     def _update(self, index: int, start: Value, end: Value) -> bool:
         """Makes a guess true of the next iteration too. Returns whether the body can stay."""

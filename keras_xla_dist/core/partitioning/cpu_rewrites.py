@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.partitioning.site import Site
+from keras_xla_dist.core.tf_private import tf_private
 
 _LARGEST_DEPTHWISE_WINDOW = 49
 _SHIFTED = "depthwise convolutions are computed as shifted products"
@@ -26,35 +27,34 @@ def respelled(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor | None
     if op.type not in _REWRITES or not site.setting.for_xla:
         return None
     applies, rewrite, note = _REWRITES[op.type]
-    if site.replicas.device_type != "CPU" or not applies(op):
+    if site.replicas.device_type != "CPU" or not applies(op, inputs):
         return None
     site.rewrites.add(note)
     with tf.compat.v1.get_default_graph().name_scope(op.name):
         return rewrite(site, op, inputs)
 
 
-def _has_known_image(op: tf.Operation, image: tf.Tensor) -> bool:
-    shape = image.shape
+def _has_known_image(op: tf.Operation, shape: tf.TensorShape) -> bool:
     return (
         op.get_attr("data_format") == b"NHWC" and shape.rank == 4 and shape[1:].is_fully_defined()
     )
 
 
-def _pools_whole_tiles(op: tf.Operation) -> bool:
+def _pools_whole_tiles(op: tf.Operation, inputs: Tensors) -> bool:
     window = op.get_attr("ksize")
     return (
-        _has_known_image(op, op.inputs[0])
+        _has_known_image(op, inputs[0].shape)
         and op.get_attr("padding") != b"EXPLICIT"
         and window == op.get_attr("strides")
         and window[0] == window[3] == 1
-        and all(op.inputs[0].shape[axis] % window[axis] == 0 for axis in (1, 2))
+        and all(inputs[0].shape[axis] % window[axis] == 0 for axis in (1, 2))
     )
 
 
 def _max_pool_gradient(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
     images, _, upstream = inputs
-    _, height, width, channels = op.inputs[0].shape
+    _, height, width, channels = images.shape
     _, down, across, _ = op.get_attr("ksize")
     tiles = tf.reshape(images, [-1, height // down, down, width // across, across, channels])
     # Not by comparing with the forward maxima: XLA may compute the images again, and round
@@ -69,23 +69,25 @@ def _max_pool_gradient(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tens
     return tf.reshape(spread, [-1, height, width, channels])
 
 
-def _depthwise_operands(op: tf.Operation) -> list[tf.Tensor]:
-    """Returns the image and the kernel, or for a gradient what has the same shape."""
-    operands = list(op.inputs[:2])
-    if op.type in _DEPTHWISE_GRADIENTS:
-        operands[_DEPTHWISE_GRADIENTS[op.type]] = op.outputs[0]
-    return operands
+def _depthwise_shapes(op: tf.Operation, inputs: Tensors) -> list[tf.TensorShape]:
+    """Returns those of the image and the kernel. A gradient is given one of them as a tensor."""
+    shapes = [tensor.shape for tensor in inputs[:2]]
+    if (wanted := _DEPTHWISE_GRADIENTS.get(op.type)) is not None:
+        shapes[wanted] = tf_private.value_as_shape(inputs[wanted])
+        if op.outputs[0].shape[1:].is_fully_defined():
+            shapes[wanted] = op.outputs[0].shape
+    return shapes
 
 
-def _is_small_depthwise(op: tf.Operation) -> bool:
-    images, kernel = _depthwise_operands(op)
+def _is_small_depthwise(op: tf.Operation, inputs: Tensors) -> bool:
+    images, kernel = _depthwise_shapes(op, inputs)
     return (
         _has_known_image(op, images)
         and op.get_attr("padding") != b"EXPLICIT"
         and set(op.get_attr("dilations")) == {1}
         and op.outputs[0].dtype in (tf.float32, tf.float64)
-        and kernel.shape.is_fully_defined()
-        and kernel.shape[0] * kernel.shape[1] <= _LARGEST_DEPTHWISE_WINDOW
+        and kernel.is_fully_defined()
+        and kernel[0] * kernel[1] <= _LARGEST_DEPTHWISE_WINDOW
     )
 
 
@@ -94,7 +96,8 @@ def _depthwise_gradient(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Ten
     wanted = _DEPTHWISE_GRADIENTS[op.type]
     # The convolution is linear, so its gradient is the same at zero.
     operands[wanted] = source = tf.zeros(operands[wanted], upstream.dtype)
-    source.set_shape([None, *op.outputs[0].shape[1:]] if wanted == 0 else op.outputs[0].shape)
+    shape = _depthwise_shapes(op, inputs)[wanted]
+    source.set_shape([None, *shape[1:]] if wanted == 0 else shape)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(source)
         result = _depthwise_convolution(site, op, operands)
@@ -121,7 +124,7 @@ def _depthwise_convolution(site: Site, op: tf.Operation, inputs: Tensors) -> tf.
     return tf.add_n(terms)
 
 
-def _is_in_gelu(op: tf.Operation) -> bool:
+def _is_in_gelu(op: tf.Operation, inputs: Tensors) -> bool:
     # Elsewhere the tail's relative precision may matter. GELU's tail is next to nothing.
     return bool(re.search(r"(^|/)Gelu[_\d]*/Erfc$", op.name)) and op.outputs[0].dtype == tf.float32
 
@@ -130,7 +133,7 @@ def _one_minus_erf(site: Site, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     return 1 - tf.math.erf(inputs[0])
 
 
-def _is_dropout_noise(op: tf.Operation) -> bool:
+def _is_dropout_noise(op: tf.Operation, inputs: Tensors) -> bool:
     is_from_seed = op.inputs[2].op.type == "StatelessRandomGetKeyCounter"
     return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32 and is_from_seed
 

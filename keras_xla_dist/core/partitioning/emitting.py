@@ -10,6 +10,7 @@ from keras_xla_dist.core.partitioning import (
     copying,
     cpu_rewrites,
     folding,
+    gates,
     moves,
     row_updates,
     sizes,
@@ -41,9 +42,10 @@ def emit(
     """Repeats `op` on `tensors`, in a quicker spelling if there is one."""
     if (result := cpu_rewrites.respelled(site, op, tensors)) is not None:
         return [result]
-    if op.type in op_facts.VARIABLE_ASSIGNMENTS and row_updates.write(site, op.type, *tensors):
+    gate = gates.gate_for(site, op, tensors)
+    if op.type in op_facts.VARIABLE_ASSIGNMENTS and row_updates.write(site, op.type, tensors, gate):
         return []
-    copy = copying.copy_op(op, tensors, changes)
+    copy = copying.copy_op(op, tensors if gate is None else gates.gated(op, tensors, gate), changes)
     result = row_updates.follow(site, copy) if site.row_updates else None
     return list(copy.outputs) if result is None else [result]
 
@@ -130,7 +132,7 @@ def run_locally(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value
 
 
 def with_rows(site: Site, value: Value) -> Value:
-    """Takes a first axis of unknown size for the rows, in a step that was written for replicas."""
+    """Takes a first axis of unknown size for the rows, under `loss_is_scaled`."""
     if not site.has_local_sizes or site.is_verbatim or value.placement is not LOCAL:
         return value
     shape = value.tensor.shape

@@ -84,22 +84,34 @@ def defer(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
 def sum_slices(origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """Takes the values and indices of each part of a gradient. The first pair gets the result."""
     pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
-    is_summed = all(_term(origin, site, values) is None and not values.split for values, _ in pairs)
-    parts = [
-        (moves.whole(site, pair[0]), moves.whole(site, pair[1]))
-        if is_summed
-        else _own_slices(origin, site, *pair)
-        for pair in pairs
-    ]
-    own = tf.IndexedSlices(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
-    total = own if is_summed else slices.gather_slices(site, own)
-    results = [
-        emitting.describe(tensor, recorded, REPLICATED, Source.BATCH)
-        for tensor, recorded in zip((total.values, total.indices), op.outputs, strict=False)
-    ]
+    if is_summed := _are_summed(origin, site, pairs):
+        own = _joined(_whole_slices(site, pairs))
+    else:
+        own = _joined([_own_slices(origin, site, *pair) for pair in pairs])
+    results = _described(own if is_summed else slices.gather_slices(site, own), op)
     if not is_summed:
         site.memory["term", results[0]], site.memory["term", results[1]] = own.values, own.indices
     return results + inputs[2:]
+
+
+def sum_distinct_slices(
+    origin: Origin, site: Site, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    """Is `sum_slices`, but leaves exactly one slice for each index that a real row has used."""
+    site.rows.refuse_padding()
+    pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+    if _are_summed(origin, site, pairs):
+        total = slices.distinct(_joined(_whole_slices(site, pairs)))
+    else:
+        own = [_own_slices(origin, site, *pair) for pair in pairs]
+        used = [
+            exchange.all_gather(site, indices, "rows in use", 0, _is_real(site, value))
+            for (_, indices), (_, value) in zip(own, pairs, strict=True)
+        ]
+        total = slices.distinct(_joined(own), tf.concat(used, 0))
+        (values,) = exchange.all_sum(site, [total.values], slices.LABEL)
+        total = tf.IndexedSlices(values, total.indices)
+    return _described(total, op) + inputs[2:]
 
 
 def take_largest(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -127,18 +139,6 @@ def own_terms(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     return results
 
 
-def weigh_seed(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Where a loss is each replica's own, their mean by rows is minimised."""
-    seed, loss = inputs
-    if loss.placement is not LOCAL or site.is_verbatim:
-        return inputs
-    site.warn(
-        "The step uses the replica's id or the number of replicas, and its loss differs between "
-        "replicas, so the mean of their losses is minimised, weighted by their rows."
-    )
-    return [local(moves.move(site, seed, LOCAL) * exchange.row_fraction(site, seed.dtype)), loss]
-
-
 def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
     """Returns what this replica adds to the sum, or None if `value` needs no sum."""
     meaning = site.setting.meaning
@@ -149,12 +149,7 @@ def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
     if origin is Origin.ACCUMULATOR:
         return None
     if value.placement is LOCAL:
-        # What came from no tape is taken for the gradient of a replica's own mean.
-        is_of_mean = origin is Origin.STEP and meaning is Meaning.ONE_DEVICE
-        term = (
-            value.tensor * exchange.row_fraction(site, value.dtype) if is_of_mean else value.tensor
-        )
-        return exchange.only_if(site.rows.is_real, term)
+        return exchange.only_if(site.rows.is_real, value.tensor)
     if value.placement is not REPLICATED:
         return None
     is_share = {
@@ -166,6 +161,27 @@ def _term(origin: Origin, site: Site, value: Value) -> tf.Tensor | None:
         return exchange.only_if(site.rows.is_real, value.tensor)
     may_differ = value.source is Source.REPEATED_WORK and not site.replicas.scatters_in_order
     return moves.move(site, value, SUM) if may_differ else None
+
+
+def _are_summed(origin: Origin, site: Site, pairs: list[tuple[Value, Value]]) -> bool:
+    return all(_term(origin, site, values) is None and not values.split for values, _ in pairs)
+
+
+def _whole_slices(site: Site, pairs: list[tuple[Value, Value]]) -> list[Sequence[tf.Tensor]]:
+    return [[moves.whole(site, value) for value in pair] for pair in pairs]
+
+
+def _joined(parts: list[Sequence[tf.Tensor]]) -> tf.IndexedSlices:
+    return tf.IndexedSlices(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
+
+
+def _described(total: tf.IndexedSlices, op: tf.Operation) -> list[Value]:
+    pairs = zip((total.values, total.indices), op.outputs, strict=False)
+    return [emitting.describe(*pair, REPLICATED, Source.BATCH) for pair in pairs]
+
+
+def _is_real(site: Site, indices: Value) -> exchange.IsReal:
+    return (indices.split.blocks if indices.split else site.rows).is_real
 
 
 def _own_slices(origin: Origin, site: Site, values: Value, indices: Value) -> Sequence[tf.Tensor]:

@@ -5,7 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partitioning import emitting, exchange, folding, moves, sizes, state
+from keras_xla_dist.core.partitioning import (
+    emitting,
+    exchange,
+    folding,
+    moves,
+    sizes,
+    state,
+    uneven,
+)
 from keras_xla_dist.core.partitioning.rules import pointers
 from keras_xla_dist.core.partitioning.rules.selections import counted_blocks
 from keras_xla_dist.core.partitioning.site import Site
@@ -21,7 +29,7 @@ from keras_xla_dist.core.partitioning.values import (
     local,
     value_of,
 )
-from keras_xla_dist.core.setting import Meaning
+from keras_xla_dist.core.setting import Lengths, Meaning
 
 _SIZES = "batch sizes"
 
@@ -31,6 +39,8 @@ def arguments(site: Site, index: int, spec: Any, tensors: Sequence[tf.Tensor]) -
     setting = site.setting
     if setting.replicas.count == 1 or index in setting.whole_inputs:
         return [value_of(tensor, REPLICATED, Source.BATCH) for tensor in tensors]
+    if not spec.shape.rank and setting.meaning is Meaning.ONE_DEVICE:
+        return [_common_scalar(site, tensor) for tensor in tensors]
     if setting.meaning is Meaning.REPLICA or not spec.shape.rank:
         return [local(tensor) for tensor in tensors]
     if isinstance(spec, tf.SparseTensorSpec):
@@ -57,7 +67,7 @@ def results(site: Site, values: Sequence[Value]) -> tuple[list[tf.Tensor], bool]
         return [moves.move(site, value, LOCAL) for value in values], any(is_own)
     finished = [emitting.one_device_sizes(site, emitting.with_rows(site, v)) for v in values]
     finished = [state.settled(site, v, "logs") if v.placement is LOCAL else v for v in finished]
-    return [moves.whole(site, value) for value in finished], False
+    return [site.require_agreement(moves.whole(site, value)) for value in finished], False
 
 
 def _blocks_of(site: Site, tensor: tf.Tensor) -> Blocks:
@@ -69,24 +79,33 @@ def _blocks_of(site: Site, tensor: tf.Tensor) -> Blocks:
 
 def _split(site: Site, tensor: tf.Tensor, blocks: Blocks) -> Value:
     shape: list[Size | None] = [blocks.total, *tensor.shape[1:]]
-    if site.setting.uneven_inputs and None in shape and not site.has_local_sizes:
-        site.warn(
-            "The replicas' inputs may differ in more than their numbers of rows. They are padded "
-            "with zeros to the longest, as one batch would be. Pad them alike to choose how."
-        )
-        own = tf.shape(tensor)
-        longest = _largest(site, own)
-        missing = (longest - own) * tf.constant([size is None for size in shape], tf.int32)
-        padded = tf.pad(
-            tensor, tf.stack([0 * missing, missing], 1), constant_values=tf.zeros((), tensor.dtype)
-        )
-        padded.set_shape(tensor.shape)
-        tensor = padded
+    if None in shape:
+        _check_lengths(site, tf.shape(tensor))
     return value_of(emitting.with_unknown_size(tensor, 0), Split(0, blocks), Source.BATCH, shape)
 
 
-def _largest(site: Site, shape: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_max(exchange.stack_replicas(site, shape, _SIZES, site.rows.is_real), 0)
+def _check_lengths(site: Site, shape: tf.Tensor) -> None:
+    if site.setting.lengths is Lengths.CHECKED:
+        problem = "The replicas' batches differ in length, and the step needs them alike."
+        _assert_equal(site, shape[1:], f"{problem} {uneven.PAD_ALIKE} Their lengths:")
+
+
+def _common_scalar(site: Site, tensor: tf.Tensor) -> Value:
+    message = (
+        "The replicas were given different values of a scalar, which one device could not be. Give "
+        "it a batch axis, or write the step for replicas and compile with "
+        "`distribute_options=kxd.Options(loss_is_scaled=True)`. The values:"
+    )
+    make = sizes.deferred(lambda: _assert_equal(site, tensor, message))
+    return Value(make, REPLICATED, (), tensor.dtype, Source.BATCH)
+
+
+def _assert_equal(site: Site, tensor: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns the value that all replicas with rows have."""
+    everyones = exchange.stack_replicas(site, tensor, "inputs", site.rows.is_real)
+    holds = tf.reduce_all(tf.equal(everyones, everyones[0]))
+    tf.raw_ops.Assert(condition=holds, data=[message, everyones], summarize=8)
+    return tf.ensure_shape(everyones[0], tensor.shape)
 
 
 def _row_splits(site: Site, splits: tf.Tensor, rows: Size | None) -> Value:
@@ -101,11 +120,12 @@ def _sparse(
     site: Site, spec: Any, indices: tf.Tensor, values: tf.Tensor, shape: tf.Tensor
 ) -> list[Value]:
     blocks, rows = _blocks_of(site, values), site.rows
-    largest = sizes.deferred(lambda: _largest(site, shape) if site.setting.uneven_inputs else shape)
+    if None in spec.shape[1:]:
+        _check_lengths(site, shape)
 
     def size(axis: int) -> Size:
         known = spec.shape[axis]
-        return sizes.unknown(lambda: largest()[axis], least=0) if known is None else known
+        return sizes.unknown(lambda: shape[axis], least=0) if known is None else known
 
     start = pointers.offset(site, rows, rows.total, tf.int64)
     places = _split(site, indices + tf.pad(start[None], [[0, spec.shape.rank - 1]]), blocks)

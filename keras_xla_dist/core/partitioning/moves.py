@@ -11,6 +11,7 @@ from keras_xla_dist.core.partitioning.values import (
     LOCAL,
     REPLICATED,
     SUM,
+    NeedsEqualLengths,
     NeedsWholeLists,
     NoRule,
     Partial,
@@ -57,8 +58,10 @@ def source_after(value: Value, placement: Placement) -> Source:
     return Source.REPEATED_WORK if gathers_rows else value.source
 
 
-def own_positions(split: Split, inner: sizes.Size) -> tf.Tensor:
+def own_positions(site: Site, split: Split, inner: sizes.Size) -> tf.Tensor:
     """Returns the indices of this replica's block along the axis."""
+    if site.has_own_length(inner, split.outer):
+        raise NeedsEqualLengths(site.op)
     blocks, width = split.blocks, sizes.as_tensor(inner)
     if blocks.padding:
         blocks.padding.stays_copy = False
@@ -76,7 +79,12 @@ def _moved(site: Site, value: Value, placement: Placement) -> tf.Tensor:
         if placement is LOCAL and value.placement is REPLICATED:
             return value.tensor
         raise NeedsWholeLists
+    has_own_shape = site.lengths_differ and (
+        value.shape is None or site.has_own_length(*value.shape)
+    )
     if placement is REPLICATED:
+        if has_own_shape:
+            raise NeedsEqualLengths(site.op)
         return _gathered(site, value) if value.split else _combined(site, value)
     if placement is LOCAL:
         site.rows.refuse_padding()
@@ -85,6 +93,8 @@ def _moved(site: Site, value: Value, placement: Placement) -> tf.Tensor:
         return _own_block(site, value, placement)
     assert placement == SUM
     tensor = whole(site, value)
+    if not has_own_shape:  # Such a one is the zeros that a gradient starts from.
+        site.require_agreement(tensor)
     if site.setting.options.clip == "before_sum" and tensor.dtype.is_floating:
         return exchange.only_if(
             site.rows.is_real, tensor / exchange.busy_replicas(site, tensor.dtype)
@@ -155,6 +165,6 @@ def _own_block(site: Site, value: Value, split: Split) -> tf.Tensor:
         unit = sizes.as_tensor(split.outer * split.blocks.total)
         inner = sizes.unknown(lambda: tf.maximum(length // tf.maximum(unit, 1), 1))
     # The bound keeps a length of 1, which was meant to broadcast, doing so.
-    positions = tf.minimum(own_positions(split, inner), length - 1)
+    positions = tf.minimum(own_positions(site, split, inner), length - 1)
     positions = tf.compat.v1.placeholder_with_default(positions, [None])
     return tf.gather(tensor, positions, axis=split.axis)

@@ -17,13 +17,15 @@ from keras_xla_dist.core.partitioning import (
     control,
     copying,
     emitting,
-    exchange,
     extremes,
     folding,
+    host,
     moves,
     randomness,
+    ranges,
     sizes,
     state,
+    uneven,
 )
 from keras_xla_dist.core.partitioning.rules import RULES, lists, special
 from keras_xla_dist.core.partitioning.site import Site
@@ -43,10 +45,11 @@ _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithD
 def partition(site: Site, arguments: Sequence[Value]) -> list[Value]:
     """Builds a replica's step in the current graph, and returns the recorded step's outputs."""
     recorded = site.recording.graph
+    site.guard.is_expected = ranges.will_test(site.recording)
     site.partition_body = functools.partial(_partition_body, site)
     values = dict(zip(map(id, recorded.inputs), arguments, strict=False))
     for outer, inner in recorded.captures:
-        values[id(inner)] = value = _captured(functools.partial(site.graph.capture, outer), inner)
+        values[id(inner)] = value = _captured(functools.partial(_capture, site, outer), inner)
         site.handles[value] = outer
     late = zip(
         recorded.deferred_external_captures, recorded.deferred_internal_captures, strict=True
@@ -57,6 +60,12 @@ def partition(site: Site, arguments: Sequence[Value]) -> list[Value]:
         for old, new in zip(*(tf.nest.flatten(t, True) for t in (inner, again)), strict=True):
             values[id(old)] = value_of(new, REPLICATED, Source.VARIABLES)
     return _visit_all(site, recorded, values)
+
+
+def _capture(site: Site, outer: tf.Tensor) -> tf.Tensor:
+    inner = site.graph.capture(outer)
+    site.captured[id(inner)] = outer
+    return inner
 
 
 def _captured(make: Any, inner: tf.Tensor) -> Value:
@@ -70,12 +79,14 @@ def _partition_body(site: Site, graph: Any, arguments: Sequence[Value]) -> list[
 
 
 def _visit_all(site: Site, graph: Any, values: dict[int, Value]) -> list[Value]:
-    outer = site.op, site.is_verbatim, site.is_on_shards
+    outer = site.op, site.is_verbatim, site.is_on_shards, site.is_backward
+    site.enclosing += [site.op] if site.op else []
     try:
         for op in _in_order(graph):
             if op.outputs and id(op.outputs[0]) in values:
                 continue
             site.op, site.is_verbatim = op, outer[1] or op in site.recording.scaled_ops
+            site.is_backward = outer[3] or op in site.recording.backward_ops
             inputs = [values[id(tensor)] for tensor in op.inputs]
             site.is_on_shards = False
             if site.shards and any(value.is_shard for value in inputs):
@@ -90,7 +101,8 @@ def _visit_all(site: Site, graph: Any, values: dict[int, Value]) -> list[Value]:
                 results = [_noting_shares(site, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
     finally:
-        site.op, site.is_verbatim, site.is_on_shards = outer
+        site.op, site.is_verbatim, site.is_on_shards, site.is_backward = outer
+        site.enclosing = site.enclosing[:-1]
     return [values[id(tensor)] for tensor in graph.outputs]
 
 
@@ -153,11 +165,14 @@ def _visit(site: Site, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]
         return control.inline(site, op, inputs, kind)
     if randomness.is_draw(op):
         return randomness.draw(site, op, inputs)
+    inputs = ranges.tested(site, op, inputs)
     if inputs and (results := state.use(site, op, inputs)) is not None:
         return results
     if site.is_verbatim or any(value.placement is LOCAL for value in inputs):
         return emitting.run_locally(site, op, inputs)
     if (results := folding.fold(site, op, inputs)) is not None:
+        return results
+    if (results := uneven.on_own_terms(site, op, inputs)) is not None:
         return results
     is_of_lists = kind in ("AddN", "ZerosLike") and inputs[0].dtype == tf.variant
     if rule := lists.combine if is_of_lists else RULES.get(kind):
@@ -172,23 +187,12 @@ def _default(site: Site, op: tf.Operation, inputs: list[Value]) -> Sequence[Valu
     has_batch_size = any(isinstance(n, int) and n >= rows > 1 and n % rows == 0 for n in numbers)
     if has_batch_size and op.type in RULES and any(value.split for value in inputs):
         site.ask_for_rows()
+    if host.is_effect(op):
+        return host.run_once(site, op, inputs)
     values = emitting.run_whole(site, op, inputs)
     if values and values[0].placement is REPLICATED:
         site.count_arithmetic(inputs, values[0].tensor, is_whole=True)
-    if not op.op_def.is_stateful or any(value.dtype == tf.resource for value in inputs):
-        return values
-    # Python may answer each replica differently, and one device would have one answer.
-    return [
-        emitting.describe(
-            exchange.from_first(site, value.tensor, "results of the host"),
-            recorded,
-            REPLICATED,
-            Source.BATCH,
-        )
-        if value.placement is REPLICATED and value.dtype not in (tf.resource, tf.variant)
-        else value
-        for value, recorded in zip(values, op.outputs, strict=True)
-    ]
+    return values
 
 
 def _constant(site: Site, op: tf.Operation) -> Value:

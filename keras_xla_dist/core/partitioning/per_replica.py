@@ -75,9 +75,7 @@ class AllReduce:
     def forward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         (value,) = inputs
         is_own = value.placement is LOCAL or value.split or emitting.counts_rows(site, value)
-        # Once the rows are a number, a count of them may look like any other constant.
-        is_global = value.source >= Source.BATCH or site.fixes_rows
-        if not is_own and is_global and site.setting.is_like_one_device:
+        if not is_own and value.source >= Source.BATCH and site.setting.is_like_one_device:
             self._input = None
             return inputs
         self._input = value
@@ -108,18 +106,14 @@ class AllReduce:
 
 
 class AllGather:
-    """A step's own `all_gather`. To a step that was written for one device, rows are whole."""
+    """A step's own `all_gather`."""
 
     def __init__(self, axis: int) -> None:
         self._axis = axis
-        self._input: Value | None = None  # If it was gathered.
+        self._input: Value
 
     def forward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         (value,), axis = inputs, self._axis
-        has_rows = value.split or site.split_of(value.shape)
-        if has_rows and not site.is_verbatim and not site.has_local_sizes:
-            self._input = None
-            return inputs
         self._input = value
         own = moves.move(site, value, LOCAL)
         whole = exchange.all_gather(site, own, "all_gather", axis, site.rows.is_real)
@@ -128,8 +122,6 @@ class AllGather:
     def backward(self, site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         upstream, shape = inputs
         value, axis = self._input, self._axis
-        if value is None:
-            return inputs
         total = moves.whole(site, upstream)
         if upstream.placement is LOCAL:
             term = exchange.only_if(site.rows.is_real, total)
@@ -167,7 +159,7 @@ def _source_of_mean(site: Site) -> Source:
 
 
 def replica_id(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    return [local(site.layout.replica_id)] if site.replicas.count > 1 else inputs
+    return [local(site.layout.replica_id)]
 
 
 def hidden_replica_id(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:

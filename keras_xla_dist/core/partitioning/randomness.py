@@ -143,10 +143,18 @@ def _own(
     first = inputs[0]
     if "Multinomial" in op.type:
         return (first.split, first.tensor) if first.split and first.split.axis == 0 else None
-    if shape is None or (split := site.split_of(shape)) is None:
+    if shape is None or (split := site.split_of(shape) or _likely_rows(site, shape)) is None:
         return None
     if split != Split(0, split.blocks):  # Padding would shift what the real rows draw.
         split.blocks.refuse_padding()
     own = list(shape)
     own[split.axis] = split.blocks.own_size(shape[split.axis])
     return split, folding.tensor_of(folding.as_entries(own), first.dtype, site.size_tensor)
+
+
+def _likely_rows(site: Site, shape: list[sizes.Size]) -> Split | None:
+    """Guesses, where the batch's size is a number. A wrong guess costs a gather, and no more."""
+    axes = [axis for axis, size in enumerate(shape) if site.may_be_rows(size)]
+    if site.rows.total == 1 or not axes or (axes[0] and shape[axes[0]] != site.rows.total):
+        return None
+    return Split(axes[0], site.rows)

@@ -7,6 +7,7 @@ variable takes the result in that form, and the dense operations end up unused.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -38,6 +39,8 @@ class Rows:
 def begin(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """The rule for a note on a dense gradient, and the values and indices that it is made of."""
     dense, values, indices = (value.tensor for value in inputs)
+    # The lookup has noted any that are out of range, and its step will change nothing.
+    indices = tf.clip_by_value(indices, 0, dense.shape[0] - 1)
     if split := site.shards.get(inputs[0].shape):
         block = _own_block(values, indices, split, inputs[0].integer_shape)
         return [value_of(block, split, Source.BATCH, inputs[0].shape), *inputs[1:]]
@@ -72,33 +75,40 @@ def follow(site: Site, op: tf.Operation) -> tf.Tensor | None:
     return None
 
 
-def write(site: Site, op_type: str, handle: tf.Tensor, value: tf.Tensor) -> tf.Operation | None:
-    """Makes a variable assignment from rows. Returns None if `value` has no such form."""
+def write(
+    site: Site, op_type: str, tensors: Sequence[tf.Tensor], gate: tf.Tensor | None
+) -> tf.Operation | None:
+    """Makes a variable assignment from rows. Returns None if its value has no such form."""
+    handle, value = tensors
     rows: Rows | None = site.row_updates.get(id(value))
     if rows is None:
         return None
-    values, background = rows.values, rows.background
-    if op_type == "AssignVariableOp":
-        background = tf.zeros_like(value) if background is None else background
-    elif background is None:
+
+    def gated(new: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
+        return new if gate is None else tf.where(gate, new, otherwise)
+
+    values, background, zero = rows.values, rows.background, tf.zeros((), value.dtype)
+    if op_type != "AssignVariableOp" and background is None:
         is_add = op_type == "AssignAddVariableOp"
         scatter = tf.raw_ops.ResourceScatterAdd if is_add else tf.raw_ops.ResourceScatterSub
-        if rows.addends is not None:
-            return scatter(
-                resource=handle, indices=rows.addends.indices, updates=rows.addends.values
-            )
-        updates = slices.only_rows(rows.is_first, values)
-        return scatter(resource=handle, indices=rows.indices, updates=updates)
+        updates = rows.addends or tf.IndexedSlices(
+            slices.only_rows(rows.is_first, values), rows.indices
+        )
+        return scatter(
+            resource=handle, indices=updates.indices, updates=gated(updates.values, zero)
+        )
+    old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
+    old_rows = tf.gather(old, rows.indices)
+    if op_type == "AssignVariableOp":
+        background = tf.zeros_like(value) if background is None else background
     else:
         combine = tf.add if op_type == "AssignAddVariableOp" else tf.subtract
-        old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
-        values, background = combine(tf.gather(old, rows.indices), values), combine(old, background)
+        values, background = combine(old_rows, values), combine(old, background)
+    values, background = gated(values, old_rows), gated(background, old)
     # Always true. It makes XLA read the old rows before the pass over the table, which can then
     # work in place.
     rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)
-    background = tf.where(
-        rows_are_read, tf.broadcast_to(background, value.shape), tf.zeros((), value.dtype)
-    )
+    background = tf.where(rows_are_read, tf.broadcast_to(background, value.shape), zero)
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
 

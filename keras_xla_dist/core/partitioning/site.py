@@ -6,11 +6,21 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core import markers
+from keras_xla_dist.core.faults import Guard
 from keras_xla_dist.core.partitioning import sizes
 from keras_xla_dist.core.partitioning.sizes import Size
-from keras_xla_dist.core.partitioning.values import Blocks, NeedsRows, Padding, Source, Split, Value
+from keras_xla_dist.core.partitioning.values import (
+    Blocks,
+    NeedsEqualLengths,
+    NeedsRows,
+    Padding,
+    Source,
+    Split,
+    Value,
+)
 from keras_xla_dist.core.replicas import distributed_variable
-from keras_xla_dist.core.setting import Layout, Setting
+from keras_xla_dist.core.setting import Layout, Lengths, NormChoice, Setting
 from keras_xla_dist.core.sharded import ShardedVariable, block_width
 
 # Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
@@ -23,11 +33,11 @@ class Recording:
 
     graph: Any
     notes: Sequence[Rule]  # For the operations that `markers.mark_note` made.
-    # The step was written for several replicas, so its integers count a replica's own rows.
-    has_local_sizes: bool
     scaled_ops: frozenset[tf.Operation]  # Those under the tapes of `loss_is_scaled`.
+    backward_ops: frozenset[tf.Operation]  # Those that compute gradients.
     private_variables: frozenset[int]  # The ids of handles of state that each replica owns.
     averaged_variables: frozenset[int]  # Likewise, of accumulators whose sums are deferred.
+    seeds: frozenset[int]  # Likewise, of random state, which a failed step may as well advance.
 
 
 class Site:
@@ -40,6 +50,7 @@ class Site:
         layout: Layout,
         fixes_rows: bool,
         splits_lists: bool,
+        norm: NormChoice,
     ) -> None:
         self.setting = setting
         self.replicas = setting.replicas
@@ -47,9 +58,13 @@ class Site:
         self.layout = layout
         self.fixes_rows = fixes_rows
         self.splits_lists = splits_lists
+        self.norm = norm
+        # What batch norm has made of each replica's own rows, and the gradients of that.
+        self.normalised: list[tf.Tensor] = []
+        self.norms_upstream: list[tf.Tensor] = []
         self.graph = tf.compat.v1.get_default_graph()
         pads = setting.may_pad_rows and setting.is_like_one_device
-        pads &= not (fixes_rows or setting.some_idle or recording.has_local_sizes)
+        pads &= not (fixes_rows or setting.some_idle or setting.scales_its_loss)
         self.rows = Blocks(
             setting.typical_rows
             if fixes_rows
@@ -70,20 +85,32 @@ class Site:
         self.is_on_shards = False  # The operation at hand works on such blocks.
         self.partition_body: Callable[[Any, Sequence[Value]], list[Value]]
         self.op: tf.Operation | None = None  # The recorded operation at hand.
+        self.enclosing: list[tf.Operation] = []  # The calls, branches and loops around it.
         self.is_verbatim = not setting.is_like_one_device  # Operations are only copied.
+        self.is_backward = False  # The operation at hand computes a gradient.
         self.paths_differ = False  # Within control flow that each replica decides for itself.
         self.handles: dict[Value, tf.Tensor] = {}
+        self.captured: dict[int, tf.Tensor] = {}  # The same, by the id of the new placeholder.
         self.diverged: dict[Value, None] = {}  # Handles of variables whose copies differ.
         self.pooled: dict[Value, None] = {}
         self.memory: dict[Hashable, Any] = {}  # What one rule leaves for another.
         self.row_updates: dict[int, Any] = {}
         self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
         self.rewrites: set[str] = set()
-        self.warnings: list[str] = []
+        # Under uneven lengths, tensors that are taken to be the same on all replicas.
+        self.must_agree: list[tuple[tf.Tensor, tf.Operation | None]] = []
+        self.guard = Guard()
+
+    @property
+    def lengths_differ(self) -> bool:
+        """Whether each replica may have its own value of a size that is not known yet."""
+        may_differ = self.setting.lengths in (Lengths.UNEVEN, Lengths.UNKNOWN)
+        return may_differ and self.setting.is_like_one_device and not self.setting.scales_its_loss
 
     @property
     def has_local_sizes(self) -> bool:
-        return self.recording.has_local_sizes and not self.is_on_shards
+        """Whether the step's integers count a replica's own rows, as `loss_is_scaled` asks."""
+        return self.setting.scales_its_loss and not self.is_on_shards
 
     def ask_for_rows(self) -> None:
         """Starts again with the batch size as a number, if that is possible and new."""
@@ -98,9 +125,40 @@ class Site:
     def size_tensor(self, size: Size, dtype: tf.DType = tf.int32) -> tf.Tensor:
         """Returns `size` as the step sees it."""
         if not self.has_local_sizes:
-            return sizes.as_tensor(size, dtype)
+            return self.global_size(size, dtype)
         held = {one: b.held for b in self.blocks.values() for one in sizes.unknowns(b.total)}
         return sizes.as_tensor(size, dtype, lambda one: held.get(one, one.tensor)())
+
+    def global_size(self, size: Size, dtype: tf.DType = tf.int32) -> tf.Tensor:
+        """Returns `size`. Under uneven lengths, `rows * length` adds up every row's length."""
+        each = sizes.quotient(size, self.rows.total)
+        if each is None or not self.has_own_length(each):
+            return sizes.as_tensor(size, dtype)
+
+        def add_up() -> tf.Tensor:
+            own = tf.cast(self.layout.rows, tf.int64) * sizes.as_tensor(each, tf.int64)
+            return markers.mark_exchange([own], "sum", "batch sizes")[0]
+
+        if ("total", each) not in self.memory:
+            if self.is_divided(each) or any(
+                u.graph is not self.graph for u in sizes.unknowns(each)
+            ):
+                raise NeedsEqualLengths(self.op)
+            self.memory["total", each] = sizes.within(self.graph, add_up)
+        return tf.cast(self.memory["total", each], dtype)
+
+    def has_own_length(self, *shape: Size) -> bool:
+        """Whether one of these sizes may differ between the replicas."""
+        if not self.lengths_differ:
+            return False
+        totals = {one for blocks in self.blocks.values() for one in sizes.unknowns(blocks.total)}
+        return any(sizes.unknowns(size) - totals for size in shape)
+
+    def require_agreement(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Returns `tensor`, which must not follow from a replica's own lengths."""
+        if self.lengths_differ:
+            self.must_agree.append((tensor, self.op))
+        return tensor
 
     def split_of(self, shape: Sequence[Size | None] | None) -> Split | None:
         """Returns the split along the first axis of `shape` that counts things already divided."""
@@ -112,6 +170,10 @@ class Site:
                     return Split(axis, blocks)
         return None
 
+    def may_be_rows(self, size: Size) -> bool:
+        """Where the batch's size is a number, any multiple of it may or may not count rows."""
+        return self.fixes_rows and bool(sizes.quotient(size, self.rows.total))
+
     def natural_split(self, value: Value) -> Split | None:
         """Returns how to share out costly work on a value that every replica has whole."""
         is_in_body = tf.compat.v1.get_default_graph() is not self.graph
@@ -121,7 +183,8 @@ class Site:
             return split
         length = value.shape[0]
         if isinstance(length, int):
-            is_batch = self.fixes_rows and length and sizes.quotient(length, self.rows.total)
+            # Not a summed gradient, whose first axis may happen to be as long.
+            is_batch = value.source is Source.REPEATED_WORK and self.may_be_rows(length)
             return Split(0, self.rows) if is_batch else None
         if self.has_local_sizes or is_in_body:
             return None
@@ -138,10 +201,6 @@ class Site:
         ):
             work = max(products, *(value.typical_size for value in inputs))
             self.arithmetic.append((work, is_whole, result.op))
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
 
     def _blocks_of_state(self, total: int) -> Blocks:
         width = block_width(total, self.replicas.count)

@@ -10,13 +10,13 @@ from keras_xla_dist.core import markers
 from keras_xla_dist.core.partitioning import exchange
 from keras_xla_dist.core.partitioning.site import Site
 
-_LABEL = "sparse gradients"
+LABEL = "sparse gradients"
 _SMALLEST_BUCKET = 256
 
 
 def gather_slices(site: Site, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     """Returns the slices of all replicas. Like one device's, they may repeat an index."""
-    gather = functools.partial(exchange.all_gather, site, label=_LABEL)
+    gather = functools.partial(exchange.all_gather, site, label=LABEL)
     if not site.replicas.scatters_in_order:
         return combine(gradient, gather, site.replicas.count)
     return tf.IndexedSlices(gather(gradient.values), gather(gradient.indices), gradient.dense_shape)
@@ -33,6 +33,15 @@ def combine(
     indices, values = gather(tf.where(is_first, indices, -1)), gather(only_rows(is_first, totals))
     indices, values = _add_in_order(indices, values, replicas)
     return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+
+def distinct(gradient: tf.IndexedSlices, among: tf.Tensor | None = None) -> tf.IndexedSlices:
+    """Returns one slice for each of the indices `among`, which lack only those of zero slices."""
+    indices, _ = tf.unique(tf.sort(gradient.indices if among is None else among))
+    count = tf.size(indices)
+    places = tf.minimum(tf.searchsorted(indices, gradient.indices), count - 1)
+    totals = tf.math.unsorted_segment_sum(gradient.values, places, count)
+    return tf.IndexedSlices(totals, indices, gradient.dense_shape)
 
 
 def sum_repeats(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

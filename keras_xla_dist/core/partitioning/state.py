@@ -58,7 +58,8 @@ def use(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value] | None
         arguments = [settled(site, arguments[0], _METRICS, before)]
     elif is_local or site.paths_differ:
         site.diverged[handle] = None
-    results = emitting.emit(site, op, [handle.tensor, *(moves.whole(site, v) for v in arguments)])
+    tensors = [site.require_agreement(moves.whole(site, value)) for value in arguments]
+    results = emitting.emit(site, op, [handle.tensor, *tensors])
     placement = LOCAL if handle in site.diverged else REPLICATED
     pairs = zip(results, op.outputs, strict=True)
     return [emitting.describe(*pair, placement, highest_source(inputs)) for pair in pairs]
@@ -84,11 +85,11 @@ def finish(site: Site) -> None:
             and not is_own
             and id(outer) not in site.recording.private_variables
         ):
-            _write(handle, exchange.agree(site, _own_copy(handle, variable.dtype), _STATE))
+            _write(site, handle, exchange.agree(site, _own_copy(handle, variable.dtype), _STATE))
     is_first = lambda: tf.equal(site.layout.replica_id, 0)  # noqa: E731
     for handle in site.pooled:
         dtype = distributed_variable(site.handles[handle]).dtype
-        _write(handle, exchange.only_if(is_first, _own_copy(handle, dtype)))
+        _write(site, handle, exchange.only_if(is_first, _own_copy(handle, dtype)))
 
 
 def _use_block(
@@ -121,7 +122,7 @@ def _use_own_share(site: Site, op: tf.Operation, inputs: list[Value], variable: 
         return emitting.emit(site, op, [handle.tensor, arguments[0].tensor * count])
     if op.type != "AssignVariableOp":
         term = _own_copy(handle, variable.dtype) / count
-        _write(handle, exchange.all_sum(site, [term], markers.ACCUMULATED)[0])
+        _write(site, handle, exchange.all_sum(site, [term], markers.ACCUMULATED)[0])
     return emitting.run_whole(site, op, inputs)
 
 
@@ -136,7 +137,7 @@ def _read(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     if is_private or site.is_verbatim or site.setting.meaning is Meaning.REPLICA:
         return [local(own)]
     if op.type != "ReadVariableOp":
-        _write(handle, exchange.agree(site, _own_copy(handle, dtype), _STATE))
+        _write(site, handle, exchange.agree(site, _own_copy(handle, dtype), _STATE))
         return emitting.run_whole(site, op, inputs)
     value = value_of(exchange.agree(site, own, _STATE), REPLICATED, Source.VARIABLES)
     value.forms[LOCAL] = own
@@ -152,7 +153,7 @@ def _pool(site: Site, handle: Value) -> None:
 
     def add_up() -> None:
         own = _own_copy(handle, distributed_variable(site.handles[handle]).dtype)
-        _write(handle, exchange.all_sum(site, [own], _METRICS)[0])
+        _write(site, handle, exchange.all_sum(site, [own], _METRICS)[0])
 
     if handle not in site.pooled:
         site.pooled[handle] = None
@@ -163,7 +164,8 @@ def _own_copy(handle: Value, dtype: tf.DType) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=handle.tensor, dtype=dtype)
 
 
-def _write(handle: Value, tensor: tf.Tensor) -> None:
+def _write(site: Site, handle: Value, tensor: tf.Tensor) -> None:
+    site.guard.writes.append((handle.tensor, None))
     tf.raw_ops.AssignVariableOp(resource=handle.tensor, value=tensor)
 
 

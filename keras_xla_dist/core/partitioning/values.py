@@ -24,6 +24,14 @@ class NeedsRows(Exception):
     """The step has the batch size as a constant, so the pass must know it too."""
 
 
+class NeedsEqualLengths(Exception):
+    """The recorded operation given, or else a result, has no meaning for uneven lengths."""
+
+
+class NeedsGlobalNorm(Exception):
+    """Batch norm must not keep to each replica's own rows, for the reason given."""
+
+
 class NeedsWholeLists(Exception):
     """A tensor list would have to be gathered, so no list may be split."""
 

@@ -50,6 +50,14 @@ def functions_called(graph: Any, definition: tf.compat.v1.NodeDef) -> list[Any]:
     return list(found.values())
 
 
+def exchanges_within(op: tf.Operation) -> bool:
+    """Whether `op` marks an exchange, or has one in its bodies."""
+    if op.type not in op_facts.CONTROL_FLOW:
+        return op.type == "IdentityN" and bool(markers.exchange_of(op.node_def))
+    bodies = (function.cached_definition for function in functions_called(op.graph, op.node_def))
+    return any(markers.exchange_of(inner) for body in bodies for inner in body.node_def)
+
+
 def body_graphs(op: tf.Operation) -> list[Any]:
     """Returns new graphs of a loop's condition and body, of the branches, or of a call."""
     attributes = op.node_def.attr

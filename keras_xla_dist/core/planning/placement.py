@@ -112,6 +112,9 @@ def _own_place(node: Node, around: Surroundings) -> Place:
         return Place(Lane.CONTROL, "replicas exchange values inside it", op.type, lockstep=True)
 
     obstacle = _obstacle(node, definitions, around)
+    if any(map(markers.is_once, definitions)):
+        reason, culprit = obstacle or ("it acts once for all replicas", op.type)
+        return Place(Lane.CONTROL if is_control_flow else Lane.ONCE, reason, culprit, lockstep=True)
     if obstacle is None:
         if is_control_flow and around.compiles and (resizing := loops.resizing_op(op)):
             reason = f"XLA gets a loop wrong when sizes inside it change, as at its {resizing.type}"

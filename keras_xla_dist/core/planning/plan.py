@@ -7,9 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.planning import buckets, flow, labels, levels, overlap, placement
+from keras_xla_dist.core.planning import buckets, flow, levels, overlap, placement
 from keras_xla_dist.core.planning.flow import Node
-from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane, Place, Surroundings
 
 
@@ -41,7 +40,7 @@ class Control:
     bodies: tuple["Plan", ...]
 
 
-Step = Region | Exchange | Control | Check
+Step = Region | Exchange | Control
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,18 +56,14 @@ def make_plan(
     outputs: Sequence[tf.Tensor],
     around: Surroundings,
     packing: buckets.Packing,
-    checks: Sequence[Check] = (),
 ) -> Plan:
-    needed = [*outputs, *(check.is_valid for check in checks if check.is_sent)]
-    aliases = buckets.pack(graph, needed, packing)
-    nodes = flow.live_nodes(graph, needed, aliases)
+    aliases = buckets.pack(graph, outputs, packing)
+    nodes = flow.live_nodes(graph, outputs, aliases)
     outputs = [flow.resolve(tensor, aliases) for tensor in outputs]
-    rounds: list[list[Node] | Check] = [*levels.group_by_exchange(nodes)]
-    for check in checks:
-        rounds = labels.with_check(rounds, check)
+    rounds = levels.group_by_exchange(nodes)
     for index in reversed(range(1, len(rounds))) if packing.overlaps else ():
         work, exchanges = rounds[index - 1 : index + 1]
-        if isinstance(work, list) and isinstance(exchanges, list) and not work[0].exchange:
+        if not work[0].exchange:
             rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
     groups, places = _group(nodes, rounds, around, {})
     steps = _steps(groups, places, outputs, around, dataclasses.replace(packing, overlaps=False))
@@ -79,9 +74,7 @@ def last_uses(plan: Plan) -> dict[int, Step]:
     """Returns the last step that makes or reads each tensor, by id, except the results."""
     found: dict[int, Step] = {}
     for step in plan.steps:
-        if isinstance(step, Check):
-            tensors = [*step.inputs, *step.awaited]
-        elif isinstance(step, Region):
+        if isinstance(step, Region):
             tensors = [*step.inputs, *step.outputs]
         else:
             nodes = step.nodes if isinstance(step, Exchange) else [step.node]
@@ -100,20 +93,20 @@ def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...
 
 def _group(
     nodes: Sequence[Node],
-    rounds: Sequence[list[Node] | Check],
+    rounds: Sequence[list[Node]],
     around: Surroundings,
     refused: Mapping[Node, str],
-) -> tuple[list[list[Node] | Check], dict[Node, Place]]:
+) -> tuple[list[list[Node]], dict[Node, Place]]:
     places = placement.place_nodes(nodes, around, refused)
     while True:
-        groups: list[list[Node] | Check] = []
+        groups: list[list[Node]] = []
         for members in rounds:
-            if isinstance(members, Check) or members[0].exchange:
+            if members[0].exchange:
                 groups.append(members)
             else:
                 lanes = {node: places[node].lane for node in members}
                 groups += levels.group_by_level(members, lanes, len(Lane))
-        stranded = _stranded_lists([g for g in groups if isinstance(g, list)], places)
+        stranded = _stranded_lists(groups, places)
         if not stranded:
             return groups, places
         for node, other_end in stranded.items():
@@ -140,18 +133,14 @@ def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> d
 
 
 def _steps(
-    groups: list[list[Node] | Check],
+    groups: list[list[Node]],
     places: Mapping[Node, Place],
     outputs: Sequence[tf.Tensor],
     around: Surroundings,
     packing: buckets.Packing,
 ) -> tuple[Step, ...]:
-    merged: list[tuple[Lane | Check | None, list[Node]]] = []
-    lane: Lane | Check | None
+    merged: list[tuple[Lane | None, list[Node]]] = []
     for group in groups:
-        if isinstance(group, Check):
-            merged.append((group, []))
-            continue
         lane = None if group[0].exchange else places[group[0]].lane
         if lane is Lane.XLA and not any(map(placement.is_arithmetic, group)):
             lane = lane if any(node.writes for node in group) else Lane.HOST
@@ -168,9 +157,6 @@ def _steps(
         inputs = {id(t): t for node in group for t in node.inputs if t.op not in ops}
         if lane is None:
             steps.append(Exchange(tuple(group)))
-        elif isinstance(lane, Check):
-            steps.append(lane)
-            wanted.update(map(id, lane.inputs))
         elif lane is Lane.CONTROL:
             steps += [_control(node, places[node], around, packing) for node in reversed(group)]
         else:
@@ -182,7 +168,7 @@ def _steps(
     return tuple(reversed(steps))
 
 
-def _repeat_reads(groups: list[tuple[Lane | Check | None, list[Node]]]) -> None:
+def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
     """Lets a region read a variable again, instead of being handed a copy of its value."""
     unchanged: dict[int, list[Node]] = {}  # Earlier reads that are still current, by handle.
     for lane, group in groups:

@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras_xla_dist.core import op_facts
 from keras_xla_dist.core.communication.channel import Load, packed
 from keras_xla_dist.core.communication.transport import Transport
-from keras_xla_dist.core.planning.labels import Check
 from keras_xla_dist.core.planning.placement import Lane
 from keras_xla_dist.core.planning.plan import Control, Exchange, Plan, Region, Step
 from keras_xla_dist.core.running.regions import Regions
@@ -37,15 +36,6 @@ class Frame:
         self.values.update(zip(map(id, tensors), values, strict=True))
 
 
-def _enforce(check: Check, frames: list[Frame]) -> None:
-    """Makes the later writes of every replica wait until all have passed."""
-    awaited = [tensor for frame in frames for tensor in frame.read(check.awaited)]
-    with tf.device("CPU:0"), tf.control_dependencies(awaited):
-        passes = [check.enforce(*frame.read(check.inputs)) for frame in frames]
-    for frame in frames:
-        frame.previous = [*frame.previous, *(op for op in passes if op is not None)]
-
-
 class Interpreter:
     """Runs eagerly the first time that a shape is seen, so that XLA can fail without harm.
 
@@ -63,8 +53,6 @@ class Interpreter:
                 self._run_region(step, frames)
             elif isinstance(step, Exchange):
                 self._exchange(step, frames)
-            elif isinstance(step, Check):
-                _enforce(step, frames)
             else:
                 for group in [frames] if step.place.lockstep else [[frame] for frame in frames]:
                     self._run_control(step, group)

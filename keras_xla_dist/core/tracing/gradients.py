@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,33 +14,23 @@ from keras_xla_dist.core.partitioning.gradient_sums import Origin
 from keras_xla_dist.core.partitioning.site import Rule
 from keras_xla_dist.core.setting import Meaning, Route
 from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing import scaling
 from keras_xla_dist.core.tracing.session import Session
 
 _RESHAPES = frozenset({"Reshape", "Identity", "Cast", "ExpandDims", "Squeeze"})
 
 
-def differentiate(
-    session: Session, compute: Callable[[Any], Any], target: Any, sources: Any, seeds: Any
-) -> Any:
-    """Stands in for `tape.gradient` and `tf.gradients`. `compute` takes the seeds."""
+def differentiate(session: Session, compute: Callable[[], Any], target: Any, sources: Any) -> Any:
+    """Stands in for `tape.gradient` and `tf.gradients`, which `compute` calls."""
     if session.is_differentiating or session.replicas.count == 1:
-        return compute(seeds)
-    targets = [tf.convert_to_tensor(value) for value in tf.nest.flatten(target)]
-    if session.setting.meaning is not Meaning.REPLICA:
-        for value in targets:
-            _check_scaling(session, value)
-    if session.setting.meaning is Meaning.ONE_DEVICE and session.has_local_sizes:
-        given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
-        seeds = [
-            session.note(
-                [tf.ones_like(loss) if seed is None else seed, loss], gradient_sums.weigh_seed
-            )[0]
-            for loss, seed in zip(targets, given, strict=True)
-        ]
-    with session.under_tape():
+        with session.going_backward():
+            return compute()
+    for loss in tf.nest.flatten(target):
+        scaling.check(session, tf.convert_to_tensor(loss))
+    with session.under_tape(), session.going_backward():
         session.is_differentiating = True
         try:
-            gradients = compute(seeds)
+            gradients = compute()
         finally:
             session.is_differentiating = False
         flat, flat_sources = tf.nest.flatten(gradients), tf.nest.flatten(sources)
@@ -65,9 +55,9 @@ def summed(
             continue
         if choose_route(session, gradient, source).route == "gather":
             parts = [with_unknown_size(t, 0) for part in _parts(gradient) for t in part]
-            values, indices, *_ = session.note(
-                parts, functools.partial(gradient_sums.sum_slices, origin)
-            )
+            is_sliced = _is_sliced(session, source)
+            add_up = gradient_sums.sum_distinct_slices if is_sliced else gradient_sums.sum_slices
+            values, indices, *_ = session.note(parts, functools.partial(add_up, origin))
             totals[index] = tf.IndexedSlices(values, indices, gradient.dense_shape)
         elif getattr(source, "overwrite_with_gradient", False):
             (totals[index],) = session.note([gradient], gradient_sums.take_largest)
@@ -83,6 +73,14 @@ def summed(
     return totals
 
 
+def keep_slices(session: Session, variables: Sequence[Any]) -> None:
+    """Has sparse gradients of these summed into one slice for each row in use, and no others."""
+    for key in {id(variable.handle) for variable in variables} - session.sliced:
+        session.sliced.add(key)
+        route = session.routes.get(session.variable_names.get(key, ""))
+        session.is_stale |= bool(route and route.sparse)  # A tape has summed it in another way.
+
+
 def noted(session: Session, gradient: Any, rule: Rule) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
         return session.note([gradient], rule)[0]
@@ -96,7 +94,9 @@ def with_few_lengths(session: Session, gradient: Any) -> Any:
         return gradient
     varies = any(
         id(tensor) in session.ragged_inputs or op_facts.selects_by_value(tensor.op)
-        for tensor in _ancestors(gradient.indices, lambda tensor: not op_facts.is_static(tensor))
+        for tensor in op_facts.ancestors(
+            [gradient.indices], lambda one: not op_facts.is_static(one)
+        )
     )
     return slices.pad_to_bucket(gradient) if varies else gradient
 
@@ -105,7 +105,8 @@ def as_dense(session: Session, gradient: tf.IndexedSlices, shape: tf.TensorShape
     """Returns `gradient` as a dense tensor whose arithmetic will be done row by row."""
     values = tf.convert_to_tensor(gradient.values)
     values.set_shape([None, *shape[1:]])
-    dense = tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
+    with session.going_backward():
+        dense = tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
     dense.set_shape(shape)
     return session.note([dense, values, gradient.indices], row_updates.begin)[0]
 
@@ -132,12 +133,19 @@ def choose_route(session: Session, gradient: Any, source: Any) -> Route:
         row_bytes = (gradient.values.shape[1:].num_elements() or 1) * gradient.dtype.size + 8
         gather_bytes = _estimate_count(session, gradient.indices) * row_bytes
         route = session.setting.routes.get(name, session.options.sparse)
-        if route == "auto":
+        if _is_sliced(session, source):
+            route = "gather"
+        elif route == "auto":
             route = "gather" if gather_bytes < dense_bytes or not elements else "dense"
         gather_bytes = gather_bytes * (count - 1) // count
     decision = Route(name, is_sparse, route, dense_bytes * (count - 1) // count, gather_bytes)
     session.routes[name] = decision
     return decision
+
+
+def _is_sliced(session: Session, source: Any) -> bool:
+    is_variable = source is not None and not tf.is_symbolic_tensor(source)
+    return is_variable and id(source.handle) in session.sliced
 
 
 def _name(session: Session, source: Any) -> str:
@@ -170,44 +178,16 @@ def _densified(gradient: Any) -> tf.Tensor:
 
 
 def _estimate_count(session: Session, indices: tf.Tensor) -> int:
-    """Guesses how many slices all replicas make, taking an unknown dimension for the batch."""
+    """Guesses how many slices all replicas make. The first unknown size is taken for the rows."""
     indices = tf.convert_to_tensor(indices)
     if indices.shape.is_fully_defined():
         return indices.shape.num_elements() * (1 if session.knows_rows else session.replicas.count)
     op = indices.op
     if op.type == "ConcatV2":
         return sum(_estimate_count(session, part) for part in op.inputs[:-1])
-    known = math.prod(size for size in indices.shape or () if size is not None)
+    sizes, setting = list(indices.shape or ()), session.setting
+    guess = math.prod(setting.typical_length if size is None else size for size in sizes)
+    if not session.knows_rows:
+        guess = guess * setting.typical_rows // (setting.typical_length if sizes else 1)
     earlier = _estimate_count(session, op.inputs[0]) if op.type in _RESHAPES else 0
-    return max(known * session.setting.typical_rows, earlier)
-
-
-def _ancestors(tensor: tf.Tensor, follows: Callable[[tf.Tensor], bool]) -> Iterator[tf.Tensor]:
-    pending, seen = [tensor], {id(tensor)}
-    while pending:
-        yield (tensor := pending.pop())
-        sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
-        seen.update(map(id, sources))
-        pending += sources
-
-
-def _check_scaling(session: Session, target: tf.Tensor) -> None:
-    """Warns when the loss does not look the way `Options.loss_is_scaled` says."""
-    sources = list(_ancestors(target, lambda tensor: tensor.shape.rank == 0))
-    divided = any(op_facts.scales_by(value.op, 1 / session.replicas.count) for value in sources)
-    if session.has_scaled_loss:
-        has_mean = any(
-            v.op.type == "Mean" and not op_facts.is_static(v.op.inputs[0]) for v in sources
-        )
-        if has_mean and not divided and not session.replica_count_was_read:
-            session.warn(
-                "`Options(loss_is_scaled=True)` is set, but the loss looks like a plain mean over "
-                "a replica's rows, which makes the gradients too large. Remove the option, or "
-                "divide the loss by the number of replicas."
-            )
-    elif divided and session.replica_count_was_read:
-        session.warn(
-            "The step seems to divide its loss by the number of replicas, although its "
-            "reductions already cover the global batch, which makes the gradients too small. "
-            "Remove the division, or pass `distribute_options=kxd.Options(loss_is_scaled=True)`."
-        )
+    return max(guess, earlier)

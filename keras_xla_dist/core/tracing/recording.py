@@ -32,29 +32,18 @@ def recording(session: Session) -> Iterator[None]:
         return body(*args, **kwargs)
 
     def tape_gradient(
-        original: Any,
-        tape: Any,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        original: Any, tape: Any, target: Any, sources: Any, *a: Any, **k: Any
     ) -> Any:
-        def compute(seeds: Any) -> Any:
-            return original(tape, target, sources, seeds, unconnected_gradients)
-
+        compute = functools.partial(original, tape, target, sources, *a, **k)
         if not is_tracing():
-            return compute(output_gradients)
-        return gradients.differentiate(session, compute, target, sources, output_gradients)
+            return compute()
+        return gradients.differentiate(session, compute, target, sources)
 
-    def graph_gradient(
-        original: Any, ys: Any, xs: Any, grad_ys: Any = None, *a: Any, **k: Any
-    ) -> Any:
-        def compute(seeds: Any) -> Any:
-            return original(ys, xs, seeds, *a, **k)
-
+    def graph_gradient(original: Any, ys: Any, xs: Any, *a: Any, **k: Any) -> Any:
+        compute = functools.partial(original, ys, xs, *a, **k)
         if not is_tracing() or k.get("src_graph") is not None:
-            return compute(grad_ys)
-        return gradients.differentiate(session, compute, ys, xs, grad_ys)
+            return compute()
+        return gradients.differentiate(session, compute, ys, xs)
 
     spans: dict[int, contextlib.ExitStack] = {}
 

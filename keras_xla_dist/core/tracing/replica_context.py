@@ -39,7 +39,7 @@ class SoloContext(tf.distribute.ReplicaContext):
 
 
 class RecordingContext(SoloContext):
-    """The context of every replica at once: its collectives leave notes in the recording."""
+    """The context of one device or, for a step that asks, of every replica at once."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session.replicas.strategy, session.replicas.first_id)
@@ -47,30 +47,25 @@ class RecordingContext(SoloContext):
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        if self._session.knows_rows:
+        if self._session.is_alone:
             return tf.constant(0)
-        self._session.replica_id_was_read = True
         return self._session.note([0], per_replica.replica_id)[0]
 
     @without_autograph
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         if isinstance(reduce_op, str):
             reduce_op = tf.distribute.ReduceOp(reduce_op.upper())
-        if self._is_alone():
+        if self._session.is_alone:
             return value
         is_mean = reduce_op == tf.distribute.ReduceOp.MEAN
         return tf.nest.map_structure(lambda part: self._reduce(part, is_mean), value)
 
     @without_autograph
     def all_gather(self, value: Any, axis: Any, options: Any = None) -> Any:
-        if self._is_alone():
+        if self._session.is_alone:
             return value
         axis = int(tf.get_static_value(axis))
         return tf.nest.map_structure(lambda part: self._gather(part, axis), value)
-
-    def _is_alone(self) -> bool:
-        self._session.calls_collectives = True
-        return self._session.knows_rows or self._session.replicas.count == 1
 
     def _reduce(self, value: Any, is_mean: bool) -> Any:
         session, rules = self._session, per_replica.AllReduce(is_mean)
@@ -111,7 +106,7 @@ def recording(session: Session) -> Iterator[None]:
     """Enters the replica context of a recording."""
 
     def replica_count(original: Callable[..., int], strategy: Any) -> int:
-        if session.knows_rows:
+        if session.is_alone and not tf.executing_eagerly():  # New variables are made for all.
             return 1
         session.replica_count_was_read = True
         return original(strategy)

@@ -14,9 +14,9 @@ from keras_xla_dist.core.tracing.session import Session
 class PerReplica:
     """Everything that has rows or a gradient must come in and go out through its methods."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, rules: per_replica.Scope) -> None:
         self._session = session
-        self._rules = per_replica.Scope()
+        self._rules = rules
         self._rows: int | None = None
         self._is_open = False
 

@@ -13,6 +13,7 @@ from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Meaning, Route, Setting
 from keras_xla_dist.core.tf_private import tf_private
 
+_Span = tuple[Any, int, int]  # A graph, and a range of its operations.
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("trace", default=None)
 
 
@@ -34,30 +35,30 @@ def eagerly(replicas: Replicas) -> Iterator[None]:
 class Session:
     """A recording under way."""
 
-    def __init__(self, setting: Setting, knows_rows: bool) -> None:
+    def __init__(self, setting: Setting, knows_rows: bool, sliced: set[int]) -> None:
         self.setting = setting
         self.replicas = setting.replicas
         self.options = setting.options
         self.graph = tf.compat.v1.get_default_graph()
-        # The step sees the global batch's size as a number, and itself as the only replica.
-        self.knows_rows = knows_rows
+        self.knows_rows = knows_rows  # The step sees the global batch's size as a number.
         self.ragged_inputs: set[int] = set()
         self.routes: dict[str, Route] = {}
+        self.sliced = sliced  # Handles of variables whose optimizer is to be given slices.
         self.variable_names: dict[int, str] = {}  # By the id of a handle.
         self.private_variables: set[int] = set()  # Handles of state that each replica owns.
         self.averaged_variables: dict[int, None] = {}  # Those of accumulators with deferred sums.
+        self.seeds: set[int] = set()  # Those of random state.
         self.steps_per_update = 1
+        self.norms: list[str] = []  # The layers that could normalise each replica's own rows.
         self.layer_scopes: dict[str, str] = {}
         self.summed_gradients: dict[int, Any] = {}
         self.is_differentiating = False
-        self.has_own_scalars = False
-        self.replica_id_was_read = False
         self.replica_count_was_read = False
-        self.calls_collectives = False
-        self.made_variables = False
+        self.is_stale = False  # It has learned what would change it, and must be made again.
         self.warnings: list[str] = []
         self._notes: list[Rule] = []
-        self._scaled_spans: list[tuple[Any, int, int]] = []
+        self._scaled_spans: list[_Span] = []
+        self._backward_spans: list[_Span] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -74,18 +75,21 @@ class Session:
         self._notes.append(rule)
         return markers.mark_note(list(map(tf.convert_to_tensor, tensors)), len(self._notes) - 1)
 
-    @contextlib.contextmanager
-    def under_tape(self) -> Iterator[None]:
+    def under_tape(self) -> contextlib.AbstractContextManager[None]:
         """Marks the operations that `loss_is_scaled` leaves to each replica."""
-        graph = tf.compat.v1.get_default_graph()
-        first = graph.num_operations()
-        yield
-        if self.has_scaled_loss:
-            self._scaled_spans.append((graph, first, graph.num_operations()))
+        return _noting(self._scaled_spans) if self.has_scaled_loss else contextlib.nullcontext()
+
+    def going_backward(self) -> contextlib.AbstractContextManager[None]:
+        return _noting(self._backward_spans)
 
     @property
     def has_scaled_loss(self) -> bool:
-        return self.setting.meaning is Meaning.SCALED_LOSS and not self.knows_rows
+        return self.setting.meaning is Meaning.SCALED_LOSS
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the strategy answers the step as it would on one device."""
+        return self.setting.meaning is Meaning.ONE_DEVICE or self.replicas.count == 1
 
     @property
     def loss_is_global(self) -> bool:
@@ -93,29 +97,31 @@ class Session:
         is_scaled = self.has_scaled_loss and tf_private.tape_is_recording()
         return self.setting.is_like_one_device and not is_scaled
 
-    @property
-    def has_local_sizes(self) -> bool:
-        """Whether the step has shown that it was written with several replicas in mind."""
-        return not self.knows_rows and (
-            self.has_scaled_loss
-            or self.has_own_scalars
-            or self.replica_id_was_read
-            or (self.replica_count_was_read and self.calls_collectives)
-        )
-
     def recording(self) -> Recording:
-        spans = self._scaled_spans
         return Recording(
             self.graph,
             self._notes,
-            self.has_local_sizes and self.setting.is_like_one_device,
-            frozenset(
-                op for graph, first, last in spans for op in graph.get_operations()[first:last]
-            ),
+            _within(self._scaled_spans),
+            _within(self._backward_spans),
             frozenset(self.private_variables),
             frozenset(self.averaged_variables),
+            frozenset(self.seeds),
         )
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+
+@contextlib.contextmanager
+def _noting(spans: list[_Span]) -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    first = graph.num_operations()
+    yield
+    spans.append((graph, first, graph.num_operations()))
+
+
+def _within(spans: list[_Span]) -> frozenset[tf.Operation]:
+    return frozenset(
+        op for graph, first, last in spans for op in graph.get_operations()[first:last]
+    )

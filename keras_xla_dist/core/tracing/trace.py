@@ -7,11 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import op_facts
-from keras_xla_dist.core.partitioning import inputs, partitioner, state
+from keras_xla_dist.core import findings, op_facts
+from keras_xla_dist.core.faults import Guard
+from keras_xla_dist.core.partitioning import inputs, norms, partitioner, ranges, state, uneven
 from keras_xla_dist.core.partitioning.site import Site
-from keras_xla_dist.core.partitioning.values import NeedsRows, NeedsWholeLists
-from keras_xla_dist.core.setting import Layout, Route, Setting
+from keras_xla_dist.core.partitioning.values import (
+    NeedsEqualLengths,
+    NeedsGlobalNorm,
+    NeedsRows,
+    NeedsWholeLists,
+)
+from keras_xla_dist.core.setting import Layout, Lengths, NormChoice, Route, Setting
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing import recording, replica_context
 from keras_xla_dist.core.tracing.session import Session
@@ -28,6 +34,8 @@ class Trace:
     inputs: tuple[tf.Tensor, ...]
     ragged_inputs: tuple[tf.Tensor, ...]  # Those whose size depends on the data.
     outputs: tuple[tf.Tensor, ...]
+    fault: tf.Tensor | None  # The first index out of range, if the step looks any up.
+    guard: Guard
     result: Any  # What the step returned, with `outputs` as its tensors.
     varying_results: tuple[bool, ...]  # For each leaf of `result`.
     routes: tuple[Route, ...]
@@ -38,6 +46,7 @@ class Trace:
     pads_rows: bool  # Whether shards may end in copies of a row, which then change nothing.
     # The operations that work on rows, each with its rough cost, and whether it runs whole.
     arithmetic: tuple[tuple[int, bool, tf.Operation], ...]
+    norm: NormChoice | None  # If the step has batch norm to decide about.
     rewrites: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -71,22 +80,19 @@ def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
 
 def trace_step(step: Step, specs: Any, setting: Setting) -> Trace:
     """Traces `step(session, tensors)`, where `specs` describes a replica's tensors."""
-    return partition(*record(step, specs, setting), specs)
+    return partition(*record(step, specs, setting), specs, setting)
 
 
 def record(
     step: Step, specs: Any, setting: Setting, knows_rows: bool = False
 ) -> tuple[Session, Any]:
     """Returns the finished session, and what the step returned."""
-    found = []
+    found: list[tuple[Session, Any]] = []
+    sliced: set[int] = set()
 
     def run(placeholders: list[tf.Tensor]) -> list[tf.Tensor]:
-        session = Session(setting, knows_rows)
+        session = Session(setting, knows_rows, sliced)
         session.ragged_inputs = set(map(id, _ragged(specs, placeholders)))
-        leaves = enumerate(_leaves(specs))
-        session.has_own_scalars = any(
-            s.shape.rank == 0 and i not in setting.whole_inputs for i, s in leaves
-        )
         with recording.recording(session):
             result = tf.nest.map_structure(
                 as_tensor, step(session, replace_tensors(specs, placeholders))
@@ -100,28 +106,25 @@ def record(
         # As in `tf.function`, a trace that makes variables is dropped with what it wrote to them.
         for _ in range(2):
             tf_private.graph_from_function("step", run, None, None, signature=[flat_tensors(specs)])
-            if not found[-1][0].made_variables:
+            if not found[-1][0].is_stale:
                 return found[-1]
     raise ValueError("The step makes new variables on every call. Make them once, outside it.")
 
 
-def partition(session: Session, result: Any, specs: Any, setting: Setting | None = None) -> Trace:
+def partition(session: Session, result: Any, specs: Any, setting: Setting) -> Trace:
     """Makes a replica's trace from a recording. `specs` describes that replica's tensors."""
-    setting, recorded = setting or session.setting, session.recording()
+    setting = dataclasses.replace(setting, meaning=session.setting.meaning)
+    recorded = session.recording()
     fixes_rows, splits_lists, traces = session.knows_rows, True, []
+    norm = norms.choose(setting)
 
     def build(layout: Layout, placeholders: list[tf.Tensor]) -> None:
-        site, remaining = (
-            Site(setting, recorded, layout, fixes_rows, splits_lists),
-            iter(placeholders),
-        )
-        arguments = [
-            value
-            for index, spec in enumerate(_leaves(specs))
-            for value in inputs.arguments(
-                site, index, spec, [next(remaining) for _ in flat_tensors(spec)]
-            )
-        ]
+        site = Site(setting, recorded, layout, fixes_rows, splits_lists, norm)
+        remaining, arguments, own_inputs = iter(placeholders), [], []
+        for index, spec in enumerate(_leaves(specs)):
+            tensors = [next(remaining) for _ in flat_tensors(spec)]
+            arguments += inputs.arguments(site, index, spec, tensors)
+            own_inputs += [] if index in setting.whole_inputs else tensors
         values = iter(partitioner.partition(site, arguments))
         leaves = [
             inputs.results(site, [next(values) for _ in flat_tensors(leaf)])
@@ -129,6 +132,9 @@ def partition(session: Session, result: Any, specs: Any, setting: Setting | None
         ]
         outputs = [tf.identity(tensor) for tensors, _ in leaves for tensor in tensors]
         state.finish(site)
+        fault = ranges.first_fault(site)
+        norms.check(site)
+        uneven.check(site, own_inputs)
         traces.append(
             Trace(
                 setting=setting,
@@ -136,6 +142,8 @@ def partition(session: Session, result: Any, specs: Any, setting: Setting | None
                 inputs=(*layout, *placeholders),
                 ragged_inputs=tuple(_ragged(specs, placeholders)),
                 outputs=tuple(outputs),
+                fault=fault,
+                guard=site.guard,
                 result=tf.nest.map_structure(_loosely, result),
                 varying_results=tuple(varies for _, varies in leaves),
                 routes=tuple(session.routes.values()),
@@ -145,8 +153,9 @@ def partition(session: Session, result: Any, specs: Any, setting: Setting | None
                 fixed_rows=setting.typical_rows if fixes_rows else None,
                 pads_rows=site.rows.is_padded,
                 arithmetic=tuple(site.arithmetic),
+                norm=norm if session.norms else None,
                 rewrites=tuple(sorted(site.rewrites)),
-                warnings=(*session.warnings, *site.warnings),
+                warnings=tuple(session.warnings),
             )
         )
 
@@ -166,11 +175,25 @@ def partition(session: Session, result: Any, specs: Any, setting: Setting | None
                 )
             except NeedsRows:
                 fixes_rows = True
+            except NeedsGlobalNorm as reason:
+                norm = NormChoice(True, str(reason))
+            except NeedsEqualLengths as need:
+                if setting.lengths is not Lengths.UNKNOWN:
+                    raise _unequal_lengths(need.args[0], session.layer_scopes) from None
+                setting = dataclasses.replace(setting, lengths=Lengths.CHECKED)
             except NeedsWholeLists:
                 if not splits_lists:
                     raise
                 splits_lists = False
     return traces[0]
+
+
+def _unequal_lengths(op: tf.Operation | None, layer_scopes: Mapping[str, str]) -> ValueError:
+    what = op.type + findings.place_of([op], layer_scopes) if op else "a result of the step"
+    return ValueError(
+        f"The replicas' batches differ in length, and {what} has a meaning only if they are alike. "
+        f"{uneven.PAD_ALIKE}"
+    )
 
 
 def _leaves(specs: Any) -> list[tf.TypeSpec]:

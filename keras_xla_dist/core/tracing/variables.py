@@ -15,7 +15,7 @@ from keras_xla_dist.core.tracing.session import Session, eagerly
 def create_outside_trace(session: Session, create: Callable[..., Any], **arguments: Any) -> Any:
     """A variable creator that makes a step's new variables at once, as eager code would."""
     value = arguments["initial_value"]
-    session.made_variables |= not tf.executing_eagerly()
+    session.is_stale |= not tf.executing_eagerly()
     with eagerly(session.replicas):
         if tf.is_symbolic_tensor(value):
             arguments["initial_value"] = _evaluate(value)

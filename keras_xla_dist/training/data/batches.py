@@ -14,6 +14,7 @@ from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.training.keras_private import keras_private
 
+Axes = frozenset[tuple[int, int]]  # As (leaf, axis).
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
@@ -25,11 +26,11 @@ class Batch:
     is_global: bool
     rows: tuple[int, ...]  # For every replica of the job. 0 makes a replica idle.
     starts: tuple[int, ...]  # Where each local replica's rows begin in its part.
-    # Dimensions that differ between replicas, as (leaf, axis).
-    uneven_axes: frozenset[tuple[int, int]] = frozenset()
+    uneven_axes: Axes = frozenset()  # Those whose size differs between replicas.
     # The local replicas' tensors of a global batch, if they are on their devices already.
     placed: tuple[tf.Tensor, ...] = ()
     padded_to: tuple[int, ...] = ()  # Each replica's rows with their filler, after `padded`.
+    undeclared: Axes = frozenset()  # Those whose size Keras would not know before the step runs.
 
     @property
     def held(self) -> tuple[int, ...]:
@@ -70,19 +71,24 @@ class Batch:
         )
 
     @property
+    def row_axes(self) -> Axes:
+        return frozenset((i, 0) for i in range(len(self.shapes[0])) if i not in self.odd_leaves)
+
+    @property
     def is_empty(self) -> bool:
         """Whether it has no rows, as opposed to no batch axis."""
         return not any(self.rows) and any(leaf.shape.rank for leaf in leaves(self.parts))
 
-    def specs(self, unknown_axes: frozenset[tuple[int, int]], rows: int | None = None) -> Any:
+    def specs(self, unknown_axes: Axes, rows: int | None = None) -> Any:
         """Describes one replica's shard or, given its number of rows, the global batch."""
         specs = []
         for index, leaf in enumerate(leaves(self.parts[0])):
-            shape = [None if (index, a) in unknown_axes else n for a, n in enumerate(leaf.shape)]
+            shape = list(leaf.shape)
             if index not in self.odd_leaves:
                 shape[0] = rows
             elif shape and not self.is_global:
                 shape[0] = None
+            shape = [None if (index, axis) in unknown_axes else n for axis, n in enumerate(shape)]
             specs.append(spec_like(leaf, shape))
         return with_leaves(self.parts[0], specs)
 

@@ -16,7 +16,7 @@ from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import generators_of, optimizers_of
-from keras_xla_dist.training.steps.optimizers import with_dense_gradients
+from keras_xla_dist.training.steps.optimizers import without_repeated_slices
 
 
 def run_step(engine: Engine, kind: str, batch: Batch) -> Any:
@@ -25,10 +25,15 @@ def run_step(engine: Engine, kind: str, batch: Batch) -> Any:
             "`run_eagerly=True` does not work across workers. Debug in one process, or use "
             "`jit_compile=False` to train without XLA."
         )
+    if batch.uneven_axes:
+        raise ValueError(
+            "`run_eagerly=True` joins the replicas' batches, but their lengths differ. Pad them "
+            "alike, or use `jit_compile=False` to train without XLA."
+        )
     model, step_generator = engine.model, engine.step_generator
     with (
         _as_first_replica(engine.replicas),
-        hooked(keras_private.BaseOptimizer, "apply", with_dense_gradients),
+        hooked(keras_private.BaseOptimizer, "apply", without_repeated_slices),
         hooked(keras_private.seed_generator, "global_seed_generator", lambda _: step_generator),
     ):
         optimizers = optimizers_of(model) if kind == "train" else []

@@ -1,11 +1,13 @@
 """Compiles the `generate` of keras-nlp's tasks, on the first replica."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core import faults, indices
 from keras_xla_dist.core.communication.collectives import in_own_thread
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.training.engine import Engine
@@ -25,6 +27,7 @@ class Generation:
     def __init__(self, engine: Engine, step: Callable[..., Any]) -> None:
         self._engine = engine
         self._step = step
+        self._lookups: list[faults.Lookup] = []
         of_sampler = getattr(getattr(engine.model, "sampler", None), "variables", [])
         self._states = [*of_sampler, *(g.state for g in generators_of(engine.model))]
         # XLA cannot write to the other replicas' copies of a seed, so it gets one of its own.
@@ -37,7 +40,10 @@ class Generation:
         with self._on_first_replica():
             for own, state in zip(self._own_states, self._states, strict=True):
                 own.assign(state.value)
-            result = self._run(args, kwargs)
+            result, fault = self._run(args, kwargs)
+        number, index, size = fault.numpy().tolist()
+        if number:
+            raise self._lookups[number - 1].error(index, size)
         for own, state in zip(self._own_states, self._states, strict=True):
             state.assign(own.read_value())
         return result
@@ -70,9 +76,23 @@ class Generation:
         shared = [state.value for state in self._states]
         self._use(self._own_states)
         try:
-            return self._step(*args, **kwargs)
+            return self._step(*args, **kwargs), self._first_fault()
         finally:
             self._use(shared)
+
+    def _first_fault(self) -> tf.Tensor | None:
+        """Tests the lookups of the prompt. Those in the sampler's loop are of its own draws."""
+        fault = faults.none()
+        for op in tf.compat.v1.get_default_graph().get_operations():
+            if op.type in indices.GATHERS and indices.place_of_indices(op):
+                self._lookups.append(faults.Lookup.of(op, f" '{op.name}'"))
+                size = functools.partial(indices.size_of, op.inputs[0])
+                for within in indices.ranges_of(op, size, op.inputs.__getitem__):
+                    values = indices.column_of(op.inputs[1], within)
+                    is_outside = indices.outside(values, within)
+                    found = faults.found(len(self._lookups), values, is_outside, within.limit)
+                    fault = faults.first(fault, found)
+        return fault
 
     def _use(self, variables: list[tf.Variable]) -> None:
         for state, variable in zip(self._states, variables, strict=True):

@@ -1,19 +1,23 @@
-"""The Keras layers that work on each replica's own rows by design."""
+"""The Keras layers that may work on each replica's own rows."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
+from keras_xla_dist.core.partitioning import norms, per_replica
+from keras_xla_dist.core.setting import Meaning
 from keras_xla_dist.core.tracing.scopes import PerReplica
 from keras_xla_dist.core.tracing.session import Session
 
 
 @contextlib.contextmanager
 def watching(session: Session) -> Iterator[None]:
+    setting = session.setting
+
     def normalize(
         original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None
     ) -> Any:
@@ -22,9 +26,15 @@ def watching(session: Session) -> Iterator[None]:
 
         if not training or not layer.trainable or layer.synchronized:
             return call(inputs, mask)
-        if session.options.batch_norm == "replica":
-            return _per_replica(session, layer, call, inputs, mask)
-        layer.synchronized = True  # For steps in which nothing else makes reductions global.
+        if setting.is_like_one_device:
+            session.norms.append(layer.name)
+            if setting.meaning is Meaning.ONE_DEVICE:
+                return _normalized(session, layer, call, inputs, mask)
+        # `kxd.function` keeps the meaning of `tf.distribute` unless it is told otherwise.
+        may_choose = setting.scales_its_loss or setting.options.batch_norm == "global"
+        if not may_choose or not norms.choose(setting).is_global:
+            return call(inputs, mask)
+        layer.synchronized = True  # Nothing else makes this step's reductions global.
         try:
             return call(inputs, mask)
         finally:
@@ -41,14 +51,15 @@ def watching(session: Session) -> Iterator[None]:
         def call(*arguments: Any) -> Any:
             return original(layer, *arguments, **kwargs)
 
-        if not layer.stateful or (
-            has_global_state(layer, session.setting.typical_rows) and session.setting.may_fix_rows
-        ):
+        is_global = has_global_state(layer, setting.typical_rows) and setting.may_fix_rows
+        if not layer.stateful or is_global:
             return call(sequences, initial_state, mask)
-        session.private_variables.update(
-            id(state.value.handle) for state in tf.nest.flatten(layer.states)
-        )
-        return _per_replica(session, layer, call, sequences, initial_state, mask)
+        states = tf.nest.flatten(layer.states)
+        session.private_variables.update(id(state.value.handle) for state in states)
+        if not setting.is_like_one_device:
+            return call(sequences, initial_state, mask)
+        scope = PerReplica(session, per_replica.Scope())
+        return _with_own_state(scope, layer, states, call, sequences, initial_state, mask)
 
     with (
         hooked(keras.layers.BatchNormalization, "call", normalize),
@@ -66,23 +77,49 @@ def has_global_state(layer: keras.Layer, rows: int) -> bool:
     )
 
 
-def _per_replica(session: Session, layer: Any, call: Callable[..., Any], *arguments: Any) -> Any:
-    if not session.setting.is_like_one_device:
-        return call(*arguments)
-    scope = PerReplica(session)
-    arguments = tf.nest.map_structure(
-        lambda leaf: None if leaf is None else scope.enter(tf.convert_to_tensor(leaf)), arguments
-    )
-    states = tf.nest.flatten(layer.states) if isinstance(layer, keras.layers.RNN) else []
+def _normalized(
+    session: Session, layer: Any, call: Callable[..., Any], inputs: Any, mask: Any
+) -> tf.Tensor:
+    """Leaves it to the partitioner whether `call` sees each replica's rows or all of them."""
+    rules = norms.Norm(corrects_itself=getattr(layer, "renorm", False))
+    scope = PerReplica(session, rules)
+    if rules.corrects_itself:
+        return _with_own_state(scope, layer, [], call, inputs, mask)
+    inputs, mask = _entered(scope, (inputs, mask))
+    moving = [layer.moving_mean, layer.moving_variance]
+    # From zero, the layer leaves in these only what it would add to them.
+    zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in moving]
+    with keras.StatelessScope([*_shared_weights(scope, layer), *zeros]) as stateless:
+        outputs = call(inputs, mask)
+    count = tf.size(inputs, tf.int64) if mask is None else tf.math.count_nonzero(mask)
+    own = [*map(stateless.get_current_value, moving), count, 1.0 - layer.momentum]
+    for variable, addend in zip(moving, session.note(own, rules.pool), strict=False):
+        variable.assign(variable * layer.momentum + addend)
+    return scope.leave(outputs)
+
+
+def _with_own_state(
+    scope: PerReplica, layer: Any, states: list[Any], call: Callable[..., Any], *arguments: Any
+) -> Any:
+    arguments = _entered(scope, arguments)
     variables = list({id(one): one for one in layer.variables + states}.values())
-    trained = [one for one in variables if one.trainable]
     kept = [one for one in variables if not one.trainable and "float" in one.dtype]
-    values = [[tf.cast(one, one.dtype) for one in group] for group in (trained, kept)]
-    entered = scope.weights(values[0]) + scope.state(values[1])
-    with keras.StatelessScope(list(zip(trained + kept, entered, strict=True))) as stateless:
+    copies = zip(kept, scope.state([tf.cast(one, one.dtype) for one in kept]), strict=True)
+    with keras.StatelessScope([*_shared_weights(scope, layer), *copies]) as stateless:
         before = list(map(stateless.get_current_value, variables))
         results = call(*arguments)
     for variable, old in zip(variables, before, strict=True):
         if (new := stateless.get_current_value(variable)) is not old:
             variable.assign(new)
     return tf.nest.map_structure(scope.leave, results)
+
+
+def _entered(scope: PerReplica, arguments: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda leaf: None if leaf is None else scope.enter(tf.convert_to_tensor(leaf)), arguments
+    )
+
+
+def _shared_weights(scope: PerReplica, layer: Any) -> Iterable[tuple[keras.Variable, tf.Tensor]]:
+    trained = [variable for variable in layer.variables if variable.trainable]
+    return zip(trained, scope.weights([tf.cast(one, one.dtype) for one in trained]), strict=True)

@@ -16,7 +16,7 @@ from keras_xla_dist.core.tracing import gradients
 from keras_xla_dist.core.tracing.gradients import values_of, with_values
 from keras_xla_dist.core.tracing.session import Session, eagerly
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.parts import LossScaleOptimizer, innermost
+from keras_xla_dist.training.parts import LossScaleOptimizer, innermost, takes_slices
 from keras_xla_dist.training.steps.log import Variant
 
 
@@ -76,7 +76,7 @@ class OptimizerWatch:
             ):
                 optimizer.build(variables)
             # Trace again: an unbuilt optimizer has scaled the loss by a constant.
-            self._session.made_variables = True
+            self._session.is_stale = True
         is_outermost = not self._depth
         if is_outermost:
             self.applied.append(optimizer)
@@ -93,7 +93,7 @@ class OptimizerWatch:
                 and tf.compat.v1.get_default_graph() is self._session.graph
             ):
                 self._measure(optimizer, grads, variables)
-        if not isinstance(optimizer, LossScaleOptimizer):
+        if not isinstance(optimizer, LossScaleOptimizer) and not takes_slices(optimizer):
             grads = list(map(self._as_dense, grads, variables))
         self._depth += 1
         try:
@@ -108,6 +108,9 @@ class OptimizerWatch:
             shares := self._clipped_shares(optimizer, grads)
         ):
             grads, origin = shares, Origin.ALL_REDUCE
+        if takes_slices(optimizer):
+            gradients.keep_slices(session, variables)
+            return gradients.summed(session, grads, variables, origin)
         totals = gradients.summed(session, grads, variables, origin)
         return [gradients.with_few_lengths(session, gradient) for gradient in totals]
 
@@ -115,7 +118,7 @@ class OptimizerWatch:
         session = self._session
         return (
             bool(optimizer.gradient_accumulation_steps)
-            and not session.has_local_sizes
+            and not session.has_scaled_loss
             and not self._already_clipped
             and tf.compat.v1.get_default_graph() is session.graph
         )
@@ -189,12 +192,13 @@ class OptimizerWatch:
         self._skipped.append(~is_finite & isinstance(optimizer, LossScaleOptimizer))
 
 
-def with_dense_gradients(
+def without_repeated_slices(
     original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """A hook for `apply` in eager steps, where speed does not matter."""
-    dense = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
-    return original(optimizer, dense, *args, **kwargs)
+    convert = slices.distinct if takes_slices(optimizer) else tf.convert_to_tensor
+    grads = [convert(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
+    return original(optimizer, grads, *args, **kwargs)
 
 
 def _merged(gradient: Any) -> Any:

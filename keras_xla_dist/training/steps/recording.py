@@ -1,56 +1,101 @@
 """Traces a model's own `train_step`, `test_step` or `predict_step`."""
 
-import re
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from keras_xla_dist.core.setting import Setting
+from keras_xla_dist.core.setting import Lengths, Meaning, Setting
 from keras_xla_dist.core.tracing import trace
 from keras_xla_dist.core.tracing.session import Session
 from keras_xla_dist.training import seeds
-from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data.batches import Axes, Batch
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.parts import generators_of, layers_of, optimizers_of
 from keras_xla_dist.training.steps.hooks import keras_hooks
 from keras_xla_dist.training.steps.layer_scopes import has_global_state
 from keras_xla_dist.training.steps.log import Variant
 
-# How Python, TensorFlow, Keras and users complain of a size that is not known while tracing.
-_UNKNOWN_SIZE = re.compile(r"None|known|static|fully.defined|batch.?(size|dim)", re.IGNORECASE)
+
+class Recorded(NamedTuple):
+    session: Session
+    result: Any
+    unknown: Axes  # Those whose size the step was not shown.
 
 
 def setting_for(engine: Engine, kind: str, batch: Batch, for_xla: bool) -> Setting:
+    lengths = (batch.shapes[0][leaf][2][axis] for leaf, axis in batch.undeclared if axis)
     return engine.setting(
         for_xla,
         typical_rows=sum(batch.rows),
-        may_fix_rows=True,
+        typical_length=max(filter(None, lengths), default=1),
+        fewest_rows=min(batch.rows),
+        may_fix_rows=not batch.uneven_axes,
         some_idle=0 in batch.rows and engine.replicas.count > 1,
         may_pad_rows=for_xla and not batch.uneven_axes,
-        uneven_inputs=bool(batch.uneven_axes),
+        lengths=Lengths.UNEVEN if batch.uneven_axes else Lengths.EQUAL,
         whole_inputs=batch.odd_leaves if batch.is_global else frozenset(),
         inputs_with_own_rows=batch.odd_leaves,
         returns_rows=kind == "predict",
     )
 
 
-def record_for(
-    engine: Engine, kind: str, batch: Batch, specs: Any, setting: Setting, variant: Variant
-) -> tuple[Session, Any]:
-    """Records a step for any number of rows or, if it must know them, for those of `batch`."""
-    step, rows = getattr(engine.model, f"{kind}_step"), setting.typical_rows
-    if not any(has_global_state(layer, rows) for layer in layers_of(engine.model)):
-        try:
-            return record_model_step(engine, kind, step, specs, setting, variant)
-        except (TypeError, ValueError) as error:
-            if not _UNKNOWN_SIZE.search(_complaint(error)):  # As that of `x.shape[0] * 2` does.
-                raise
-    whole = batch.specs(batch.uneven_axes, rows)
-    return record_model_step(engine, kind, step, whole, setting, variant, knows_rows=True)
+class Recordings:
+    """Those of one step. It is shown the sizes that stock Keras shows, and more if it fails."""
 
+    def __init__(
+        self, engine: Engine, kind: str, variant: Variant, made: Iterable[Any] = ()
+    ) -> None:
+        self._engine, self._kind, self._variant = engine, kind, variant
+        self._made: dict[Hashable, Recorded | None] = dict(made)  # None if it needs more sizes.
 
-def _complaint(error: Exception) -> str:
-    """Returns an error's own words, without the shapes that Keras lists after any of a layer's."""
-    return str(error).partition("Arguments received by")[0]
+    def copy(self) -> "Recordings":
+        return Recordings(self._engine, self._kind, self._variant, self._made.items())
+
+    def of(self, batch: Batch, unknown: Axes, setting: Setting) -> Recorded:
+        # Under a scaled loss, it is the recording that decides what batch norm does.
+        kind = batch.structure, setting.scales_its_loss and setting.has_few_rows
+        tries = {
+            (kind, *batches.leaves(batch.specs(axes, sum(batch.rows)))): axes
+            for axes in self._ever_fewer(batch, unknown, setting)
+        }
+        *earlier, last = tries
+        recorded, failed = None, []
+        for key in earlier:
+            with contextlib.suppress(Exception):  # If no size is at fault, the last try raises too.
+                if key not in self._made:
+                    self._made[key] = self._record(batch, tries[key], setting)
+            if recorded := self._made.get(key):
+                break
+            failed.append(key)
+        if recorded is None:
+            recorded = self._made.get(last) or self._record(batch, tries[last], setting)
+            self._made[last] = recorded
+        self._made.update(dict.fromkeys(failed))
+        return recorded
+
+    def _ever_fewer(self, batch: Batch, unknown: Axes, setting: Setting) -> Iterator[Axes]:
+        rows = batch.row_axes
+        layers = layers_of(self._engine.model)
+        if not any(has_global_state(layer, setting.typical_rows) for layer in layers):
+            yield unknown | rows if setting.scales_its_loss else unknown
+            if setting.scales_its_loss or unknown & rows:
+                yield batch.uneven_axes | rows
+        if not batch.uneven_axes:
+            yield unknown - rows
+        yield batch.uneven_axes | rows if batch.uneven_axes else frozenset()
+
+    def _record(self, batch: Batch, unknown: Axes, setting: Setting) -> Recorded:
+        engine, kind, knows_rows = self._engine, self._kind, not batch.row_axes <= unknown
+        setting = dataclasses.replace(
+            setting,
+            meaning=Meaning.ONE_DEVICE if knows_rows else setting.meaning,
+            for_xla=bool(engine.effective_mode()),  # A shape past the limit may be compiled later.
+        )
+        step, specs = getattr(engine.model, f"{kind}_step"), batch.specs(unknown, sum(batch.rows))
+        made = record_model_step(engine, kind, step, specs, setting, self._variant, knows_rows)
+        return Recorded(*made, unknown)
 
 
 def record_model_step(
@@ -70,8 +115,9 @@ def record_model_step(
         nonlocal counts_steps
         optimizers = optimizers_of(model)
         with keras_hooks(session, variant) as watch:
+            generators = [engine.step_generator, *generators_of(model)]
+            session.seeds.update(id(generator.state.handle) for generator in generators)
             if restarts_seeds:
-                generators = [engine.step_generator, *generators_of(model)]
                 seeds.restart_from_step(generators, optimizers)
             result = step(data)
         counts_steps = any(optimizer in optimizers for optimizer in watch.applied)

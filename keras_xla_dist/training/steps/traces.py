@@ -1,8 +1,8 @@
 """Finds the program for a batch, and traces one when there is none."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any
 
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.program import Program
@@ -10,11 +10,11 @@ from keras_xla_dist.core.shape_limit import ShapeLimit, too_many_shapes
 from keras_xla_dist.core.tracing import trace
 from keras_xla_dist.options import JitCompile
 from keras_xla_dist.training.data import batches
-from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.data.batches import Axes, Batch
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.steps import recording
-from keras_xla_dist.training.steps.lengths import AnyLength, Axes
 from keras_xla_dist.training.steps.log import Variant
+from keras_xla_dist.training.steps.signatures import Signatures
 
 # A length's full batch and its short one count as one shape.
 _SIZES_OF_A_LENGTH = 2
@@ -28,53 +28,60 @@ class Traces:
     def __init__(self, engine: Engine, kind: str, variant: Variant) -> None:
         self._engine = engine
         self._kind = kind
-        self._record = functools.partial(recording.record_for, engine, kind, variant=variant)
+        self._variant = variant
         self._limit = ShapeLimit(engine.options.max_shapes)
-        self._by_batch: dict[Hashable, Driver] = {}  # All but those past the limit.
-        self._by_trace: dict[Hashable, Driver] = {}
-        self._makers: dict[Hashable, AnyLength] = {}
-        # For each set of lengths, the replicas' rows that it has been admitted with.
-        self._sizes: dict[Hashable, dict[tuple[int, ...], Driver]] = {}
         self._wasteful_steps = 0
-        self._first_shapes: dict[str, Any] = {}
-        self._changing_axes: dict[str, Axes] = {}
         self.sizes_change_inside = False
+        self._forget()
 
     def fitted(self, batch: Batch) -> Batch:
         """Pads a batch to a size that is compiled already, if the step allows that."""
-        held = None if batch.key in self._by_batch else self._room_for(batch)
+        held = None
+        if (batch.key, batch.undeclared) not in self._by_batch:
+            hidden = self._hidden_axes(batch)
+            held = self._room_for(batch, hidden)
         is_wasteful = held is not None and sum(held) >= 2 * sum(batch.rows)
         self._wasteful_steps = self._wasteful_steps + 1 if is_wasteful else 0
         if held is None or self._wasteful_steps > _MOST_WASTEFUL_STEPS:
             return batch
+        batch = dataclasses.replace(batch, undeclared=hidden)
         return batches.padded(batch, held, self._engine.replicas.first_id)
 
     def driver(self, batch: Batch) -> Driver:
         if batch.padded_to:
-            return self._sizes[batch.lengths][batch.padded_to]
-        if driver := self._by_batch.get(batch.key):
+            return self._sizes[batch.lengths][batch.undeclared, batch.padded_to]
+        if driver := self._by_batch.get((batch.key, batch.undeclared)):
             return driver
-        self._first_shapes.setdefault(batch.structure, batch.shapes[0])
-        self._changing_axes[batch.structure] = self._changing_axes_with(batch)
+        hidden = self._hidden_axes(batch)
         is_admitted = self._limit.admits(self._counted_as(batch))
-        driver = self._find_or_trace(batch, is_admitted, self._by_trace, self._makers)
+        driver = self._find_or_trace(batch, hidden, is_admitted, self._by_trace, self._recordings)
         if is_admitted:
-            self._by_batch[batch.key] = driver
-            self._sizes.setdefault(batch.lengths, {})[batch.rows] = driver
+            self._by_batch[batch.key, batch.undeclared] = driver
+            self._sizes.setdefault(batch.lengths, {})[hidden, batch.rows] = driver
         return driver
 
     def preview(self, batch: Batch) -> Program:
         """Returns a program like the one that would run `batch`, and changes no later step."""
-        driver = self._by_batch.get(batch.key)
-        if driver is None and (held := self._room_for(batch)):
-            driver = self._sizes[batch.lengths][held]
+        driver, hidden = (
+            self._by_batch.get((batch.key, batch.undeclared)),
+            self._hidden_axes(batch, keeps=False),
+        )
+        if driver is None and (held := self._room_for(batch, hidden)):
+            driver = self._sizes[batch.lengths][hidden, held]
         if driver is None or not driver.proven:
             have_run = {key: known for key, known in self._by_trace.items() if known.proven}
             is_admitted = self._limit.allows(self._counted_as(batch))
-            driver = self._find_or_trace(batch, is_admitted, have_run, {})
+            driver = self._find_or_trace(
+                batch, hidden, is_admitted, have_run, self._recordings.copy()
+            )
         if not driver.proven:
             driver.program.rehearse()
         return driver.program
+
+    def build(self, batch: Batch) -> None:
+        """Makes every variable that the step makes on its first call, and keeps no trace."""
+        setting = recording.setting_for(self._engine, self._kind, batch, for_xla=False)
+        self._recordings.copy().of(batch, self._hidden_axes(batch, keeps=False), setting)
 
     def agree_with_workers(self, batch: Batch) -> None:
         """Takes the chief's routes, and checks that all workers will exchange the same."""
@@ -84,8 +91,7 @@ class Traces:
         agreed = dict(zip(routes, chief_routes, strict=False))
         self._engine.routes.update(agreed)
         if agreed != routes:
-            for known in (self._by_batch, self._by_trace, self._makers, self._sizes):
-                known.clear()
+            self._forget()
         team.require_same({"models' steps": self.driver(batch).program.exchange_signature()})
 
     def has_outgrown_xla(self, driver: Driver) -> bool:
@@ -102,20 +108,32 @@ class Traces:
         """Names what has had too many shapes, when a step is not compiled for that reason."""
         return "A tensor inside the step" if self.sizes_change_inside else "The batch"
 
-    def _counted_as(self, batch: Batch) -> Hashable:
-        sizes = self._sizes.get(batch.lengths, {})
-        is_free = batch.rows in sizes or len(sizes) < _SIZES_OF_A_LENGTH
-        return batch.lengths if is_free else batch.key
+    def _forget(self) -> None:
+        self._recordings = recording.Recordings(self._engine, self._kind, self._variant)
+        self._by_batch: dict[Hashable, Driver] = {}  # All but those past the limit.
+        self._by_trace: dict[Hashable, Driver] = {}
+        # For each set of lengths, the hidden axes and replicas' rows that it was admitted with.
+        self._sizes: dict[Hashable, dict[tuple[Axes, tuple[int, ...]], Driver]] = {}
 
-    def _room_for(self, batch: Batch) -> tuple[int, ...] | None:
+    def _hidden_axes(self, batch: Batch, keeps: bool = True) -> Axes:
+        return self._engine.traces(self._kind, "signatures", Signatures).hidden_axes(batch, keeps)
+
+    def _counted_as(self, batch: Batch) -> Hashable:
+        sizes = {rows for _, rows in self._sizes.get(batch.lengths, {})}
+        is_free = batch.rows in sizes or len(sizes) < _SIZES_OF_A_LENGTH
+        return batch.lengths if is_free else (batch.lengths, batch.rows)
+
+    def _room_for(self, batch: Batch, hidden: Axes) -> tuple[int, ...] | None:
         """Returns the smallest shards that `batch` can be padded to."""
         rows, each = batch.rows, len(batch.starts)
         workers = (rows[first : first + each] for first in range(0, len(rows), each))
         has_rows_to_copy = batch.is_global or all(map(any, workers))
         roomy = (
             held
-            for held, driver in self._sizes.get(batch.lengths, {}).items()
-            if driver.program.trace.pads_rows and all(map(int.__le__, rows, held))
+            for (axes, held), driver in self._sizes.get(batch.lengths, {}).items()
+            if axes == hidden
+            and driver.program.trace.pads_rows
+            and all(map(int.__le__, rows, held))
         )
         is_worth_it = has_rows_to_copy and not self.sizes_change_inside
         return min(roomy, key=sum, default=None) if is_worth_it else None
@@ -123,9 +141,10 @@ class Traces:
     def _find_or_trace(
         self,
         batch: Batch,
+        hidden: Axes,
         is_admitted: bool,
         known: dict[Hashable, Driver],
-        makers: dict[Hashable, AnyLength],
+        recordings: recording.Recordings,
     ) -> Driver:
         """Returns a driver from `known`, or a new one, which it adds."""
         engine = self._engine
@@ -134,22 +153,17 @@ class Traces:
         if jit_compile and (self.sizes_change_inside or not is_admitted):
             subject = self.past_the_limit.lower()
             jit_compile, why_not = False, too_many_shapes(subject, engine.options.max_shapes)
-        changing = self._changing_axes_with(batch) | batch.uneven_axes
-        specs = batch.specs(batch.uneven_axes if jit_compile else changing)
-        traits = batch.is_global, 0 in batch.rows, bool(batch.uneven_axes), jit_compile, why_not
-        kinds = tuple((kind, dtype, len(shape)) for kind, dtype, shape in batch.shapes[0])
-        family = batch.structure, kinds, batch.odd_leaves, traits
-        key = family, tuple(batches.leaves(specs))
+        setting = recording.setting_for(engine, self._kind, batch, bool(jit_compile))
+        session, result, unknown = recordings.of(batch, hidden, setting)
+        # XLA compiles for each length anyway. Without it, one program serves them all.
+        specs = batch.specs(batch.uneven_axes if jit_compile else unknown)
+        traits = batch.is_global, batch.odd_leaves, setting.some_idle, setting.lengths
+        has_few_rows = bool(session.norms) and setting.has_few_rows
+        key = session, tuple(batches.leaves(specs)), traits, has_few_rows, jit_compile, why_not
         if driver := known.get((key, None)) or known.get((key, sum(batch.rows))):
             return driver
 
-        setting = recording.setting_for(engine, self._kind, batch, bool(jit_compile))
-        plan = functools.partial(Program, jit_compile=jit_compile, why_not_compiled=why_not)
-        if jit_compile:
-            maker = makers.setdefault(family, AnyLength(self._record, plan))
-            program = maker.program(batch, setting, changing)
-        else:
-            program = plan(trace.partition(*self._record(batch, specs, setting), specs))
+        program = Program(trace.partition(session, result, specs, setting), jit_compile, why_not)
         spread = functools.partial(
             batches.spread,
             specs=specs,
@@ -160,14 +174,3 @@ class Traces:
         collect = trace.flat_tensors if self._kind == "predict" else lambda outputs: outputs[0]
         known[key, program.trace.fixed_rows] = driver = Driver(program, spread, collect)
         return driver
-
-    def _changing_axes_with(self, batch: Batch) -> Axes:
-        """Returns the axes, other than the rows, whose size has not always been the same."""
-        first = self._first_shapes.get(batch.structure, batch.shapes[0])
-        changed = {
-            (index, axis)
-            for index, (old, new) in enumerate(zip(first, batch.shapes[0], strict=True))
-            for axis, sizes in enumerate(zip(old[2], new[2], strict=False))
-            if sizes[0] != sizes[1] and (axis or index in batch.odd_leaves)
-        }
-        return self._changing_axes.get(batch.structure, frozenset()) | changed

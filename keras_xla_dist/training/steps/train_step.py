@@ -5,6 +5,7 @@ from typing import Any
 
 from keras_xla_dist.core.replica_call import ReplicaCall
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.setting import Lengths
 from keras_xla_dist.core.tracing.trace import Trace, partition
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.steps.log import Variant
@@ -16,9 +17,9 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
 
     def trace(replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
         # Nothing says that these shards are alike, or that each has rows.
-        setting = engine.setting(for_xla, uneven_inputs=True, some_idle=is_split)
+        setting = engine.setting(for_xla, lengths=Lengths.UNKNOWN, some_idle=is_split)
         return partition(
-            *record_model_step(engine, "train", step, specs, setting, Variant()), specs
+            *record_model_step(engine, "train", step, specs, setting, Variant()), specs, setting
         )
 
     call = engine.traces(

@@ -80,6 +80,8 @@ def _elementwise(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Valu
         inputs = [emitting.one_device_sizes(site, inputs[0])]
     elif any(emitting.counts_rows(site, value) for value in inputs):
         raise NoRule
+    if op.type == "Equal" and _have_equal_entries(*inputs):
+        return [value_of(tf.ones(inputs[0].dims, tf.bool), REPLICATED, Source.CONSTANTS)]
     if op.type == "Equal" and inputs[0] is inputs[1] and not inputs[0].dtype.is_floating:
         # TensorFlow's checks of ragged tensors would otherwise gather what they compare.
         shape = folding.value_from(site, list(inputs[0].dims), tf.int32)
@@ -91,6 +93,12 @@ def _elementwise(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Valu
     values = signatures.apply(site, op, inputs, elementwise(op, inputs))
     values[0].pointer = pointers.after_elementwise(op, inputs, values[0])
     return values
+
+
+def _have_equal_entries(left: Value, right: Value) -> bool:
+    if left.entries is None or right.entries is None:
+        return False
+    return left.entries.tolist() == right.entries.tolist()
 
 
 @signature("Select")
@@ -171,7 +179,7 @@ def _mean(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     shape = [1 if axis in over else size for axis, size in enumerate(data.dims)]
     shape = shape if keeps else [size for axis, size in enumerate(shape) if axis not in over]
     count = sizes.product(data.dims[axis] for axis in over)
-    divisor = tf.cast(sizes.as_tensor(count, tf.int64), dtype)
+    divisor = tf.cast(site.global_size(count, tf.int64), dtype)
     if dtype == data.dtype and dtype.is_floating and not data.split.blocks.may_be_empty:
         return [value_of(term / divisor, SUM, data.source, shape)]
     total = moves.whole(site, value_of(term, SUM, data.source, shape))

@@ -45,7 +45,7 @@ def _range(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     def remake(split: Split) -> tf.Tensor:
         if (inner := split.inner(length)) is None:
             raise NoRule
-        positions = tf.cast(moves.own_positions(split, inner), dtype)
+        positions = tf.cast(moves.own_positions(site, split, inner), dtype)
         return emitting.with_unknown_size(positions + sizes.as_tensor(start, dtype), 0)
 
     if site.has_local_sizes and rows and start == 0:

@@ -7,7 +7,16 @@ from keras_xla_dist.core.partitioning.rules import pointers
 from keras_xla_dist.core.partitioning.rules.table import attribute, axes, rule, signature
 from keras_xla_dist.core.partitioning.signatures import Signature
 from keras_xla_dist.core.partitioning.site import Site
-from keras_xla_dist.core.partitioning.values import REPLICATED, SUM, NoRule, Partial, Split, Value
+from keras_xla_dist.core.partitioning.values import (
+    REPLICATED,
+    SUM,
+    NoRule,
+    Partial,
+    Source,
+    Split,
+    Value,
+)
+from keras_xla_dist.core.tf_private import tf_private
 
 
 @rule("Assert")
@@ -15,6 +24,12 @@ def check(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """Each replica checks its own rows. What the message shows need not be gathered."""
     holds = inputs[0]
     condition = holds.tensor if holds.placement == Partial("all") else moves.whole(site, holds)
+    if (
+        not op.outputs
+        and holds.source is Source.CONSTANTS
+        and tf_private.evaluate_constant(condition)
+    ):
+        return []  # As for shapes that the recording did not know yet.
     tensors = [condition if value is holds else value.tensor for value in inputs]
     pairs = zip(emitting.emit(site, op, tensors), op.outputs, strict=True)
     return [emitting.describe(*pair, REPLICATED, holds.source) for pair in pairs]

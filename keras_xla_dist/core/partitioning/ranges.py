@@ -1,0 +1,168 @@
+"""Tests the indices of a step on the device, where XLA would clamp them without a word."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core import faults, indices, markers
+from keras_xla_dist.core.indices import Range
+from keras_xla_dist.core.partitioning import exchange, filler, moves, sizes
+from keras_xla_dist.core.partitioning.site import Recording, Site
+from keras_xla_dist.core.partitioning.values import (
+    LOCAL,
+    REPLICATED,
+    Partial,
+    Source,
+    Split,
+    Value,
+    value_of,
+)
+from keras_xla_dist.core.planning.flow import exchanges_within
+from keras_xla_dist.core.replicas import held_by, is_variable
+
+# A fault travels with the gradients, as float32 digits of this base, which are exact.
+_BASE, _DIGITS = 2**22, 3
+
+
+def will_test(recording: Recording) -> bool:
+    """Foresees most tests. One that it does not only makes earlier writes dearer to undo."""
+    return any(
+        indices.place_of_indices(op) is not None and op not in recording.backward_ops
+        for op in recording.graph.get_operations()
+    )
+
+
+def tested(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Notes any fault in the indices of `op`, and returns its inputs with those made harmless."""
+    place = indices.place_of_indices(op)
+    if place is None or _is_safe(site, op, inputs[place]):
+        return inputs
+    given = inputs[place]
+    ranges = indices.ranges_of(
+        op, functools.partial(_size, site, inputs[0]), lambda i: _argument(site, inputs[i])
+    )
+    known = tf.get_static_value(op.inputs[place]) if given.entries is None else given.entries
+    if _are_within(known, ranges):
+        return inputs
+    has_columns = ranges[0].column is not None
+    if isinstance(given.placement, Partial) or (
+        has_columns and given.split and given.split.axis == given.rank - 1
+    ):
+        given = moves.placed(site, given, REPLICATED)
+    # A gradient scatters to where its gather has read.
+    if not site.is_backward or op.type in indices.GATHERS:
+        _test(site, op, given, ranges)
+    if op.type == "StridedSlice":
+        return inputs
+    safe = dataclasses.replace(
+        given,
+        make=sizes.deferred(lambda: indices.clamped(given.tensor, ranges)),
+        entries=None,
+        forms={},
+        graph=tf.compat.v1.get_default_graph(),
+    )
+    if given.remake:
+        safe.remake = lambda split: indices.clamped(moves.move(site, given, split), ranges)
+    return [safe if index == place else value for index, value in enumerate(inputs)]
+
+
+@contextlib.contextmanager
+def apart(site: Site) -> Iterator[None]:
+    """Surrounds a body, which must hand on its own `site.guard.own`."""
+    outer, site.guard.own = site.guard.own, None
+    try:
+        yield
+    finally:
+        site.guard.own = outer
+
+
+def first_fault(site: Site) -> tf.Tensor | None:
+    """Ends the pass. Returns the step's first fault, of any replica that has to know of it."""
+    guard, own = site.guard, site.guard.own
+    if own is not None and _must_tell_the_others(site):
+        own = _from_any_replica(site, own)
+    return faults.first(own, guard.common)
+
+
+def _is_safe(site: Site, op: tf.Operation, given: Value) -> bool:
+    if op.type in indices.LIST_ITEMS:  # Loops count their way through lists.
+        return site.is_backward or given.source < Source.BATCH
+    # TensorFlow's own arithmetic on shapes.
+    return site.is_backward and op.type in indices.GATHERS and op.outputs[0].dtype.is_integer
+
+
+def _size(site: Site, table: Value, axis: Any) -> Any:
+    outer = site.handles.get(table)
+    if outer is not None and is_variable(outer):
+        shape = tf.TensorShape(held_by(outer).shape)
+        if shape.rank and shape[axis] is not None:
+            return shape[axis]
+    if table.dtype in (tf.variant, tf.resource):
+        return indices.size_of(table.tensor, axis)
+    if site.is_verbatim or table.shape is None or not isinstance(axis, int):
+        return indices.size_of(_argument(site, table), axis)
+    size = table.dims[axis]
+    return size if isinstance(size, int) else site.size_tensor(size)
+
+
+def _argument(site: Site, value: Value) -> tf.Tensor:
+    return moves.move(site, value, LOCAL if site.is_verbatim else REPLICATED)
+
+
+def _are_within(constant: Any, ranges: list[Range]) -> bool:
+    if constant is None or len(ranges) > 1 or not isinstance(limit := ranges[0].limit, int):
+        return False
+    numbers = np.ravel(constant).tolist()
+    return all(isinstance(number, int) and 0 <= number < limit for number in numbers)
+
+
+def _test(site: Site, op: tf.Operation, given: Value, ranges: list[Range]) -> None:
+    guard = site.guard
+    guard.lookups.append((op, *reversed(site.enclosing)))
+    split = given.split
+    if given.placement is REPLICATED and given.remake and (split := site.split_of(given.shape)):
+        tensor = moves.move(site, given, split)  # The whole would be compiled for each batch size.
+    else:
+        tensor = given.tensor
+    for within in ranges:
+        values = indices.column_of(tensor, within)
+        is_outside = indices.outside(values, within)
+        if split:
+            is_outside = _in_real_rows(site, given, split, is_outside, within)
+        elif given.placement is LOCAL:
+            is_outside = exchange.only_if(site.rows.is_real, is_outside)
+        fault = faults.found(len(guard.lookups), values, is_outside, within.limit)
+        is_own = split or given.placement is LOCAL or site.is_verbatim or site.has_local_sizes
+        if is_own or site.lengths_differ or tf.compat.v1.get_default_graph() is not site.graph:
+            guard.own = faults.first(guard.own, fault)
+        else:
+            guard.common = faults.first(guard.common, fault)
+
+
+def _in_real_rows(site: Site, given: Value, split: Split, flags: tf.Tensor, within: Range) -> Any:
+    shape = given.dims if within.column is None else given.dims[:-1]
+    value = value_of(flags, split, given.source, shape)
+    return filler.without_idle(split.blocks, filler.masked(site, value, "any"), "any")
+
+
+def _must_tell_the_others(site: Site) -> bool:
+    """Workers must raise together, if they wait for each other at all."""
+    if site.replicas.worker_count == 1:
+        return site.replicas.count > 1 and bool(site.guard.writes)
+    return site.setting.is_like_one_device or any(
+        map(exchanges_within, site.graph.get_operations())
+    )
+
+
+def _from_any_replica(site: Site, fault: tf.Tensor) -> tf.Tensor:
+    powers = tf.constant([_BASE**power for power in range(_DIGITS)], tf.int64)
+    digits = tf.cast(tf.truncatemod(tf.truncatediv(fault[:, None], powers), _BASE), tf.float32)
+    is_own = tf.equal(tf.range(site.replicas.count), site.layout.replica_id)
+    table = markers.mark_rider(tf.where(is_own[:, None, None], digits, 0.0), "index check")
+    everyones = tf.reduce_sum(tf.cast(table, tf.int64) * powers, -1)
+    return tf.gather(everyones, tf.argmax(tf.sign(everyones[:, 0])))

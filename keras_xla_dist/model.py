@@ -11,10 +11,11 @@ import keras
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.tracing import session
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
-from keras_xla_dist.training import calls, checks, metrics, sharding
+from keras_xla_dist.training import calls, checks, sharding
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import optimizers_of, strategy_of
+from keras_xla_dist.training.saving import adapters, hub, presets
 from keras_xla_dist.training.saving import models as saving
 from keras_xla_dist.training.saving.loading import loading
 from keras_xla_dist.training.steps.generation import Generation
@@ -65,6 +66,7 @@ class DistributedXLAModel(_Base):
             distribute_options: An `Options`. If omitted, the model keeps those that it has.
         """
         checked_options(distribute_options)
+        hub.cover_backbones(DistributedXLAModel, self)
         is_paced = kwargs.get("steps_per_execution") == "auto"
         if is_paced:
             kwargs["steps_per_execution"] = 1
@@ -143,6 +145,8 @@ class DistributedXLAModel(_Base):
         return call_train_step(engine, step, *args, *kwargs.values())
 
     def make_train_function(self, force: bool = False) -> Any:
+        if force or getattr(self, "train_function", None) is None:
+            adapters.note_training(self)
         return self._make_step_function("train", super().make_train_function, force)
 
     def make_test_function(self, force: bool = False) -> Any:
@@ -216,9 +220,46 @@ class DistributedXLAModel(_Base):
         with loading(engine_of(self)):
             return super().load_weights(*args, **kwargs)
 
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = super().export
+        return saving.export(engine_of(self), lambda path: stock(path, *args, **kwargs), filepath)
+
+    backbone_cls = presets.BackboneClass()
+
+    @hub.IfInherited
+    @classmethod
+    def from_preset(cls, preset: str, *args: Any, **kwargs: Any) -> Any:
+        """Loads what the keras-hub class loads, into this class."""
+        stock = super().from_preset
+        return presets.load(cls, lambda: stock(preset, *args, **kwargs), preset)
+
+    @hub.IfInherited
+    def save_to_preset(self, preset_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        """Saves a preset that loads through this class, and through the keras-hub class."""
+        stock = super().save_to_preset
+        with saving.read_alone(engine_of(self)):
+            return presets.save(DistributedXLAModel, self, stock, preset_dir, *args, **kwargs)
+
+    @hub.IfInherited
+    def save_task_weights(self, filepath: Any) -> Any:
+        with saving.read_alone(engine_of(self)):
+            return saving.whole(super().save_task_weights, filepath)
+
+    @hub.IfInherited
+    def save_lora_weights(self, filepath: Any) -> None:
+        adapters.save(self, super().save_lora_weights, filepath)
+
+    @hub.IfInherited
+    def load_lora_weights(self, filepath: Any) -> None:
+        adapters.load(self, super().load_lora_weights, filepath)
+
+    @hub.IfInherited
+    def export_to_transformers(self, path: Any) -> Any:
+        return saving.whole(super().export_to_transformers, path)
+
     def __reduce__(self) -> Any:
         engine = engine_of(self)
-        with metrics.read_alone(engine):
+        with saving.read_alone(engine):
             load, arguments, *rest = super().__reduce__()
         if getattr(load, "__self__", None) is type(self):
             # Pickle cannot find the class that `accelerate` made by its name.
@@ -228,7 +269,7 @@ class DistributedXLAModel(_Base):
 
 
 _LOOPS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
-for _name in (*_LOOPS, "save", "save_weights", "load_weights"):
+for _name in (*_LOOPS, "save", "save_weights", "load_weights", "export"):
     # So that `help` and editors show Keras's arguments.
     functools.update_wrapper(
         vars(DistributedXLAModel)[_name], getattr(keras.Model, _name), ["__doc__"], []
@@ -263,6 +304,7 @@ def accelerate(
         object.__setattr__(
             model, "__class__", saving.saved_as_stock(DistributedXLAModel, model.__class__)
         )
+    hub.cover_backbones(DistributedXLAModel, model)
     if engine := engine_of(model):
         model.jit_compile = mode
         engine.configure(mode, distribute_options)

@@ -1,25 +1,34 @@
 """Saving and copying a model: the last good file outlives a failure."""
 
 import copy
+import itertools
 import os
 import pickle
+import shutil
 import threading
+from pathlib import Path
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.model import engine_of
+from keras_xla_dist.training import accumulation
+from keras_xla_dist.training.engine import Engine
+from keras_xla_dist.training.saving import files
 from tests import models, support
+from tests.kills import before_each_operation, kill_everywhere, visible
 from tests.support import assert_close, mirrored, pair, state_of, train
 
 pytestmark = pytest.mark.versions
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def full_disk():
@@ -55,6 +64,182 @@ def test_a_failed_save_leaves_the_last_good_files(tmp_path, method, name, settin
     else:
         oracle.load_weights(tmp_path / name)
     assert_close(oracle.get_weights(), saved, 0)
+
+
+X = support.regression_data()[0]
+
+
+def from_shards(path):
+    model = support.mlp()
+    model.load_weights(path)
+    return model(X)
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "settings", "load"),
+    [
+        ("save", "folder", {"zipped": False}, lambda path: keras.saving.load_model(path)(X)),
+        ("save_weights", "model.weights.json", {"max_shard_size": 1.15e-7}, from_shards),
+        ("export", "served", {}, lambda path: tf.saved_model.load(path).serve(X)),
+    ],
+    ids=["folder", "shards", "SavedModel"],
+)
+def test_a_kill_at_any_moment_leaves_the_old_model_or_the_new(
+    tmp_path, capsys, method, name, settings, load
+):
+    model, home = pair()[0], tmp_path / "home"
+    getattr(model, method)(home / name, **settings)
+    old = model(X)
+    model.set_weights([weight + 1 for weight in model.get_weights()])
+    left = kill_everywhere(home, lambda: getattr(model, method)(home / name, **settings))
+    for folder, expected in zip(left, (old, model(X)), strict=True):
+        assert_close(load(str(folder / name)), expected)
+    assert files.PARTIAL not in capsys.readouterr().out
+
+
+OLD = {"config.json": b"0", "weights": b"0", "assets/words": b"0", "gone": b"0"}
+NEW = {"config.json": b"1", "weights": b"1", "assets/words": b"1", "more/added": b"1"}
+NOTES = {"notes.txt": b"mine", "assets/notes.txt": b"mine"}
+
+
+def fill(folder, written):
+    for name, data in written.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(data)
+
+
+def publish(folder, written):
+    with files.appearing_whole(folder, obsolete=["gone"]) as stage:
+        fill(stage, written)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_failure_of_any_operation_leaves_all_old_or_all_new(tmp_path, error):
+    outcomes = []
+    for failing in itertools.count():
+        folder, count = tmp_path / str(failing), itertools.count()
+        fill(folder, OLD | NOTES)
+
+        def fail(count=count, failing=failing):
+            if next(count) == failing:
+                raise error
+
+        try:
+            with mock.patch("os.fsync"), before_each_operation(fail):
+                publish(folder, NEW)
+        except error:
+            outcomes.append([OLD | NOTES, NEW | NOTES].index(visible(folder)))
+        else:
+            assert visible(folder) == NEW | NOTES
+            if next(count) <= failing:
+                break
+    assert set(outcomes) == {0, 1} and contents(folder) == NEW | NOTES
+
+
+def test_a_save_after_a_kill_is_as_safe_and_needs_nothing_of_the_killed_one(tmp_path):
+    fill(tmp_path / "home", OLD | NOTES)
+    newest = dict.fromkeys(NEW, b"2")
+    for folder in kill_everywhere(tmp_path / "home", lambda: publish(tmp_path / "home", NEW)):
+        leftovers = list(folder.glob(".switch-*"))
+        kill_everywhere(folder, lambda folder=folder: publish(folder, newest))
+        shutil.rmtree(*leftovers)
+        assert visible(folder) == newest | NOTES
+
+
+def test_the_working_directory_and_linked_files_change_together_too(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    fill(home, OLD)
+    (home / "weights").rename(tmp_path / "elsewhere")
+    (home / "weights").symlink_to(tmp_path / "elsewhere")
+    (home / "config.json").chmod(0o640)
+    monkeypatch.chdir(home)
+    kill_everywhere(home, lambda: publish(".", NEW))
+    assert contents(Path()) == NEW and (tmp_path / "elsewhere").read_bytes() == b"1"
+    assert (home / "config.json").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_new_folder_appears_at_once(tmp_path):
+    def check():
+        assert not (tmp_path / "1").exists() or visible(tmp_path / "1") == NEW
+
+    with before_each_operation(check):
+        publish(tmp_path / "1", NEW)
+    assert contents(tmp_path / "1") == NEW
+
+
+def test_writers_of_one_folder_take_turns(tmp_path):
+    fill(tmp_path, OLD)
+    newest = dict.fromkeys(NEW, b"2")
+    other = threading.Thread(target=publish, args=(tmp_path, newest))
+
+    def interrupt():
+        if other.ident is None and (tmp_path / "config.json").is_symlink():
+            other.start()
+            other.join(0.3)
+
+    with before_each_operation(interrupt):
+        publish(tmp_path, NEW)
+    other.join()
+    assert contents(tmp_path) == newest
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"], ids=["no links", "remote"])
+def test_where_files_cannot_change_together_a_mix_does_not_load(tmp_path, prefix):
+    fill(tmp_path, OLD | NOTES)
+    seen = []
+    with (
+        mock.patch("os.symlink", side_effect=OSError),
+        mock.patch("os.link", side_effect=OSError),
+        before_each_operation(lambda: seen.append(visible(tmp_path))),
+    ):
+        publish(f"{prefix}{tmp_path}", NEW)
+        assert all(s in (OLD | NOTES, NEW | NOTES) or "config.json" not in s for s in seen)
+        assert contents(tmp_path) == NEW | NOTES
+        seen.clear()
+        publish(f"{prefix}{tmp_path}", NEW | {"weights": b"2", "metadata.json": b"today"})
+    assert all("config.json" in state for state in seen)  # Only one file mattered.
+
+
+def test_shards_that_the_index_no_longer_names_are_deleted(tmp_path):
+    model, _ = pair()
+    fill(tmp_path, {"model_00010.weights.h5": b"mine"})
+    for size in (1.15e-7, 1):
+        model.save_weights(tmp_path / "model.weights.json", max_shard_size=size)
+    kept = "model.weights.json", "model_00000.weights.h5", "model_00010.weights.h5"
+    assert set(os.listdir(tmp_path)) == set(kept)
+
+
+def test_after_an_error_between_updates_a_worker_saves_the_last_update(tmp_path):
+    model, oracle = pair(
+        optimizer=lambda: keras.optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=3),
+        distribute_options=kxd.Options(collective="ring"),
+    )
+    x, y = support.regression_data()
+
+    class Failing(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 4:
+                raise ZeroDivisionError
+
+    # As across workers, where nothing is exchanged after an error.
+    with mock.patch.object(accumulation, "settle"), pytest.raises(ZeroDivisionError):
+        train(model, batch_size=4, callbacks=[Failing()])
+    with mock.patch.object(Engine, "has_peers", True):
+        model.save(tmp_path / "model.keras")
+        twin = pickled(model)
+    train(oracle, (x[:12], y[:12]), batch_size=4, epochs=1)
+    for saved in (keras.saving.load_model(tmp_path / "model.keras"), twin):
+        assert_close(state_of(saved), state_of(oracle))
+    accumulation.settle(engine_of(model))
+    train(oracle, (x[12:20], y[12:20]), batch_size=4, epochs=1)
+    assert np.any(oracle.optimizer._accumulated_gradients[0])
+    assert_close(state_of(model), state_of(oracle))
+
+
+def test_a_model_from_outside_keras_hub_gains_none_of_its_methods():
+    model, _ = pair()
+    names = "from_preset", "save_to_preset", "save_lora_weights", "backbone_cls"
+    assert not any(hasattr(owner, name) for owner in (model, models.Mixed) for name in names)
 
 
 def test_saving_to_a_folder_keeps_its_other_files(tmp_path):

@@ -1,0 +1,210 @@
+"""Presets and adapters: what is saved loads whole, through the mixin and the stock class."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from keras.src.saving import object_registration
+
+import keras_xla_dist as kxd
+from keras_xla_dist.training.saving.hub_private import hub_private
+from tests.kills import kill_everywhere
+from tests.support import assert_close, mirrored
+from tests.test_keras_nlp import SMALL, classifier, fit, masked_lm, nlp
+
+pytestmark = pytest.mark.slow
+
+Stock, Backbone = nlp.models.BertTextClassifier, nlp.models.BertBackbone
+
+
+class Mine(kxd.DistributedXLAModel, Stock):
+    pass
+
+
+class Grandchild(Mine):
+    pass
+
+
+class AnyClassifier(kxd.DistributedXLAModel, nlp.models.TextClassifier):
+    pass
+
+
+class MyMaskedLM(kxd.DistributedXLAModel, nlp.models.BertMaskedLM):
+    pass
+
+
+class MyBackbone(kxd.DistributedXLAModel, Backbone):
+    pass
+
+
+class AnyBackbone(kxd.DistributedXLAModel, nlp.models.Backbone):
+    pass
+
+
+class WithSetting(Mine):
+    def __init__(self, *args, temperature=1.0, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.temperature = temperature
+
+    def get_config(self):
+        return super().get_config() | {"temperature": self.temperature}
+
+
+class WithWeight(Mine):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.extra = keras.layers.Dense(1)
+        self.extra.build((1, 3))
+
+
+def backbone(cls=Backbone):
+    return cls(9, max_sequence_length=8, **SMALL)
+
+
+def shift(model):
+    model.set_weights([weight + 1 for weight in model.get_weights()])
+    return model
+
+
+def assert_loads(cls, preset, model):
+    loaded = cls.from_preset(str(preset))
+    assert isinstance(loaded, cls)
+    assert_close(loaded.get_weights(), model.get_weights(), 0)
+    return loaded
+
+
+def test_every_private_name_of_keras_hub_is_where_we_look_for_it():
+    assert hub_private.moved() == []
+
+
+@pytest.mark.parametrize(
+    ("cls", "build"),
+    [
+        (Mine, classifier),
+        (Grandchild, classifier),
+        (AnyClassifier, classifier),
+        (MyMaskedLM, masked_lm),
+        (MyBackbone, backbone),
+        (AnyBackbone, backbone),
+    ],
+)
+def test_a_class_with_the_mixin_shares_the_stock_presets(tmp_path, cls, build):
+    stock = shift(build())
+    stock.save_to_preset(tmp_path / "stock")
+    with mirrored().scope():
+        model = assert_loads(cls, tmp_path / "stock", stock)
+    assert model.get_config().keys() == stock.get_config().keys()
+    shift(model).save_to_preset(tmp_path / "own")
+    assert type(assert_loads(type(stock), tmp_path / "own", model)) is type(stock)
+    assert_loads(cls, tmp_path / "own", model)
+
+
+def test_with_num_classes_the_mixin_loads_what_the_stock_class_loads(tmp_path):
+    shift(classifier()).save_to_preset(tmp_path)
+    loaded = []
+    for cls in (Mine, Stock):
+        keras.utils.set_random_seed(0)
+        loaded.append(cls.from_preset(str(tmp_path), num_classes=2))
+    assert_close(*(model.get_weights() for model in loaded), 0)
+    assert type(loaded[0]) is Mine and loaded[0].dropout == loaded[1].dropout == 0
+
+
+def test_a_registered_class_shares_them_too_and_is_never_picked_by_chance(tmp_path, monkeypatch):
+    monkeypatch.setitem(object_registration.GLOBAL_CUSTOM_OBJECTS, "tests>Mine", Mine)
+    monkeypatch.setitem(object_registration.GLOBAL_CUSTOM_NAMES, Mine, "tests>Mine")
+    model = shift(classifier(Mine))
+    model.save_to_preset(tmp_path)
+    assert_loads(Mine, tmp_path, model)
+    assert Mine.backbone_cls is Backbone and Mine.presets == Stock.presets
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keras_hub.src.utils.preset_utils.list_subclasses", lambda _: [Mine, Stock])
+        assert type(assert_loads(nlp.models.TextClassifier, tmp_path, model)) is Stock
+
+
+def test_a_preset_of_the_first_release_loads_through_its_class(tmp_path):
+    model = shift(classifier(Mine))
+    Stock.save_to_preset(model, tmp_path)
+    assert json.loads((tmp_path / "task.json").read_text())["registered_name"] == "Mine"
+    assert_loads(Grandchild, tmp_path, model)
+
+
+def test_a_subclass_keeps_its_settings_and_its_weights(tmp_path):
+    model = shift(classifier(WithSetting))
+    model.temperature = 3.0
+    model.save_to_preset(tmp_path)
+    assert assert_loads(WithSetting, tmp_path, model).temperature == 3.0
+    assert_loads(Stock, tmp_path, model)
+    model = shift(classifier(WithWeight))
+    model.save_to_preset(tmp_path)
+    assert_loads(WithWeight, tmp_path, model)
+    with pytest.raises(ValueError, match="no class registered"):  # It would drop a weight.
+        Stock.from_preset(str(tmp_path))
+
+
+def test_a_stock_task_saves_a_backbone_that_has_the_mixin(tmp_path):
+    model = Stock(backbone(MyBackbone), num_classes=2)
+    model.save_to_preset(tmp_path)
+    assert_loads(Stock, tmp_path, model)
+
+
+@pytest.mark.parametrize("part", ["task", "backbone"])
+def test_a_kill_at_any_moment_leaves_the_old_preset_or_the_new(tmp_path, part):
+    old, new, home = classifier(), kxd.accelerate(shift(classifier())), tmp_path / "home"
+    if part == "backbone":
+        old, new = old.backbone, new.backbone
+    old.save_to_preset(home)
+    # The one file of old weights would be loaded in place of the new shards.
+    left = kill_everywhere(home, lambda: new.save_to_preset(home, max_shard_size=2e-6))
+    assert len(list(home.glob("model_*.weights.h5"))) > 1
+    for folder, model in zip(left, (old, new), strict=True):
+        assert_loads(old.__class__, folder, model)
+
+
+def trained_with_lora(freezes_biases):
+    with mirrored().scope():
+        model = kxd.accelerate(seeded_lm())
+        model.backbone.enable_lora(rank=2)
+        for weight in model.backbone.trainable_weights if freezes_biases else ():
+            weight.trainable = weight.name.startswith("lora_")
+        model.compile(optimizer=keras.optimizers.SGD(1.0), jit_compile=False)
+    ids = np.arange(8).reshape(2, 4)
+    fit(model, {"token_ids": ids, "padding_mask": np.ones_like(ids)}, ids + 1)
+    return model
+
+
+def seeded_lm():
+    keras.utils.set_random_seed(0)
+    return nlp.models.GPT2CausalLM(nlp.models.GPT2Backbone(9, max_sequence_length=4, **SMALL))
+
+
+def test_adapters_with_frozen_biases_give_stock_keras_the_trained_model(tmp_path):
+    model, stock, path = trained_with_lora(True), seeded_lm(), tmp_path / "a.lora.h5"
+    model.backbone.save_lora_weights(path)
+    stock.backbone.load_lora_weights(path)
+    assert_close(stock.get_weights(), model.get_weights(), 0)
+    before = path.read_bytes()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("keras.src.saving.saving_lib.H5IOStore.make", lambda *_: 1 / 0)
+        model.backbone.save_lora_weights(path)
+    assert path.read_bytes() == before
+
+
+def test_trained_biases_are_saved_with_the_adapters_and_never_dropped(tmp_path):
+    model, path = trained_with_lora(False), tmp_path / "a.lora.h5"
+    assert any(weight.name == "bias" and np.any(weight) for weight in model.trainable_weights)
+    model.trainable = False
+    model.backbone.save_lora_weights(path)
+    loaded = kxd.accelerate(seeded_lm())
+    loaded.backbone.load_lora_weights(path)
+    assert_close(loaded.get_weights(), model.get_weights(), 0)
+    with pytest.raises(ValueError, match=r"accelerate\(model\) before load_lora_weights"):
+        seeded_lm().backbone.load_lora_weights(path)
+
+
+def test_adapters_for_more_layers_than_the_model_has_are_not_dropped(tmp_path):
+    model, path = kxd.accelerate(backbone()), tmp_path / "a.lora.h5"
+    model.enable_lora(2, ["query", "key", "value"])
+    model.save_lora_weights(path)
+    with pytest.raises(ValueError, match="target_layer_names"):
+        backbone(MyBackbone).load_lora_weights(path)

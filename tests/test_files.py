@@ -69,6 +69,11 @@ def test_a_failed_save_leaves_the_last_good_files(tmp_path, method, name, settin
 X = support.regression_data()[0]
 
 
+def from_export(path):
+    loaded = tf.saved_model.load(path)
+    return loaded.serve(X)
+
+
 def from_shards(path):
     model = support.mlp()
     model.load_weights(path)
@@ -80,7 +85,7 @@ def from_shards(path):
     [
         ("save", "folder", {"zipped": False}, lambda path: keras.saving.load_model(path)(X)),
         ("save_weights", "model.weights.json", {"max_shard_size": 1.15e-7}, from_shards),
-        ("export", "served", {}, lambda path: tf.saved_model.load(path).serve(X)),
+        ("export", "served", {}, from_export),
     ],
     ids=["folder", "shards", "SavedModel"],
 )
@@ -113,7 +118,9 @@ def publish(folder, written):
         fill(stage, written)
 
 
-@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    "error", [OSError, pytest.param(KeyboardInterrupt, marks=pytest.mark.slow)]
+)
 def test_a_failure_of_any_operation_leaves_all_old_or_all_new(tmp_path, error):
     outcomes = []
     for failing in itertools.count():
@@ -209,6 +216,7 @@ def test_shards_that_the_index_no_longer_names_are_deleted(tmp_path):
     assert set(os.listdir(tmp_path)) == set(kept)
 
 
+@pytest.mark.slow
 def test_after_an_error_between_updates_a_worker_saves_the_last_update(tmp_path):
     model, oracle = pair(
         optimizer=lambda: keras.optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=3),

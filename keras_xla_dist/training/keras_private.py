@@ -59,6 +59,8 @@ keras_private = PrivateNames(
     backup_weights=Field(f"{_BACKUP}._weights_path"),
     file_utils="keras.src.utils.file_utils",
     load_backup=Member(f"{_BACKUP}._load_model"),
+    print_message=Member("keras.src.utils.io_utils:print_msg"),
+    registered_object=Member("keras.src.saving.object_registration:get_registered_object"),
     save_checkpoint=Member("keras.callbacks:ModelCheckpoint._save_model"),
     save_backup=Member(f"{_BACKUP}._save_model"),
 )

@@ -10,14 +10,11 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.core.private_names import Member, PrivateNames
 from keras_xla_dist.training import accumulation, metrics, sharding
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import optimizers_of, strategy_of
 from keras_xla_dist.training.saving.files import appearing_whole, can_be_replaced, is_remote
-
-_private = PrivateNames(print_message=Member("keras.src.utils.io_utils:print_msg"))
 
 
 @functools.cache
@@ -62,7 +59,7 @@ def whole(save: Callable[[Any], Any], path: Any, obsolete: Collection[str] = ())
             original(reworded(message), *args, **kwargs)
 
         try:
-            with _private.print_message.hooked(say):
+            with keras_private.print_message.hooked(say):
                 return save(target)
         except (ValueError, AssertionError) as error:
             error.args = tuple(map(reworded, error.args))

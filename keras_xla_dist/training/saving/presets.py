@@ -13,14 +13,11 @@ from typing import Any
 import keras
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.core.private_names import Member, PrivateNames
+from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import layers_of
 from keras_xla_dist.training.saving import models
 from keras_xla_dist.training.saving.hub_private import hub_private
 
-_private = PrivateNames(
-    registered_object=Member("keras.src.saving.object_registration:get_registered_object")
-)
 _SUBCLASS = "subclass"  # Beside a stock config, which is all that Keras reads.
 # keras-hub prefers one file of weights to shards, and loads any head that it finds.
 _BACKBONE_WEIGHTS = "model.weights.h5", "model.weights.json"
@@ -95,7 +92,7 @@ def load(cls: Any, from_preset: Callable[[], Any], preset: str) -> Any:
     loader = type(hub_private.preset_loader(preset))
     with (
         hooked(keras.saving, "get_registered_object", look_up),
-        _private.registered_object.hooked(look_up),
+        keras_private.registered_object.hooked(look_up),
         hooked(loader, "check_backbone_class", lambda check, self: in_place_of(check(self))),
         hub_private.find_task.hooked(find_task),
         hub_private.read_config.hooked(read_config),

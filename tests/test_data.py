@@ -1,11 +1,11 @@
-"""Data at its edges: batches without rows, and class weights for shards."""
+"""Data at its edges: batches without rows, changing lengths, and class weights for shards."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import support
+from tests import orders, support
 from tests.support import assert_close, mirrored, pair, state_of
 
 X, Y = support.regression_data()
@@ -43,6 +43,21 @@ def test_a_batch_without_rows_changes_nothing(settings):
     for method in ("evaluate", "predict"):
         ours = getattr(model, method)(stream(*with_gaps), verbose=0)
         assert_close(ours, getattr(oracle, method)(stream(*whole), verbose=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lengths", "backs_up", "workers", "steps"),
+    [((3, 3, 2, 4, 1), True, 1, 2), ((4, 4, 3, 2, 1), True, 2, 1), ((2, 4, 1, 3, 4), False, 1, 1)],
+)
+def test_a_py_dataset_may_change_its_length(tmp_path, lengths, backs_up, workers, steps):
+    model, oracle = pair(steps_per_execution=steps)
+    oracle.steps_per_execution = steps
+    backup = [keras.callbacks.BackupAndRestore(tmp_path)] * backs_up
+    ours = orders.fit_resizing(model, lengths, workers, callbacks=backup)
+    assert_close(ours, orders.fit_resizing(oracle, lengths, workers))
+    # Stock Keras's optimizer also counts a step that finds the data at its end.
+    assert_close(model.get_weights(), oracle.get_weights())
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from unittest import mock
 
@@ -12,10 +13,10 @@ import tensorflow as tf
 from keras.callbacks import BackupAndRestore, LambdaCallback
 
 from keras_xla_dist.training import pace
-from keras_xla_dist.training.data import epochs
+from keras_xla_dist.training.data import batches, epochs
 from keras_xla_dist.training.saving import files
 from keras_xla_dist.training.steps.runner import Runner
-from tests import support
+from tests import orders, support
 from tests.support import assert_close, pair, state_of
 
 X, Y = support.regression_data(32)
@@ -83,6 +84,7 @@ class Job:
             variable.assign(value)
         if seed is None:
             tf.random.set_seed(None)
+            np.random.set_bit_generator(np.random.MT19937())
         else:
             keras.utils.set_random_seed(seed)
         self.history = self.model.fit(**data(), epochs=3, callbacks=list(callbacks), verbose=0)
@@ -154,17 +156,108 @@ def test_a_backup_does_not_change_a_seeded_order(job, tmp_path, kind):
     assert_close(backed_up, job.run(data=DATA[kind]), 0)
 
 
+def steady_and_resumed(job, folder, step, **settings):
+    """Returns the final states of a run, and of one that resumes from its backup after `step`."""
+    keep = job.after(step, lambda: shutil.copytree(folder / "first", folder / "kept"))
+    steady = job.run(BackupAndRestore(folder / "first", save_freq=step), keep, **settings)
+    resumed, made = job.resume(BackupAndRestore(folder / "kept"), **settings)
+    assert made[0] == step + 1
+    return steady, resumed
+
+
+def ordered(kind, folder, **more):
+    return lambda: {"x": orders.KINDS[kind](folder), "shuffle": False, **more}
+
+
 @pytest.mark.parametrize("kind", ["arrays", slow("PyDataset")])
 def test_a_shuffle_without_a_seed_is_resumed_too(job, tmp_path, kind):
-    def keep_backup():
-        (tmp_path / "kept").mkdir()
-        for file in (tmp_path / "first").iterdir():
-            (tmp_path / "kept" / file.name).write_bytes(file.read_bytes())
+    assert_close(*steady_and_resumed(job, tmp_path, 6, data=DATA[kind], seed=None), 0)
 
-    backup = BackupAndRestore(tmp_path / "first", save_freq=6)
-    steady = job.run(backup, job.after(6, keep_backup), data=DATA[kind], seed=None)
-    resumed = job.run(BackupAndRestore(tmp_path / "kept"), data=DATA[kind], seed=None)
-    assert_close(resumed, steady, 0)
+
+@pytest.mark.versions
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        ("files", None),
+        ("reshuffling", 0),
+        *(slow(kind, None) for kind in orders.KINDS if kind != "files"),
+        *(slow(kind, 0) for kind in ("files", "cached", "repeated", "from a function")),
+    ],
+)
+def test_an_order_that_builds_on_earlier_passes_is_found_again(job, tmp_path, kind, seed):
+    data = ordered(kind, tmp_path)
+    assert_close(*steady_and_resumed(job, tmp_path, 10, data=data, seed=seed), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cached", "reshuffling"])
+def test_a_first_epoch_without_a_seed_is_found_again(job, tmp_path, kind):
+    assert_close(*steady_and_resumed(job, tmp_path, 2, data=ordered(kind, tmp_path), seed=None), 0)
+
+
+@pytest.mark.slow
+def test_validation_data_that_reshuffles_does_not_move_a_resumed_order(job, tmp_path):
+    def data():
+        return {"x": orders.Reshuffling(), "validation_data": orders.Reshuffling()}
+
+    assert_close(*steady_and_resumed(job, tmp_path, 10, data=data), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["twice", "reshuffling", "reshuffling with `random`"])
+def test_a_backup_keeps_the_seeded_order_of_stock_keras(job, tmp_path, kind):
+    data = ordered(kind, tmp_path, shuffle=kind != "twice")
+    assert_close(job.run(BackupAndRestore(tmp_path / "b"), data=data), job.run(data=data), 0)
+
+
+def test_an_order_that_cannot_be_repeated_is_refused_and_the_cure_works(job, tmp_path):
+    def data():
+        return {"x": orders.Reshuffling(np.random.default_rng().shuffle)}
+
+    job.crash(6, BackupAndRestore(tmp_path, save_freq=1), data=data)
+    before, saved = state_of(job.model), {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(RuntimeError, match=r'step 2 of epoch 2.*set "steps_done" to 0'):
+        job.run(BackupAndRestore(tmp_path, save_freq=1), data=data)
+    assert_close(state_of(job.model), before, 0)
+    assert saved == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    path = tmp_path / "training_metadata.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "steps_done": 0}))
+    assert job.resume(BackupAndRestore(tmp_path), data=data)[1] == list(range(7, 15))
+
+
+@pytest.mark.slow
+def test_arrays_under_another_seed_are_refused(job, tmp_path):
+    job.crash(6, BackupAndRestore(tmp_path, save_freq=1))
+    with pytest.raises(RuntimeError, match="gives other batches"):
+        job.run(BackupAndRestore(tmp_path), seed=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("labels", "shows_rows"), [(orders.Y, True), (orders.Y[:8].tolist() * 4, False)]
+)
+def test_an_unseeded_augmentation_resumes_if_labels_show_the_rows(
+    job, tmp_path, labels, shows_rows
+):
+    def data():
+        return {"x": orders.Noisy(np.float32(labels)), "shuffle": False}
+
+    job.crash(5, BackupAndRestore(tmp_path, save_freq=1), data=data)
+    if shows_rows:
+        assert job.resume(BackupAndRestore(tmp_path), data=data)[1] == list(range(6, 13))
+    else:
+        with pytest.raises(RuntimeError, match="gives other batches"):
+            job.run(BackupAndRestore(tmp_path), data=data)
+
+
+@pytest.mark.slow
+def test_an_order_without_memory_is_found_without_reading_earlier_epochs(job, tmp_path):
+    data, count = ordered("twice", tmp_path), mock.Mock(side_effect=batches.make_batch)
+    job.crash(10, BackupAndRestore(tmp_path, save_freq=1), data=data)
+    with mock.patch.object(batches, "make_batch", count):
+        job.run(BackupAndRestore(tmp_path), data=data)
+    assert count.call_count == 1 + 1 + 4
 
 
 @pytest.mark.slow
@@ -265,9 +358,17 @@ def test_a_backup_that_is_cut_short_leaves_one_that_resumes(job, tmp_path, renam
     [
         slow(4, {"epoch": 1, "batch": 0}),
         (6, {"epoch": 1, "batch": 1}),
+        (5, {"epoch": 1, "batch": 0}),
+        slow(1, {"epoch": 0, "batch": 0}),
         slow(5, {"epoch": 1, "batch": 0, "steps_done": 1}),
     ],
-    ids=["Keras's, after an epoch", "Keras's, within one", "version 0.1's, of workers"],
+    ids=[
+        "Keras's, after an epoch",
+        "Keras's, within one",
+        "Keras's, after its first step",
+        "Keras's, after the very first step",
+        "version 0.1's, of workers",
+    ],
 )
 def test_a_backup_in_an_older_format_resumes(job, tmp_path, step, metadata):
     job.crash(step, BackupAndRestore(tmp_path, save_freq=1))
@@ -275,6 +376,18 @@ def test_a_backup_in_an_older_format_resumes(job, tmp_path, step, metadata):
     state, made = job.resume(BackupAndRestore(tmp_path))
     assert made[0] == step + 1
     assert_close(state, job.run(), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Your input ran out", "ignore:`shuffle=True`")
+@pytest.mark.parametrize("step", [8, 9])
+def test_keras_format_finds_its_step_in_data_of_unknown_length(job, tmp_path, step):
+    data = DATA["dataset of unknown length"]
+    job.crash(step, BackupAndRestore(tmp_path, save_freq=1), data=data)
+    (tmp_path / "training_metadata.json").write_text(json.dumps({"epoch": 2, "batch": 0}))
+    state, made = job.resume(BackupAndRestore(tmp_path), data=data)
+    assert made[0] == step + 1
+    assert_close(state, job.run(data=data), 0)
 
 
 @pytest.mark.slow

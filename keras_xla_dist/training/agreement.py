@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_xla_dist.errors import WorkerError
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import layers_of, optimizers_of
@@ -83,6 +84,17 @@ def require_same_rows(engine: Engine, rows: int | None) -> None:
     """Compares the size of the next global batch. None is the end of the data."""
     size = "no more batches" if rows is None else f"a batch of {rows} rows"
     engine.team.require_same({"data": size}, _SAME_DATA)
+
+
+def require_same_contents(engine: Engine, contents: Any) -> None:
+    engine.team.require_same({"data": contents}, _SAME_DATA)
+
+
+def refuse_own_data(worker: int) -> None:
+    raise WorkerError(
+        f"The workers' data differ: worker {worker} has rows that worker 0 lacks. {_SAME_DATA} "
+        "If the rows are made or changed at random, use the same seed on every worker."
+    )
 
 
 def require_same_backups(engine: Engine, count: int) -> None:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.training.data import checksums
 from keras_xla_dist.training.keras_private import keras_private
 
 # Below this, slicing a batch takes less time than fetching it from another thread.
@@ -51,6 +52,10 @@ class Arrays:
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
+
+    def contents(self) -> list[str]:
+        arrays = filter(_is_numeric, tf.nest.flatten(self._inputs))
+        return [f"rows with checksum {checksums.of_contents(array)}" for array in arrays]
 
     def first_batch(self) -> Any:
         return self._take(self._columns, slice(0, min(self.batch_size, self.rows)))

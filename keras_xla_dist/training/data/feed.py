@@ -12,11 +12,13 @@ import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.trace import flat_tensors
 from keras_xla_dist.training import agreement
 from keras_xla_dist.training.data import batches, prefetch
 from keras_xla_dist.training.data.batches import Batch
+from keras_xla_dist.training.data.referee import CODES, Origin, Referee
 from keras_xla_dist.training.engine import Engine
+
+_UNKNOWN_ORIGIN = Origin()
 
 
 class Feed:
@@ -25,6 +27,8 @@ class Feed:
     Args:
         source: Global batches or, if `is_sharded`, distributed ones. It may have a `skip`.
         weigh: Gives each shard its sample weights.
+        origin: Of global batches. With None, the workers do not compare their values.
+        note: Is shown each batch that is handed out.
     """
 
     def __init__(
@@ -33,12 +37,16 @@ class Feed:
         source: Iterator[Any],
         is_sharded: bool = False,
         weigh: Callable[..., Any] | None = None,
+        origin: Origin | None = _UNKNOWN_ORIGIN,
+        note: Callable[[Batch], None] | None = None,
     ) -> None:
         self._engine = engine
         self._weigh = weigh
+        self._note = note
+        self._has_begun = False
         self._peeked: list[Batch] = []
         self._last: Batch | None = None
-        self._to_skip = 0
+        self._to_skip = self._skipped = 0
         self._skip_unread = getattr(source, "skip", None)
         self._element_spec = getattr(source, "element_spec", None)
         if isinstance(source, tf.data.Iterator | tf.distribute.DistributedIterator):
@@ -49,6 +57,9 @@ class Feed:
         has_single_steps = engine.model.steps_per_execution == 1 and not engine.pace
         if engine.replicas.have_own_memory and has_single_steps:
             self._batches = prefetch.prefetched(self._batches, engine.replicas)
+        self._referee = None
+        if engine.has_peers and origin:
+            self._batches = self._referee = Referee(engine, self._batches, origin)
 
     def __iter__(self) -> "Feed":
         return self
@@ -56,6 +67,8 @@ class Feed:
     def __next__(self) -> Batch:
         if self.peek() is None:
             raise StopIteration
+        if self._note:
+            self._note(self._peeked[0])
         return self._peeked.pop()
 
     def peek(self) -> Batch | None:
@@ -66,16 +79,26 @@ class Feed:
         self._fetch()
         return self._peeked[0] if self._peeked else None
 
-    def skip(self, count: int) -> None:
-        """Passes over the first batches. They are read only if the way to a later one needs it."""
+    def begin(self) -> None:
+        """Has a dataset draw its order, which some of its stages do only for their first batch."""
+        if not self._has_begun and not self._skip_unread:
+            self._fetch()
+
+    def skip(self, count: int, length: int | None = None) -> bool:
+        """Passes over the first batches. They are read only if the way to a later one needs it.
+
+        Returns false if none was left, as far as the source or the pass's `length` shows.
+        """
         if self._skip_unread:
-            self._skip_unread(count)
-        else:
-            self._to_skip += count
+            return self._skip_unread(count)
+        self._to_skip += count
+        self._skipped += count
+        return length is None or self._skipped - count < length
 
     def _fetch(self) -> None:
         if self._peeked:
             return
+        self._has_begun = True
         if self._engine.has_peers:
             self.announce_next([])
             return
@@ -85,28 +108,36 @@ class Feed:
             self._peeked = [self._weighed(batch)]
 
     def announce_next(self, flags: Sequence[bool]) -> list[bool]:
-        """Tells the other workers the rows and shapes of this one's next batch.
+        """Tells the other workers the rows, shapes and checksums of this one's next batch.
 
         Returns whether any worker has each of `flags`, which saves them a message of their own.
         """
         batch, replicas = next(self._batches, None), self._engine.replicas
         local_count = len(replicas.devices)
-        rows, total, shape_code, content_code = [0] * local_count, -1, -1, -1
+        rows, total, shape_code, codes = [0] * local_count, -1, -1, [0] * CODES
         if batch is not None:
             first = replicas.first_id if batch.is_global else 0
             rows = list(batch.rows[first : first + local_count])
             total = sum(batch.rows) if batch.is_global else -1
             inner_shapes = sorted({str([leaf[2][1:] for leaf in part]) for part in batch.shapes})
             shape_code = zlib.crc32(str(inner_shapes).encode()) * 2 + bool(batch.uneven_axes)
-            if self._last is None and batch.is_global:
-                content_code = _checksum(batch)
-        message = [*flags, total, shape_code, content_code, *rows]
+            if self._referee and batch.is_global:
+                codes = self._referee.codes(batch)
+        message = [*flags, total, *codes, shape_code, *rows]
         table = self._engine.team.gather_integers(message, "batch")
-        answers = [bool(column.any()) for column in table[:, : len(flags)].T]
-        totals, table = table[:, len(flags)], table[:, len(flags) + 1 :]
-        if len(set(totals)) > 1:
+        all_flags, totals, all_codes, table = np.split(table, np.cumsum([len(flags), 1, CODES]), 1)
+        answers = [bool(column.any()) for column in all_flags.T]
+        has_one_size = bool((totals == total).all())
+        if self._referee and batch is not None and totals.min() >= 0:
+            has_one_shape = has_one_size and bool((table[:, 0] == shape_code).all())
+            settled = self._referee.settle(batch, all_codes, has_one_shape)
+            if settled is not batch:
+                batch, table = settled, np.reshape(settled.rows, (len(table), local_count))
+                rows = table[replicas.worker_index].tolist()
+                table = np.insert(table, 0, 0, axis=1)
+        elif not has_one_size:
             agreement.require_same_rows(self._engine, None if batch is None else sum(batch.rows))
-        if table[:, 2:].any():
+        if table[:, 1:].any():
             self._peeked = [self._weighed(self._agreed(batch, rows, table))]
         elif batch is not None and batch.is_global:
             self._peeked = [batch]
@@ -123,22 +154,16 @@ class Feed:
         leaves = batches.leaves(parts[0])
         last, rank = len(leaves) - 1, leaves[-1].shape.rank
         uneven = {(last, axis) for i, axis in batch.uneven_axes if i == last - 1 and axis < rank}
-        return dataclasses.replace(batch, parts=parts, uneven_axes=batch.uneven_axes | uneven)
+        batch = dataclasses.replace(batch, parts=parts, placed=())
+        return dataclasses.replace(batch, uneven_axes=batch.uneven_axes | uneven)
 
     def _agreed(self, batch: Batch | None, rows: list[int], table: np.ndarray) -> Batch:
         """Returns this worker's part in a step, given what all have announced."""
-        all_rows = tuple(table[:, 2:].ravel().tolist())
-        if len(set(table[:, 1]) - {-1}) > 1:
-            self._engine.notices.warn(
-                "The workers' first batches differ, but each worker takes its share of a global "
-                "batch that all must read alike. Seed the dataset's shuffle, or, if each worker "
-                "has its own data, pass `strategy.distribute_datasets_from_function(...)`.",
-                UserWarning,
-            )
+        all_rows = tuple(table[:, 1:].ravel().tolist())
         if batch is None or not any(rows):
             batch = dataclasses.replace(self._last or batch or self._blank(), placed=())
         self._last = batch
-        shape_codes = set(table[table[:, 2:].any(axis=1), 0])
+        shape_codes = set(table[table[:, 1:].any(axis=1), 0])
         is_uneven = len(shape_codes) > 1 or any(code % 2 for code in shape_codes)
         uneven_axes = self._unknown_axes(batch) if is_uneven else frozenset()
         starts = tuple(start * bool(count) for start, count in zip(batch.starts, rows, strict=True))
@@ -186,8 +211,3 @@ def _read(source: Iterator[Any], replicas: Replicas, is_sharded: bool) -> Iterat
 def release_in_background(holder: list[Any]) -> None:
     """Freeing a `tf.data` iterator waits for its autotuner to wake, which can take seconds."""
     threading.Thread(target=holder.clear).start()
-
-
-def _checksum(batch: Batch) -> int:
-    serialized = (tf.io.serialize_tensor(tensor).numpy() for tensor in flat_tensors(batch.parts))
-    return zlib.crc32(b"".join(serialized))

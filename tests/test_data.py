@@ -1,10 +1,15 @@
 """Data at its edges: batches without rows, changing lengths, and class weights for shards."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data.referee import Origin, Referee
 from tests import orders, support
 from tests.support import assert_close, mirrored, pair, state_of
 
@@ -68,6 +73,27 @@ def test_class_weights_apply_to_a_distributed_dataset():
     ours = model.fit(distributed, **WEIGHTED).history
     assert_close(ours, oracle.fit(rows.batch(8), **WEIGHTED).history)
     assert_close(state_of(model), state_of(oracle))
+
+
+def test_the_chiefs_batch_arrives_whole_whatever_its_tensors_are():
+    def batch(rows):
+        ragged = tf.ragged.constant([list(range(row + 1)) for row in range(rows)])
+        images = np.zeros((rows, 200, 200), "float32")
+        images[-1] = rows
+        texts = tf.constant(["a" * row for row in range(rows)])
+        data = {"ragged": ragged, "sparse": ragged.to_sparse(), "text": texts, "image": images}
+        return batches.make_batch((data, None), engine.replicas)
+
+    def values(batch):
+        return [np.asarray(tensor).tolist() for tensor in batches.flat_tensors(batch.parts)]
+
+    engine = mock.Mock(replicas=Replicas.of(mirrored()))
+    chiefs, own = batch(3), batch(2)
+    engine.team.is_chief = False
+    engine.team.gather_tensors.return_value = [batches.flat_tensors(chiefs.parts)]
+    received = Referee(engine, iter([]), Origin())._chiefs(own)
+    assert values(received) == values(chiefs) and received.rows == chiefs.rows
+    assert Referee.codes(received) == Referee.codes(chiefs) != Referee.codes(own)
 
 
 def test_class_weights_beside_sample_weights_are_refused():

@@ -180,8 +180,9 @@ def test_a_shuffle_without_a_seed_is_resumed_too(job, tmp_path, kind):
     ("kind", "seed"),
     [
         ("files", None),
-        ("reshuffling", 0),
-        *(slow(kind, None) for kind in orders.KINDS if kind != "files"),
+        ("reshuffling", None),
+        slow("reshuffling", 0),
+        *(slow(kind, None) for kind in orders.KINDS if kind not in ("files", "reshuffling")),
         *(slow(kind, 0) for kind in ("files", "cached", "repeated", "from a function")),
     ],
 )

@@ -103,4 +103,6 @@ def _equal(one: Any, other: Any) -> bool:
 
 
 def _is_numpy_seeded() -> bool:
-    return np.random.get_bit_generator().seed_seq is None  # `np.random.seed` drops it.
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    # `np.random.seed` drops the sequence, and only the program chooses another kind.
+    return bits.seed_seq is None or not isinstance(bits, np.random.MT19937)

@@ -2,15 +2,15 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.tf_private import tf_private
 
-Node = tf.compat.v1.NodeDef
-Graph = tf.compat.v1.GraphDef
+Node: TypeAlias = tf.compat.v1.NodeDef
+Graph: TypeAlias = tf.compat.v1.GraphDef
 
 # With these, a dataset can be one part of a split by position.
 _SELECTING = ("TakeDataset", "SkipDataset", "TakeWhileDataset", "ZipDataset", "WindowDataset")

@@ -1,11 +1,16 @@
-"""Data at its edges: batches without rows, and class weights for shards."""
+"""Data at its edges: batches without rows, changing lengths, and class weights for shards."""
+
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import support
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.training.data import batches
+from keras_xla_dist.training.data.referee import Origin, Referee
+from tests import orders, support
 from tests.support import assert_close, mirrored, pair, state_of
 
 X, Y = support.regression_data()
@@ -46,6 +51,21 @@ def test_a_batch_without_rows_changes_nothing(settings):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lengths", "backs_up", "workers", "steps"),
+    [((3, 3, 2, 4, 1), True, 1, 2), ((4, 4, 3, 2, 1), True, 2, 1), ((2, 4, 1, 3, 4), False, 1, 1)],
+)
+def test_a_py_dataset_may_change_its_length(tmp_path, lengths, backs_up, workers, steps):
+    model, oracle = pair(steps_per_execution=steps)
+    oracle.steps_per_execution = steps
+    backup = [keras.callbacks.BackupAndRestore(tmp_path)] * backs_up
+    ours = orders.fit_resizing(model, lengths, workers, callbacks=backup)
+    assert_close(ours, orders.fit_resizing(oracle, lengths, workers))
+    # Stock Keras's optimizer also counts a step that finds the data at its end.
+    assert_close(model.get_weights(), oracle.get_weights())
+
+
+@pytest.mark.slow
 def test_class_weights_apply_to_a_distributed_dataset():
     model, oracle = pair(loss="sparse_categorical_crossentropy", build=classifier)
     rows = tf.data.Dataset.from_tensor_slices((X[:17], LABELS[:17]))
@@ -53,6 +73,27 @@ def test_class_weights_apply_to_a_distributed_dataset():
     ours = model.fit(distributed, **WEIGHTED).history
     assert_close(ours, oracle.fit(rows.batch(8), **WEIGHTED).history)
     assert_close(state_of(model), state_of(oracle))
+
+
+def test_the_chiefs_batch_arrives_whole_whatever_its_tensors_are():
+    def batch(rows):
+        ragged = tf.ragged.constant([list(range(row + 1)) for row in range(rows)])
+        images = np.zeros((rows, 200, 200), "float32")
+        images[-1] = rows
+        texts = tf.constant(["a" * row for row in range(rows)])
+        data = {"ragged": ragged, "sparse": ragged.to_sparse(), "text": texts, "image": images}
+        return batches.make_batch((data, None), engine.replicas)
+
+    def values(batch):
+        return [np.asarray(tensor).tolist() for tensor in batches.flat_tensors(batch.parts)]
+
+    engine = mock.Mock(replicas=Replicas.of(mirrored()))
+    chiefs, own = batch(3), batch(2)
+    engine.team.is_chief = False
+    engine.team.gather_tensors.return_value = [batches.flat_tensors(chiefs.parts)]
+    received = Referee(engine, iter([]), Origin())._chiefs(own)
+    assert values(received) == values(chiefs) and received.rows == chiefs.rows
+    assert Referee.codes(received) == Referee.codes(chiefs) != Referee.codes(own)
 
 
 def test_class_weights_beside_sample_weights_are_refused():

@@ -195,6 +195,17 @@ def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path)
     assert_close(state_of(resumed), state_of(steady))
 
 
+@pytest.mark.slow
+def test_a_rate_that_is_set_after_a_load_outlasts_the_state_that_waits_for_the_step(tmp_path):
+    model, oracle = pair(lambda: models.with_step(models.mean_error), adam)
+    train(oracle, epochs=1)
+    oracle.save_weights(tmp_path / "start.weights.h5")
+    model.load_weights(tmp_path / "start.weights.h5")
+    for each in (model, oracle):
+        train(each, callbacks=[keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)])
+    assert_close(state_of(model), state_of(oracle))
+
+
 @pytest.mark.versions
 @pytest.mark.slow
 def test_backup_and_restore_resumes_an_unbuilt_model(tmp_path):

@@ -20,12 +20,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 
 CASES = ["one row, gathered", "ragged", "validation_split", "simclr", "in_a_loop", "stateful RNN"]
 CALLS_AND_FILES = ["mismatches", "reading", "edge_data", "folders", "two_threads"]
+CHANGES = ["changes_on_the_chief", "changes_elsewhere", "direct_steps", "resuming"]
 # Workers, replicas in each, and what they run.
 JOBS = {
     "2 workers": (
         2,
         1,
-        [*CASES, "overflow", "lone_fallback_and_retrace", "callbacks", "text", *CALLS_AND_FILES],
+        [
+            *CASES,
+            *["overflow", "lone_fallback_and_retrace", "callbacks", "text"],
+            *CALLS_AND_FILES,
+            *CHANGES,
+        ],
     ),
     "3 workers": (3, 1, ["unequal_shards", "shuffling", "accumulating", "sharded"]),
     "2 workers of 2": (
@@ -125,7 +131,11 @@ def test_only_the_chief_writes_and_all_decide_alike(job):
 @pytest.mark.parametrize("name", ["3 workers", "2 workers of 2"])
 def test_sharded_state_trains_saves_and_resumes_across_workers(job, name):
     _, oracle = support.pair(scenarios.wide, matrix.adam(clipnorm=1.0))
-    train(oracle)
+    train(oracle, epochs=1)
+    forget = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: scenarios.forget_momentum(oracle)
+    )
+    train(oracle, epochs=1, callbacks=[forget])
     for index, outcome in enumerate(job(name, "sharded")):
         assert_close(outcome["state"], state_of(oracle))
         saved = keras.saving.load_model(job.folders[name] / f"sharded{index}.keras")
@@ -149,6 +159,56 @@ def test_workers_accumulate_alone_unless_a_callback_may_save_alone(job):
     for outcome in outcomes:
         assert_close(outcome["state"], state_of(oracle))
         assert outcome["bytes"][0] < 0.4 * outcome["bytes"][1]
+
+
+@pytest.mark.parametrize("build", [support.mlp, scenarios.own_step])
+def test_what_the_chief_alone_loads_or_assigns_reaches_all_before_a_step(job, build, tmp_path):
+    oracle = scenarios.trained_file(build, path := tmp_path / "start.weights.h5")
+    expected = scenarios.change_and_train(oracle, path, is_changer=True)
+    chief, other = (outcome[build.__name__] for outcome in job("2 workers", "changes_on_the_chief"))
+    assert_close(chief, expected)
+    assert_close(other, chief, 0)
+    assert job("2 workers", "warnings of changes_on_the_chief") == [[], []]
+
+
+def test_another_workers_lone_load_is_refused_and_its_assignment_is_replaced(job, tmp_path):
+    oracle = scenarios.trained_file(support.mlp, tmp_path / "start.weights.h5")
+    for _ in range(2):
+        oracle.train_on_batch(matrix.X[:4], matrix.Y[:4])
+    for outcome in job("2 workers", "changes_elsewhere"):
+        assert re.match("WorkerError: Worker 1 has loaded .* chief alone", outcome["lone load"])
+        assert_close(outcome["state"], state_of(oracle))
+    warned = job("2 workers", "warnings of changes_elsewhere")
+    assert [sum("not on the chief" in text for text in own) for own in warned] == [0, 1]
+
+
+def test_a_lone_assignment_after_the_last_message_stops_the_step_on_all(job):
+    chief, other = job("2 workers", "changes_elsewhere")
+    assert re.match("WorkerError: .*only some workers.*on_train_batch_end", chief["late"])
+    assert chief["steps"] == other["steps"] == 1
+
+
+def test_a_steady_step_has_one_message_even_if_all_workers_set_the_rate(job):
+    for outcome in job("2 workers", "changes_elsewhere"):
+        assert outcome["messages"] == [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_direct_train_step_never_starts_from_different_state(job, mode, tmp_path):
+    oracle = scenarios.trained_file(support.mlp, tmp_path / "start.weights.h5")
+    for rate in (0.02, 0.03, 0.04):
+        oracle.optimizer.learning_rate = rate
+        oracle.train_on_batch(matrix.X[:8], matrix.Y[:8])
+    errors, states = zip(*(own[mode] for own in job("2 workers", "direct_steps")), strict=True)
+    assert "only some workers have loaded or assigned" in errors[0]
+    assert_close(list(states), [state_of(oracle)] * 2)
+
+
+def test_every_workers_callbacks_and_metrics_go_on_from_the_chiefs_backup(job):
+    for (steady, history), stopped, (resumed, rest) in job("2 workers", "resuming"):
+        assert stopped.startswith("Stopped")
+        assert_close(resumed, steady, 0)
+        assert_close(rest, {name: values[3:] for name, values in history.items()}, 0)
 
 
 DIFFERENCES = {

@@ -76,6 +76,14 @@ class ShardedVariable(tf.Variable):
     def longest_block(self) -> list[int]:
         return self._shape_with(self._width)
 
+    @property
+    def assigned_checksum(self) -> int:
+        """That of the whole value which this worker was last given, until the workers compare."""
+        return self._assigned[0]
+
+    def forget_assignment(self) -> None:
+        self._assigned = -1, None
+
     def __repr__(self) -> str:
         return f"<ShardedVariable '{self.name}' shape={self.shape} dtype={self.dtype.name}>"
 

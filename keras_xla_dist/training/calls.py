@@ -16,7 +16,15 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.notices import Notices
-from keras_xla_dist.training import accumulation, checks, memory, metrics, sharding, supervision
+from keras_xla_dist.training import (
+    accumulation,
+    alignment,
+    checks,
+    memory,
+    metrics,
+    sharding,
+    supervision,
+)
 from keras_xla_dist.training.data import batches
 from keras_xla_dist.training.data.batches import Batch
 from keras_xla_dist.training.data.epochs import take_over
@@ -27,7 +35,7 @@ from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.meeting import Meeting
 from keras_xla_dist.training.parts import optimizers_of
 from keras_xla_dist.training.steps.log import StepLog, Variant
-from keras_xla_dist.training.steps.runner import runner_for
+from keras_xla_dist.training.steps.runner import Runner, runner_for
 from keras_xla_dist.training.steps.traces import Traces
 
 _STEP_OF = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -87,6 +95,7 @@ class Call:
         self._progress = Progress(first_epoch=arguments.get("initial_epoch", 0))
         self._epochs: Any = None
         self._last_logs: Any = {}
+        self._metric_state: Any = None  # A backup's, until the step has made the metrics.
         self._cleanup = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -103,6 +112,7 @@ class Call:
                     enter(sharding.updatable(engine))
                 enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))
             if self.method != "batch":
+                engine.changes.is_due = True  # The callbacks that begin a loop may assign.
                 self._cleanup.callback(self.log.notices.look_at_ids)
                 enter(hooked(keras_private.EpochIterator, "__init__", self._make_epochs))
                 enter(hooked(keras.callbacks.CallbackList, "__init__", self._make_callbacks))
@@ -121,13 +131,14 @@ class Call:
 
     def run(self, kind: str, source: Any) -> Any:
         engine, is_fitting = self.engine, self.method == "fit"
-        self.meeting.align()
         if is_fitting:
             self.meeting.feed = source if isinstance(source, Feed) else None
         pace = engine.pace if is_fitting else None
         count = pace.steps_per_call if pace else engine.model.steps_per_execution
         group = [
-            item if isinstance(item, Batch) else next(Feed(engine, iter([item])))
+            item
+            if isinstance(item, Batch)
+            else next(self.meeting.announced(Feed(engine, iter([item]))))
             for item in itertools.islice(source, count)
         ]
         if not group:
@@ -154,8 +165,19 @@ class Call:
         # Only a step knows the shapes of its predictions.
         steps = filled or [batches.with_a_row(group[0], self.engine.replicas)]
         runner = runner_for(self.engine, kind, self.log)
+        if self.engine.has_peers:
+            trace = functools.partial(self._trace, runner, steps[0]) if kind == "train" else None
+            alignment.before_step(self.engine, trace)
+        if self._metric_state and self._progress.steps_done:
+            self._restore_metrics(runner, steps[0])
+        self._metric_state = None
         self._last_logs = runner.run(steps, self.log, self.meeting.must_compare(kind))
         return self._last_logs if filled else batches.take_rows(self._last_logs, 0, 0)
+
+    def _trace(self, runner: Runner, batch: Batch) -> None:
+        """Makes the variables that the coming step would make."""
+        if not self.engine.runs_eagerly:
+            runner.traces.driver(runner.traces.fitted(batch))
 
     def _make_epochs(self, original: Any, epochs: Any, **arguments: Any) -> None:
         if _calls.get()[-1] is not self:
@@ -179,7 +201,7 @@ class Call:
             kwargs["add_progbar"] = kwargs.get("add_progbar") and engine.team.is_chief
             if self.method == "fit":
                 supervising = supervision.supervising(
-                    engine, callbacks, self._progress, self.meeting, self._build_for_restoring
+                    engine, callbacks, self._progress, self.meeting, self
                 )
                 callbacks = self._cleanup.enter_context(supervising)
         original(holder, callbacks, *args, **kwargs)
@@ -191,11 +213,26 @@ class Call:
             traces = Traces(self.engine, kind, Variant())
             traces.driver(batches.with_a_row(batch, self.engine.replicas))
 
-    def _build_for_restoring(self) -> None:
+    def build_for_restoring(self) -> None:
         model = self.engine.model
         if not model.built or not all(optimizer.built for optimizer in optimizers_of(model)):
             self._build_by_tracing()
         self.engine.build_optimizer()
+
+    def continue_metrics(self, state: Any) -> None:
+        self._metric_state = state
+
+    def skip_remaining_steps(self) -> None:
+        no_turns = keras_private.epoch_calls.hooked(lambda original: iter(()), self._epochs)
+        self._cleanup.enter_context(no_turns)
+
+    def _restore_metrics(self, runner: Runner, batch: Batch) -> None:
+        engine, state = self.engine, self._metric_state
+        self._trace(runner, batch)
+        if engine.runs_eagerly and not metrics.fits(engine, state):
+            runner_for(engine, "test").run([batch], self.log, False)  # Changes no weight.
+            engine.model.reset_metrics()
+        metrics.restore(engine, state)
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ from keras_xla_dist.core.setting import Meaning, Setting
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import JitCompile, Options
 from keras_xla_dist.training import checks, seeds
+from keras_xla_dist.training.changes import Changes, let_optimizers_build_alone
 from keras_xla_dist.training.pace import Pace
-from keras_xla_dist.training.parts import strategy_of
+from keras_xla_dist.training.parts import optimizers_of, strategy_of
 
 T = TypeVar("T")
 
@@ -45,7 +46,9 @@ class Engine:
         self.tally = Tally()
         self.routes: dict[str, str] = {}  # As agreed between workers.
         self._traces: dict[tuple[str, Hashable], Any] = {}
-        self._unloaded: list[tuple[keras.Optimizer, dict[str, Any]]] = []
+        # Each optimizer with its loaded state, and the variables that have taken theirs already.
+        self._unloaded: list[tuple[keras.Optimizer, dict[str, Any], list[keras.Variable]]] = []
+        self.changes = Changes()
         self.has_met_workers = False
 
     @property
@@ -82,6 +85,7 @@ class Engine:
 
     def configure(self, mode: JitCompile, options: Options | None = None) -> None:
         self.mode, self.options = mode, options or self.options
+        let_optimizers_build_alone(self.model)
         self.forget_traces()
 
     def start_afresh(self, is_paced: bool) -> None:
@@ -119,15 +123,29 @@ class Engine:
 
     def keep_optimizer_state(self, optimizer: keras.Optimizer, state: dict[str, Any]) -> None:
         """Holds loaded state until a trace has built its optimizer."""
-        self._unloaded.append((optimizer, state))
+        # The step count and the learning rate exist already, and may be read or set meanwhile. A
+        # wrapper's come with those of the optimizer inside it.
+        early = []
+        for index, variable in enumerate([] if optimizers_of(optimizer) else optimizer.variables):
+            if variable.shape == state[str(index)].shape:
+                variable.assign(state[str(index)])
+                early.append(variable)
+        self._unloaded.append((optimizer, state, early))
         self.forget_traces("train")
 
+    @property
+    def holds_optimizer_state(self) -> bool:
+        return bool(self._unloaded)
+
     def restore_optimizers(self) -> None:
-        for optimizer, state in self._unloaded:
-            if optimizer.built:
-                with tf.init_scope():
-                    optimizer.load_own_variables(state)
-        self._unloaded = [pair for pair in self._unloaded if not pair[0].built]
+        ready = [entry for entry in self._unloaded if entry[0].built]
+        with tf.init_scope():
+            newer = [(variable, variable.numpy()) for *_, early in ready for variable in early]
+            for optimizer, state, _ in ready:
+                optimizer.load_own_variables(state)
+            for variable, value in newer:
+                variable.assign(value)
+        self._unloaded = [entry for entry in self._unloaded if not entry[0].built]
 
     def forget_optimizer_states(self) -> None:
         self._unloaded = []

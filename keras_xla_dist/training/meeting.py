@@ -1,20 +1,15 @@
 """Keeps the worker processes of a job in step during one call, outside the steps themselves."""
 
 import contextlib
+import functools
 import threading
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from keras_xla_dist.core.communication import watchdog
-from keras_xla_dist.core.communication.transport import Transport
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training import agreement, sharding
+from keras_xla_dist.training import agreement, alignment
 from keras_xla_dist.training.data.feed import Feed
 from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.parts import generators_of, trained_state
 
 # Workers match their messages by order, which threads would shuffle.
 _one_thread = threading.RLock()
@@ -23,7 +18,6 @@ _one_thread = threading.RLock()
 class Meeting:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._must_align = False
         self._uncompared: set[str] = set()
         self.feed: Feed | None = None  # Of the last training step.
 
@@ -33,13 +27,16 @@ class Meeting:
         engine, is_loop = self._engine, method != "batch"
         with contextlib.nullcontext() if method == "fit" else _alone():
             if is_loop or not engine.has_met_workers:
+                alignment.share_learning_rates(engine)
                 agreement.require_same_setup(engine, method, arguments)
                 engine.note_meeting()
-                self._must_align, self._uncompared = True, {"train", "test", "predict"}
+                engine.changes.doubts_all, self._uncompared = True, {"train", "test", "predict"}
+            engine.changes.survey(engine.model)
             with watchdog.watching():
                 yield
             if is_loop:  # So that the chief's files exist when any worker goes on.
-                engine.team.any([False], "end")
+                alignment.ride_with(engine, functools.partial(engine.team.any, topic="end"))
+            engine.changes.is_due = True
 
     def must_compare(self, kind: str) -> bool:
         """Whether a kind of step has yet to be compared with the others'. Says yes only once."""
@@ -48,36 +45,17 @@ class Meeting:
         return must
 
     def any(self, flags: Sequence[bool], before_a_step: bool) -> list[bool]:
-        """Returns whether any worker has each flag."""
+        """Returns whether any worker has each flag, and leaves their variables equal."""
+        engine = self._engine
         if before_a_step and self.feed:
-            return self.feed.announce_next(flags)
-        return self._engine.team.any(flags, "stop")
+            return alignment.ride_with(engine, self.feed.announce_next, flags)
+        return alignment.ride_with(engine, functools.partial(engine.team.any, topic="stop"), flags)
 
-    def align(self, again: bool = False) -> None:
-        """Gives every worker the chief's weights, optimizer state and seeds."""
-        if not self._must_align and not again:
-            return
-        self._must_align, engine = False, self._engine
-        seeds = [g.state for g in (engine.step_generator, *generators_of(engine.model))]
-        values = [variable.value for variable in trained_state(engine.model) + seeds]
-        mirrored = [value for value in values if isinstance(value, tf_private.DistributedVariable)]
-        checksums = [zlib.crc32(variable.values[0].numpy().tobytes()) for variable in mirrored]
-        everyones = engine.team.gather_json(checksums, "checksums")
-        engine.team.require_same({"numbers of variables": len(values)})
-        for sharded in sharding.sharded_state(engine.model):
-            sharded.align()
-        transport = Transport(engine.replicas, engine.options)
-        for variable, sums in zip(mirrored, zip(*everyones, strict=True), strict=True):
-            if len(set(sums)) == 1:
-                continue
-            # The chief's first replica adds its value, and all the others add zero.
-            wire = tf.float64 if variable.dtype == tf.float64 else tf.float32
-            value = tf.cast(variable.values[0], wire if variable.dtype.is_floating else tf.int64)
-            parts = [tf.zeros_like(value)] * len(engine.replicas.devices)
-            if engine.team.is_chief:
-                parts[0] = value
-            for copy, total in zip(variable.values, transport.sum(parts), strict=True):
-                copy.assign(tf.cast(total, variable.dtype))
+    def announced(self, feed: Feed) -> Feed:
+        """Has a new feed's first message leave the workers' variables equal."""
+        if self._engine.has_peers:
+            alignment.ride_with(self._engine, feed.announce_next)
+        return feed
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """The callbacks that go around the user's, to track `fit` and to stop it at a safe point."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,14 +16,11 @@ from keras_xla_dist.training.data.progress import Progress
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.meeting import Meeting
-from keras_xla_dist.training.saving.backups import Backup, optimizer_scalars
+from keras_xla_dist.training.saving import resuming
+from keras_xla_dist.training.saving.backups import Backup
 from keras_xla_dist.training.saving.models import for_the_chief
 
-_CHIEF_ONLY = (
-    keras.callbacks.CSVLogger,
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.TensorBoard,
-)
+_CHIEF_ONLY = keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard
 
 
 def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
@@ -30,13 +28,18 @@ def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
     callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
     if engine.team.is_chief:
         return callbacks
-    return [
-        _Joining(c.filepath, save_freq=c.save_freq, save_weights_only=c.save_weights_only)
-        if isinstance(c, keras.callbacks.ModelCheckpoint)
-        else c
-        for c in callbacks
-        if not isinstance(c, _CHIEF_ONLY)
-    ]
+    return [_stand_in(c) for c in callbacks if not isinstance(c, _CHIEF_ONLY)]
+
+
+def _stand_in(callback: Any) -> Any:
+    """Returns a callback that writes nothing. A backup takes its turn after it on every worker."""
+    if isinstance(callback, keras.callbacks.ModelCheckpoint):
+        same = "monitor", "save_best_only", "save_freq", "save_weights_only"
+        settings = {name: getattr(callback, name) for name in same}
+        return _Joining(callback.filepath, mode="min", **settings)
+    if isinstance(callback, keras.callbacks.CSVLogger):
+        return keras.callbacks.CSVLogger(os.devnull)
+    return callback
 
 
 @contextlib.contextmanager
@@ -45,9 +48,9 @@ def supervising(
     callbacks: list[Any],
     progress: Progress,
     meeting: Meeting,
-    build_all: Callable[[], None],
+    loop: resuming.Loop,
 ) -> Iterator[list[Any]]:
-    """Yields the callbacks of a `fit`, in their order. `build_all` prepares for a restore."""
+    """Yields the callbacks of a `fit`, in their order."""
     restorers = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
     if not restorers and not engine.has_peers:
         yield callbacks
@@ -55,23 +58,24 @@ def supervising(
     if engine.has_peers:
         agreement.require_same_backups(engine, len(restorers))
     if restorers:
-        build_all()
-    swaps_weights = any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in callbacks)
-    if swaps_weights:  # A backup must hold the weights that train, not their averages.
-        callbacks = sorted(callbacks, key=lambda callback: callback not in restorers)
+        loop.build_for_restoring()
+    backups: list[Backup] = []
 
-    def save_checkpoint(original: Any, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(callback: Any, original: Any, *args: Any, **kwargs: Any) -> None:
         with for_the_chief(engine):
             original(*args, **kwargs)
+        for backup in backups:
+            backup.note_best(callback)
 
     with contextlib.ExitStack() as stack:
         for callback in callbacks:
             if isinstance(callback, keras.callbacks.ModelCheckpoint):
-                stack.enter_context(keras_private.save_checkpoint.hooked(save_checkpoint, callback))
-        backups = [
-            stack.enter_context(Backup(engine, c, progress, meeting).active()) for c in restorers
-        ]
-        closing = _Closing(engine, progress, meeting, backups, swaps_weights)
+                hook = functools.partial(save_checkpoint, callback)
+                stack.enter_context(keras_private.save_checkpoint.hooked(hook, callback))
+        if restorers:
+            resumption = resuming.Resumption(engine, callbacks, progress, loop)
+            backups, callbacks = resumption.backups, stack.enter_context(resumption.active())
+        closing = _Closing(engine, progress, meeting, backups)
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(closing.catching_sigterm())
         yield [_Opening(engine, progress), *callbacks, closing]
@@ -114,22 +118,15 @@ class _Closing(keras.callbacks.Callback):
     """Runs last. Stops all workers after the same step, when a callback or SIGTERM stops one."""
 
     def __init__(
-        self,
-        engine: Engine,
-        progress: Progress,
-        meeting: Meeting,
-        backups: list[Backup],
-        swaps_weights: bool,
+        self, engine: Engine, progress: Progress, meeting: Meeting, backups: list[Backup]
     ) -> None:
         super().__init__()
         self._engine = engine
         self._progress = progress
         self._meeting = meeting
         self._backups = backups
-        self._swaps_weights = swaps_weights
         self._is_terminated = False
         self._own_handler: Any = signal.SIG_DFL
-        self._restored: list[tuple[keras.Variable, Any]] = []
 
     @contextlib.contextmanager
     def catching_sigterm(self) -> Iterator[None]:
@@ -148,42 +145,35 @@ class _Closing(keras.callbacks.Callback):
         if self._is_terminated:  # After the last point at which a backup could be written.
             signal.raise_signal(signal.SIGTERM)
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        if self._progress.steps_done:
-            self._restored = [(v, v.numpy()) for v in optimizer_scalars(self._engine.model)]
-
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # A resumed epoch begins twice, and a scheduler must not lower the learning rate twice.
-        while self._restored:
-            variable, value = self._restored.pop()
-            variable.assign(value)
+        self._engine.changes.is_due = True  # One worker's callback may have assigned just now.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        has_next = batch + 1 < (self.params.get("steps") or math.inf)
-        self._agree(can_back_up=True, before_a_step=has_next)
+        self._agree(before_a_step=batch + 1 < (self.params.get("steps") or math.inf))
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._backups:
-            self._agree(can_back_up=not self._swaps_weights)
+            self._agree(is_training=False)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not self._swaps_weights:
-            for backup in self._backups:
-                backup.refresh()
-        self._agree(can_back_up=not self._swaps_weights)
+        self._agree()
 
-    def _agree(self, can_back_up: bool, before_a_step: bool = False) -> None:
+    def _agree(self, is_training: bool = True, before_a_step: bool = False) -> None:
         engine = self._engine
-        flags = [bool(engine.model.stop_training), self._is_terminated and can_back_up]
+        flags = [bool(engine.model.stop_training), self._is_terminated]
+        flags.append(is_training and any(backup.is_stale() for backup in self._backups))
         if engine.has_peers:
             flags = self._meeting.any(flags, before_a_step)
-        stops, is_terminated = flags
+        stops, is_terminated, is_stale = flags
         if stops:
             engine.model.stop_training = True
+        for backup in self._backups:
+            if is_terminated or (is_stale and backup.is_from_now):
+                backup.save()
+            elif stops:
+                backup.note_stop()
         if not is_terminated:
             return
-        for backup in self._backups:
-            backup.save()
         if engine.has_peers:
             engine.team.any([False], "backup written")
         was_signalled, self._is_terminated = self._is_terminated, False

@@ -6,15 +6,18 @@ import threading
 import tracemalloc
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core import writes
+from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
-from tests import matrix, models, support, test_conformance, test_data
+from tests import matrix, models, support, test_conformance, test_data, watching
 from tests.cluster import outcome_of, save_result
 from tests.matrix import X, Y
 from tests.support import state_of, train
@@ -253,16 +256,23 @@ def sharded(strategy, index, folder):
     ]
     train(model, callbacks=chosen, epochs=1)
     model = make()
-    with strategy.scope():  # Making variables takes all workers.
-        model.optimizer.build(model.trainable_weights)
     if index == 0:
         model.load_weights(path)
-    train(model, epochs=1)
+    model.test_on_batch(X[:8], Y[:8])  # Only the chief has built its optimizer by now.
+    moment = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: index == 0 and forget_momentum(model)
+    )
+    train(model, epochs=1, callbacks=[moment])
     model.save(folder / f"sharded{index}.keras")
     state = state_of(model)
     alone = folder / "alone.keras"
     lone = outcome_of(model.save, alone) if index == 0 else outcome_of(train, model)
     return {"state": state, "lone": lone, "files": list(folder.glob("*alone*"))}
+
+
+def forget_momentum(model):
+    momentum = next(v for v in model.optimizer.variables if v.shape == (67, 71))
+    momentum.assign(tf.zeros(momentum.shape))
 
 
 def wide():
@@ -288,6 +298,152 @@ def accumulating(strategy, index, folder):
         "state": state_of(model),
         "bytes": history["bytes_exchanged"] + later["bytes_exchanged"],
     }
+
+
+def own_step():
+    class OwnStep(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    return OwnStep([keras.Input((4,)), keras.layers.Dense(2)])
+
+
+def trained_file(build, path):
+    """Has a stock model make a step at a rate of its own, and save."""
+    _, oracle = support.pair(build, matrix.adam())
+    oracle.optimizer.learning_rate = 0.02
+    oracle.train_on_batch(X[8:16], Y[8:16])
+    oracle.save_weights(path)
+    return oracle
+
+
+def change_and_train(model, path, is_changer):
+    """Changes a model in every way between steps, and returns its state after each."""
+
+    def change(*_, **__):
+        if is_changer:
+            model.weights[0].assign(model.weights[0] * 0.5)
+            model.optimizer.learning_rate = model.optimizer.learning_rate * 0.9
+
+    def fit(**hooks):
+        train(model, callbacks=[keras.callbacks.LambdaCallback(**hooks)])
+
+    def step():
+        model.train_on_batch(X[:8], Y[:8])
+
+    def load():
+        model.load_weights(path)
+
+    def beneath_keras():
+        model.optimizer.variables[-1].value.assign(tf.ones(2))
+
+    halve, states = tf.function(lambda: model.weights[-1].assign(model.weights[-1] / 2)), []
+    for alone, together in [
+        (load, step),
+        (change, step),
+        (beneath_keras, step),
+        *[(halve, step)] * 2,  # The second time, no Python runs.
+        (load, step),
+        (lambda: model.set_weights([w + 0.1 for w in model.get_weights()]), step),
+        (change, lambda: fit(on_train_batch_end=change)),
+        (load, lambda: fit(on_epoch_begin=change, on_epoch_end=change, on_train_end=change)),
+    ]:
+        if is_changer:
+            alone()
+        together()
+        states.append(state_of(model))
+    return states
+
+
+def changes_on_the_chief(strategy, index, folder):
+    states = {}
+    for build in (support.mlp, own_step):
+        trained_file(build, path := folder / f"start{index}.weights.h5")
+        model = in_scope(strategy, build, matrix.adam())
+        states[build.__name__] = change_and_train(model, path, index == 0)
+    return states
+
+
+def changes_elsewhere(strategy, index, folder):
+    def counting(**hooks):
+        """Returns the number of messages between the starts of two steps."""
+        marks = []
+        mark = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, **__: marks.append(spy.call_count), **hooks
+        )
+        with mock.patch.object(RollCall, "gather", autospec=True, side_effect=gather) as spy:
+            train(model, batch_size=4, epochs=1, callbacks=[mark])
+            before = spy.call_count
+            with mock.patch.object(writes, "checksum", side_effect=AssertionError):
+                model.train_on_batch(X[:4], Y[:4])
+        return marks[-1] - marks[-2], spy.call_count - before
+
+    def set_rate(batch, logs):
+        model.optimizer.learning_rate = 0.01 * (batch + 1)
+
+    def late(batch, logs):
+        if index == 0 and batch == 1:
+            model.optimizer.learning_rate = 0.5
+
+    gather, outcome = RollCall.gather, {}
+    trained_file(support.mlp, path := folder / f"start{index}.weights.h5")
+    model = in_scope(strategy, optimizer=matrix.adam())
+    if index == 1:
+        model.load_weights(path)
+    outcome["lone load"] = outcome_of(model.train_on_batch, X[:4], Y[:4])
+    if index == 0:
+        model.load_weights(path)
+    with strategy.scope():
+        model.optimizer.build(model.trainable_weights)
+    model.train_on_batch(X[:4], Y[:4])
+    if index == 1:
+        model.weights[0].assign(model.weights[0] + 1)
+    model.train_on_batch(X[:4], Y[:4])
+    outcome["state"] = state_of(model)
+    outcome["messages"] = [counting(), counting(on_train_batch_end=set_rate)]
+    before = model.optimizer.iterations.numpy()
+    callback = keras.callbacks.LambdaCallback(on_train_batch_begin=late)
+    outcome["late"] = outcome_of(lambda: train(model, batch_size=4, callbacks=[callback]))
+    outcome["steps"] = model.optimizer.iterations.numpy() - before
+    return outcome
+
+
+def direct_steps(strategy, index, folder):
+    trained_file(support.mlp, path := folder / f"start{index}.weights.h5")
+    rows = slice(4 * index, 4 * index + 4)
+    data, outcome = (tf.constant(X[rows]), tf.constant(Y[rows])), {}
+    for name, wrap in (("eager", lambda function: function), ("graph", tf.function)):
+        model = in_scope(strategy, optimizer=matrix.adam())
+        step = wrap(lambda model=model: strategy.run(model.train_step, args=(data,)))
+        if index == 0:
+            model.load_weights(path)
+        step()
+        model.optimizer.learning_rate = 0.03 + index
+        step()
+        if index == 0:
+            model.optimizer.learning_rate = 0.5
+        error = outcome_of(step)
+        model.optimizer.learning_rate = 0.04
+        step()
+        outcome[name] = error, state_of(model)
+    return outcome
+
+
+def resuming(strategy, index, folder):
+    """Stops within an epoch after the best one, and goes on with a new model and new callbacks."""
+
+    def fit(name, *more):
+        own = folder / f"{name}{index}"
+        own.mkdir(exist_ok=True)
+        model = in_scope(strategy, optimizer=matrix.adam(), metrics=["mae"])
+        backup = keras.callbacks.BackupAndRestore(own / "backup", save_freq=1)
+        chosen = [backup, *watching.callbacks(own), *(make(model) for make in more)]
+        history = train(model, epochs=9, callbacks=chosen)
+        return watching.outcome(model, own) if index == 0 else state_of(model), history
+
+    steady = fit("steady")
+    stopped = outcome_of(fit, "resumed", lambda model: watching.stop_before(model, 10))
+    return steady, stopped, fit("resumed")
 
 
 def conformance(name, strategy):

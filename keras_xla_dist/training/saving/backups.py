@@ -1,6 +1,7 @@
 """Makes `BackupAndRestore` safe against a kill, exact within an epoch, and one for a whole job."""
 
 import contextlib
+import dataclasses
 import json
 import numbers
 import random
@@ -9,16 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from keras_xla_dist.core.hooks import hooked
 from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.training import alignment, metrics
 from keras_xla_dist.training.data.progress import Progress
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.meeting import Meeting
 from keras_xla_dist.training.parts import optimizers_of
-from keras_xla_dist.training.saving import files
+from keras_xla_dist.training.saving import callback_files, exact_weights, files
+from keras_xla_dist.training.saving.callback_state import CallbackState, encoded
 from keras_xla_dist.training.saving.models import for_the_chief
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """What a backup holds beside the variables, which wait for their moment in Keras's loop."""
+
+    metadata: dict[str, Any]
+    arrays: list[np.ndarray]  # Those of the callbacks' state.
 
 
 class Backup:
@@ -33,11 +45,13 @@ class Backup:
         engine: Engine,
         callback: keras.callbacks.Callback,
         progress: Progress,
-        meeting: Meeting,
+        state: CallbackState,
+        callbacks: list[Any],
     ) -> None:
         self._engine = engine
         self._progress = progress
-        self._meeting = meeting
+        self._state = state
+        self._callbacks = callbacks
         self._callback = callback
         self._disk = keras_private.file_utils
         self._folder = str(callback.backup_dir)
@@ -45,7 +59,11 @@ class Backup:
         self._metadata = keras_private.backup_metadata.of(callback)
         self._next_weights = self._disk.join(self._folder, "next.weights.h5")
         self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
-        self._saved: tuple[int, int, list[bytes]] | None = None
+        self._saved_at: tuple[int, int] | None = None
+        self._saved_scalars: list[bytes] = []
+        self._has_been_assigned = False  # Any weight, since the last save.
+        self._written: dict[str, Any] | None = None  # The metadata on the chief's disk.
+        self.restored: Restored | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Backup"]:
@@ -64,37 +82,95 @@ class Backup:
                 # Or the next `fit` starts there too.
                 keras_private.initial_epoch.set(self._engine.model, None)
 
-    def save(self) -> None:
-        with for_the_chief(self._engine):
-            if self._engine.team.is_chief:
-                self._write()
-        self._saved = self._moment()
+    def exists(self) -> bool:
+        """Whether the chief will find something to resume from."""
+        self._finish_saving()
+        return self._disk.exists(self._weights) and self._disk.exists(self._metadata)
 
-    def _write(self) -> None:
-        self._engine.model.save_weights(self._next_weights)
-        with files.appearing_whole(self._next_metadata) as path:
-            Path(path).write_text(json.dumps(self._describe()))
+    def save(self) -> None:
+        engine, progress = self._engine, self._progress
+        with for_the_chief(engine):
+            metric_state = metrics.state(engine) if progress.steps_done else None
+            if engine.team.is_chief:
+                self._write(metric_state)
+        self._saved_at, self._saved_scalars = (progress.epoch, progress.steps_done), self._scalars()
+        self._has_been_assigned = False
+
+    def _write(self, metric_state: Any) -> None:
+        states, arrays = self._state.read()
+        is_swapped = exact_weights.is_swapped(self._callbacks)
+        metadata = self._describe(states, metric_state, is_swapped)
+        exact_weights.write(self._engine.model, self._next_weights, arrays, is_swapped)
+        _write_json(self._next_metadata, metadata)
         if self._callback.double_checkpoint:
             for latest in filter(self._disk.exists, (self._weights, self._metadata)):
                 with files.appearing_whole(f"{latest}.bkp") as path:
                     self._disk.copy(latest, path)
         self._finish_saving()
+        self._written = metadata
 
-    def refresh(self) -> None:
-        """Saves again if a later callback has changed the learning rate at this same point."""
-        if self._saved and (now := self._moment())[:2] == self._saved[:2] and now != self._saved:
-            self.save()
+    def _describe(self, states: Any, metric_state: Any, is_swapped: bool) -> dict[str, Any]:
+        progress = self._progress
+        logs = {
+            name: np.asarray(value)
+            for name, value in (progress.logs or {}).items()
+            if isinstance(value, numbers.Real | np.ndarray | tf.Tensor)
+        }
+        extras = {
+            "logs": {
+                k: v.astype(float).tolist() for k, v in logs.items() if v.dtype.kind in "biuf"
+            },
+            "metrics": metric_state,
+            "callbacks": states,
+            "log_lines": {
+                name: len(callback_files.log_lines(callback))
+                for name, callback in self._state.callbacks.items()
+                if isinstance(callback, keras.callbacks.CSVLogger)
+            },
+            # Within an epoch only validation swaps, and that starts again.
+            "swapped": is_swapped and not progress.steps_done,
+            **self._stop(),
+        }
+        return progress.position() | {name: value for name, value in extras.items() if value}
 
-    def _moment(self) -> tuple[int, int, list[bytes]]:
-        progress, scalars = self._progress, optimizer_scalars(self._engine.model)
-        return progress.epoch, progress.steps_done, [v.numpy().tobytes() for v in scalars]
+    @property
+    def is_from_now(self) -> bool:
+        return self._saved_at == (self._progress.epoch, self._progress.steps_done)
 
-    def _describe(self) -> dict[str, Any]:
-        metadata = self._progress.position()
-        if self._progress.logs:
-            logs = self._progress.logs.items()
-            metadata["logs"] = {k: float(v) for k, v in logs if isinstance(v, numbers.Real)}
-        return metadata
+    def is_stale(self) -> bool:
+        """Whether a later callback has assigned a weight or a learning rate at this same point."""
+        return self.is_from_now and (
+            self._has_been_assigned or self._scalars() != self._saved_scalars
+        )
+
+    def note_assignment(self) -> None:
+        self._has_been_assigned = True
+
+    def note_stop(self) -> None:
+        """Adds a stop that a later callback, or another worker, has decided at this same point."""
+        if self.is_from_now:
+            self._amend(self._stop())
+
+    def note_best(self, checkpoint: keras.callbacks.ModelCheckpoint) -> None:
+        """Follows a checkpoint's save. A resume rolls back neither its file nor its score."""
+        states = (self._written or {}).get("callbacks", {})
+        for name, callback in self._state.callbacks.items():
+            if callback is checkpoint and checkpoint.save_best_only:
+                own = states.get(name, {}) | {"best": encoded(checkpoint.best)}
+                self._amend({"callbacks": states | {name: own}})
+
+    def _stop(self) -> dict[str, int]:
+        """A stop holds for a `fit` of as many epochs. One that asks for more goes on."""
+        stops = self._engine.model.stop_training
+        return {"stopped_of_epochs": self._callback.params["epochs"]} if stops else {}
+
+    def _amend(self, changes: dict[str, Any]) -> None:
+        if self._written is not None and self._written != self._written | changes:
+            self._written = self._written | changes
+            _write_json(self._metadata, self._written)
+
+    def _scalars(self) -> list[bytes]:
+        return [variable.numpy().tobytes() for variable in optimizer_scalars(self._engine.model)]
 
     def _finish_saving(self) -> None:
         if self._disk.exists(self._next_metadata):
@@ -104,16 +180,28 @@ class Backup:
 
     def _restore(self, load: Callable[[], None]) -> None:
         engine, progress = self._engine, self._progress
-        metadata = self._read(load) if engine.team.is_chief else None
+        metadata = self._written = self._read(load) if engine.team.is_chief else None
+        arrays = exact_weights.read(engine.model, self._weights) if metadata else []
         if engine.has_peers:
             metadata = engine.team.gather_json(metadata, "backup")[0]
         if metadata is None:
             return
         if engine.has_peers:
-            self._meeting.align(again=True)
+            alignment.align(engine)
+            arrays = self._shared(arrays)
         progress.go_to(metadata, engine.model)
-        progress.logs = metadata.get("logs")
+        if logs := metadata.get("logs"):
+            progress.logs = {
+                k: tf.constant(v) if isinstance(v, list) else v for k, v in logs.items()
+            }
         keras_private.initial_epoch.set(engine.model, progress.epoch)
+        self.restored = Restored(metadata, arrays)
+
+    def _shared(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        engine = self._engine
+        kinds = engine.team.gather_json([(a.shape, a.dtype.name) for a in arrays], "arrays")[0]
+        own = arrays if engine.team.is_chief else (np.zeros(*kind) for kind in kinds)
+        return [np.asarray(alignment.chiefs(engine, tf.constant(array))[0]) for array in own]
 
     def _read(self, load: Callable[[], None]) -> dict[str, Any] | None:
         disk = self._disk
@@ -141,7 +229,17 @@ class Backup:
         if self._callback.delete_checkpoint and self._disk.exists(self._weights):
             # First, since weights without their metadata would be trained again from epoch 0.
             self._disk.remove(self._weights)
+        elif self._written and self._written.get("stopped_of_epochs"):
+            # A backup that is kept is there to go on from, as after a callback's time limit.
+            stoppers = (c for c in self._callbacks if isinstance(c, keras.callbacks.EarlyStopping))
+            if not any(stopper.stopped_epoch for stopper in stoppers):
+                self._amend({"stopped_of_epochs": None})
         end(logs)
+
+
+def _write_json(path: str, value: Any) -> None:
+    with files.appearing_whole(path) as local:
+        Path(local).write_text(json.dumps(value))
 
 
 def optimizer_scalars(model: keras.Model) -> list[keras.Variable]:

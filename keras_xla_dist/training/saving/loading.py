@@ -31,3 +31,4 @@ def loading(engine: Engine | None) -> Iterator[None]:
     engine.forget_optimizer_states()
     with hooked(keras_private.BaseOptimizer, "load_own_variables", load):
         yield
+    engine.changes.note_load()

@@ -1,11 +1,16 @@
 """Runs a model's `train_step` outside `fit`, with the meaning that it has there."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
+from keras_xla_dist.core.communication.collectives import HOST
 from keras_xla_dist.core.replica_call import ReplicaCall
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tracing.trace import Trace, partition
+from keras_xla_dist.training import alignment
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.steps.log import Variant
 from keras_xla_dist.training.steps.recording import record_model_step
@@ -26,4 +31,23 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
         "direct",
         lambda: ReplicaCall(trace, engine.notices, engine.options.max_shapes, is_split),
     )
-    return call(data, engine.effective_mode())[0]
+    context = tf.distribute.get_replica_context()
+    if not engine.has_peers or context is None or not tf.distribute.has_strategy():
+        return call(data, engine.effective_mode())[0]
+    aligned = context.merge_call(functools.partial(_align, engine, call), args=(data,))
+    with tf.control_dependencies(aligned):
+        return call(data, engine.effective_mode())[0]
+
+
+def _align(engine: Engine, call: ReplicaCall, strategy: Any, data: Any) -> list[tf.Tensor]:
+    """Returns what the step must wait for, in the user's graph, until the workers are equal."""
+    if tf.executing_eagerly():
+        alignment.before_step(engine, lambda: call.program(strategy, data, engine.effective_mode()))
+        return []
+
+    def align() -> bool:
+        alignment.before_step(engine, lambda: None)  # A graph that runs has been traced.
+        return True
+
+    with tf.device(HOST):
+        return [tf.numpy_function(align, [], tf.bool)]

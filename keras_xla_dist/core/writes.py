@@ -26,7 +26,7 @@ class WriteLog:
     def watch(self, variable: Any) -> None:
         # Every way to write a distributed variable ends at its copies, and not all pass through it.
         target = variable if isinstance(variable, ShardedVariable) else variable.values[0]
-        attributes = vars(target)
+        attributes: Any = vars(target)
         if _LOGS not in attributes:
             attributes[_LOGS] = weakref.WeakKeyDictionary()
             for name in _WRITERS:

@@ -12,6 +12,8 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core import deferred_sums, writes
+from keras_xla_dist.core.communication.collectives import HOST, in_own_thread
+from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.core.tf_private import tf_private
@@ -54,12 +56,42 @@ def before_step(engine: Engine, trace: Callable[[], Any] | None = None) -> None:
         align(engine, is_traced=True)
 
 
+def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
+    """Aligns the workers when the user's graph is first traced. Later it can only compare them.
+
+    Python that waited for the others inside a running graph would hold the thread which they need.
+    """
+    changes, team = engine.changes, engine.team
+    if not changes.has_step_in_graph:
+        changes.has_step_in_graph = changes.is_due = True
+        trace()
+        in_own_thread(lambda: before_step(engine, lambda: None))
+
+    def news() -> bytes:
+        return f"{_TOPIC}, with checksum {changes.digest()}".encode() if changes.has_news else b""
+
+    def forget() -> bool:
+        changes.forget()
+        return True
+
+    def compare() -> tf.Tensor:
+        roll_call = RollCall(team.size, team.index, engine.options.timeout)
+        with tf.control_dependencies([roll_call.begin(subject[None], tf.zeros([1], tf.int64))]):
+            ended = roll_call.end()
+        with tf.control_dependencies([ended]):
+            return tf.ensure_shape(tf.numpy_function(forget, [], tf.bool), [])
+
+    with tf.device(HOST):
+        subject = tf.ensure_shape(tf.numpy_function(news, [], tf.string), [])
+        return tf.cond(tf.equal(subject, ""), lambda: tf.constant(True), compare)
+
+
 def align(engine: Engine, is_traced: bool = False) -> None:
     """Gives every worker the chief's value of each variable that any may have changed."""
     changes, team = engine.changes, engine.team
     changes.survey(engine.model)
     unbuilt = not is_traced and not all(o.built for o in optimizers_of(engine.model))
-    own = {
+    own: dict[str, Any] = {
         "sizes": changes.sizes,
         "places": changes.places(),
         "loaded": changes.has_loaded,

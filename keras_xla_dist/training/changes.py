@@ -32,7 +32,8 @@ class Changes:
         self.sizes: list[int] = []
         self.has_loaded = False
         self.doubts_all = True
-        # These two are the same on all workers.
+        # These are the same on all workers.
+        self.has_step_in_graph = False  # In a `tf.function` of the user's.
         self.is_due = True  # They compare before the next step, whether or not any has news.
         self.awaits_trace = False  # Some optimizer's state is complete only after the next trace.
 

@@ -418,7 +418,7 @@ def direct_steps(strategy, index, folder):
         if index == 0:
             model.load_weights(path)
         step()
-        model.optimizer.learning_rate = 0.03 + index
+        model.optimizer.learning_rate = 0.03
         step()
         if index == 0:
             model.optimizer.learning_rate = 0.5

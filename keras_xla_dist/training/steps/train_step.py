@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.communication.collectives import HOST
 from keras_xla_dist.core.replica_call import ReplicaCall
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.tracing.trace import Trace, partition
@@ -41,13 +40,8 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
 
 def _align(engine: Engine, call: ReplicaCall, strategy: Any, data: Any) -> list[tf.Tensor]:
     """Returns what the step must wait for, in the user's graph, until the workers are equal."""
+    trace = functools.partial(call.program, strategy, data, engine.effective_mode())
     if tf.executing_eagerly():
-        alignment.before_step(engine, lambda: call.program(strategy, data, engine.effective_mode()))
+        alignment.before_step(engine, trace)
         return []
-
-    def align() -> bool:
-        alignment.before_step(engine, lambda: None)  # A graph that runs has been traced.
-        return True
-
-    with tf.device(HOST):
-        return [tf.numpy_function(align, [], tf.bool)]
+    return [alignment.before_step_in_graph(engine, trace)]

@@ -200,7 +200,9 @@ def test_a_direct_train_step_never_starts_from_different_state(job, mode, tmp_pa
         oracle.optimizer.learning_rate = rate
         oracle.train_on_batch(matrix.X[:8], matrix.Y[:8])
     errors, states = zip(*(own[mode] for own in job("2 workers", "direct_steps")), strict=True)
-    assert "only some workers have loaded or assigned" in errors[0]
+    # A user's graph on several devices may raise only that it was cancelled.
+    assert mode == "graph" or "only some workers have loaded or assigned" in errors[0]
+    assert not any(error.startswith("returned") for error in errors)
     assert_close(list(states), [state_of(oracle)] * 2)
 
 

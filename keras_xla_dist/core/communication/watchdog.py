@@ -7,6 +7,7 @@ counts and not arithmetic or compilation. One thread looks at that variable.
 import atexit
 import contextlib
 import functools
+import logging
 import re
 import threading
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ _ENVELOPE = "WorkerError: <{}>"
 # A look is an operation, and TensorFlow can crash on one while another thread loads a library of
 # operations, as `import keras_nlp` does. So there are none while no exchange can be under way.
 _reasons_to_look: set[object] = set()
+# Our last error. A graph on several devices may report only that its other parts were cancelled.
+_letters: list[str] = []
 
 
 class Watchdog:
@@ -95,6 +98,7 @@ def of_worker(worker: int) -> Watchdog:
 def watching() -> Iterator[None]:
     """Surrounds exchanges. Raises `WorkerError` in place of errors that other workers cause."""
     _reasons_to_look.add(reason := object())
+    _letters.clear()
     try:
         yield
     except tf.errors.OpError as error:
@@ -108,6 +112,8 @@ def watching() -> Iterator[None]:
             message = watchdog.verdict or lost_worker(watchdog.worker)
         elif letter := re.search(_ENVELOPE.format("(.*?)"), error.message):
             message = letter[1]
+        elif isinstance(error, tf.errors.CancelledError) and _letters:
+            message = _letters[0]
         else:
             raise
         raise WorkerError(message) from error
@@ -121,6 +127,9 @@ def watch_from_now_on() -> None:
 
 
 def enveloped(message: str) -> str:
+    _letters[:] = [message]
+    if "a user's graph" in _reasons_to_look:  # Nothing of ours is there to raise it.
+        logging.getLogger(__name__).error(message)
     return _ENVELOPE.format(message)
 
 

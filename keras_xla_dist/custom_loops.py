@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.notices import Notices
-from keras_xla_dist.core.replica_call import ReplicaCall
+from keras_xla_dist.core.replica_call import ReplicaCall, Rows
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.setting import Meaning, Setting
 from keras_xla_dist.core.tf_private import tf_private
@@ -84,7 +84,7 @@ class Function:
         program.rehearse()
         return report_on(program, self._name)
 
-    def _trace(self, replicas: Replicas, specs: Any, for_xla: bool) -> Trace:
+    def _trace(self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool) -> Trace:
         def run(trace: Session, arguments: Any) -> Any:
             with keras_hooks(trace, Variant()):
                 return with_autograph(self._step)(*arguments[0], **arguments[1])

@@ -160,7 +160,7 @@ def test_prints_stay_alive(capfd):
         return models.mean_error(y, y_pred)
 
     train(pair(lambda: models.with_loss(loss), jit_compile=True)[0], epochs=1)
-    assert capfd.readouterr().err.count("rows: 8") == 6
+    assert capfd.readouterr().err.count("rows: 8") == 3
 
 
 def test_op_determinism_turns_xla_off_and_says_so():

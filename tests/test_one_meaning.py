@@ -72,6 +72,20 @@ def test_a_new_batch_size_sees_a_frozen_layer_and_a_changed_attribute():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_a_direct_train_step_sees_the_global_rows_and_a_frozen_layer(wrap):
+    model, oracle = pair(matrix.around(lambda: models.AddsLoss(models.two_views)))
+    shards = mirrored().experimental_distribute_values_from_function(
+        lambda c: [(X[:4], Y[:4]), (X[4:7], Y[4:7])][c.replica_id_in_sync_group]
+    )
+    for trainable in (True, False):
+        model.layers[0].trainable = oracle.layers[0].trainable = trainable
+        wrap(lambda batch: mirrored().run(model.train_step, (batch,)))(shards)
+        oracle.train_step((tf.constant(X[:7]), tf.constant(Y[:7])))
+        assert_close(state_of(model), state_of(oracle))
+
+
+@pytest.mark.slow
 def test_a_step_that_fails_on_unknown_rows_in_any_words_is_shown_them():
     def by_row(x):
         return tf.stack([x[row] for row in range(ops.shape(x)[0])][::-1])

@@ -161,7 +161,7 @@ def test_evaluate_and_predict_mix_rows_as_one_device(name):
 
 
 @pytest.mark.slow
-def test_plain_batch_norm_sees_each_shard_also_under_a_gradient_penalty():
+def test_batch_norm_of_own_rows_sees_each_shard_also_under_a_gradient_penalty():
     def objective(shards, model, x, y):
         with tf.GradientTape() as tape:
             tape.watch(x)
@@ -175,6 +175,6 @@ def test_plain_batch_norm_sees_each_shard_also_under_a_gradient_penalty():
         return model
 
     shards = iter((1, 2))
-    model, oracle = pair(build, loss=None)
+    model, oracle = pair(build, loss=None, distribute_options=kxd.Options(batch_norm="replica"))
     assert_close(train(model, (X, Y), batch_size=6), train(oracle, (X, Y), batch_size=6))
     assert_close(*([w.numpy() for w in one.trainable_weights] for one in (model, oracle)))

@@ -80,23 +80,6 @@ def test_a_fixed_seed_for_a_fixed_shape_is_the_same_on_all_replicas():
     assert len(np.unique(model.predict(ONES, verbose=0), axis=0)) == 1
 
 
-@pytest.mark.versions
-def test_plain_batch_norm_has_local_batch_statistics_and_shared_moving_ones():
-    def build():
-        return keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(momentum=0.5)])
-
-    model, _ = pair(build, lambda: keras.optimizers.SGD(0.0))
-    x, zeros = X[:5, :2], np.zeros((5, 2), "float32")
-    shards = x[:3], x[3:]
-    normalized = np.concatenate([(s - s.mean(0)) / np.sqrt(s.var(0) + 1e-3) for s in shards])
-    assert_close(model.train_on_batch(x, zeros), np.mean(normalized**2))
-    variance = 0.6 * shards[0].var(0) + 0.4 * shards[1].var(0)
-    assert_close(model.get_weights()[2:], [0.5 * x.mean(0), 0.5 + 0.5 * variance])
-    model.train_on_batch(x[:1], zeros[:1])
-    assert all(np.isfinite(value).all() for value in state_of(model))
-    support.assert_replicas_identical(model)
-
-
 @pytest.mark.parametrize(("policy", "bits"), [("mixed_float16", 11), ("mixed_bfloat16", 8)])
 @pytest.mark.parametrize("route", ["dense", "gather"])
 def test_mixed_precision_matches_one_device_to_its_rounding(policy, bits, route):

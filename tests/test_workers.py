@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import matrix, support, test_conformance, test_data
+from tests import matrix, support, test_batch_norm, test_conformance, test_data, test_uneven
 from tests.cluster import Cluster, run_job
 from tests.jobs import scenarios
 from tests.support import assert_close, state_of, train
@@ -18,8 +18,23 @@ from tests.support import assert_close, state_of, train
 # One process must run them all, because they share the jobs' results.
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
 
-CASES = ["one row, gathered", "ragged", "validation_split", "simclr", "in_a_loop", "stateful RNN"]
-CALLS_AND_FILES = ["mismatches", "reading", "edge_data", "folders", "two_threads"]
+CASES = [
+    "one row, gathered",
+    "ragged",
+    "validation_split",
+    "simclr",
+    "in_a_loop",
+    "stateful RNN",
+    "the replica's id, read and not used",
+]
+CALLS_AND_FILES = [
+    "mismatches",
+    "reading",
+    "edge_data",
+    "folders",
+    "two_threads",
+    "load_after_an_error",
+]
 CHANGES = ["changes_on_the_chief", "changes_elsewhere", "direct_steps", "resuming"]
 # Workers, replicas in each, and what they run.
 JOBS = {
@@ -33,7 +48,19 @@ JOBS = {
             *CHANGES,
         ],
     ),
-    "3 workers": (3, 1, ["unequal_shards", "shuffling", "accumulating", "sharded"]),
+    "3 workers": (
+        3,
+        1,
+        [
+            "unequal_shards",
+            "uneven_lengths",
+            "stray_id",
+            "normalising",
+            "shuffling",
+            "accumulating",
+            "sharded",
+        ],
+    ),
     "2 workers of 2": (
         2,
         2,
@@ -86,6 +113,38 @@ def test_shards_of_unequal_length_are_all_trained_on(job):
         oracle.train_on_batch(matrix.X[rows], matrix.Y[rows])
     for outcome in job("3 workers", "unequal_shards"):
         assert_close(outcome["state"], state_of(oracle))
+
+
+def test_workers_train_on_their_own_lengths_and_an_idle_one_adds_nothing(job):
+    _, oracle = support.pair(test_uneven.MODELS["transformer"], loss=test_uneven.LOSS)
+    workers = [test_uneven.shards(*shapes) for shapes in scenarios.UNEVEN]
+    test_uneven.step_by_hand(oracle, [own[0] for own in workers])
+    test_uneven.step_by_hand(oracle, workers[0][1:])
+    for state in job("3 workers", "uneven_lengths"):
+        assert_close(state, state_of(oracle))
+
+
+def test_an_id_out_of_range_on_one_worker_stops_all_and_changes_no_weight(job):
+    (_, oracle), (ids, y) = support.pair(support.embedding_model), support.token_data()
+    train(oracle, (ids[:8], y[:8]))
+    for outcome in job("3 workers", "stray_id"):
+        for error in outcome["errors"]:
+            assert re.match("InvalidArgumentError: .* was given the index 12,", error)
+        assert_close(outcome["state"], state_of(oracle))
+
+
+def test_workers_have_one_devices_moving_statistics(job):
+    _, oracle = support.pair(test_batch_norm.normalising, lambda: keras.optimizers.SGD(0.0))
+    for rows in (50, 3):
+        oracle.train_on_batch(test_batch_norm.X[:rows], test_batch_norm.Y[:rows])
+    for state in job("3 workers", "normalising"):
+        assert_close(state, state_of(oracle))
+
+
+def test_the_chiefs_load_replaces_the_sums_that_an_error_left_with_each_worker(job):
+    for was_unsettled, saved, state in job("2 workers", "load_after_an_error"):
+        assert was_unsettled
+        assert_close(state, saved, 0)
 
 
 def test_tensors_that_are_gathered_together_arrive_bit_for_bit(job):

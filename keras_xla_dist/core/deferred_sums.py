@@ -20,6 +20,12 @@ def note(variables: Iterable[Any], transport: Transport) -> None:
     _unequal.update((id(variable), (variable, transport)) for variable in variables)
 
 
+def forget(variables: Iterable[Any]) -> None:
+    """Is for variables whose copies have been made equal in another way."""
+    for variable in variables:
+        _unequal.pop(id(variable), None)
+
+
 def among(variables: Iterable[Any]) -> list[Any]:
     """Returns those whose copies may differ."""
     return [variable for variable in variables if id(variable) in _unequal] if _unequal else []
@@ -38,5 +44,4 @@ def _average(variables: list[Any], transport: Transport) -> None:
         for copy, total in zip(own, load.sums, strict=True):
             with tf.device(copy.device):
                 copy.assign(total / transport.replica_count)
-    for variable in variables:
-        del _unequal[id(variable)]
+    forget(variables)

@@ -8,32 +8,42 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.communication.channel import Load
 from keras_xla_dist.core.driver import Driver
 from keras_xla_dist.core.hooks import without_autograph
 from keras_xla_dist.core.notices import Notices
 from keras_xla_dist.core.program import Program
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.setting import Layout
+from keras_xla_dist.core.setting import Layout, Meaning
 from keras_xla_dist.core.shape_limit import ShapeLimit, give_up_on_shapes
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.options import JitCompile
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
-# Takes the replicas, the specs of the arguments, and whether the trace is for XLA.
-Tracer = Callable[[Replicas, Any, bool], Trace]
+Rows = tuple[int, ...] | None  # Of every replica of the job, if they are known.
+# Takes the replicas, the specs of the arguments, their rows, and whether the trace is for XLA.
+Tracer = Callable[[Replicas, Any, Rows, bool], Trace]
 
 
 class ReplicaCall:
-    """The traces of one function, by strategy and by the kind of its arguments."""
+    """The traces of one function, by strategy and by the kind of its arguments.
+
+    Args:
+        count_rows: For a function of the global batch. Takes the local replicas' static rows.
+    """
 
     def __init__(
-        self, tracer: Tracer, notices: Notices, max_shapes: int, hides_rows: bool = False
+        self,
+        tracer: Tracer,
+        notices: Notices,
+        max_shapes: int,
+        count_rows: Callable[[Rows], Rows] | None = None,
     ) -> None:
         self._tracer = tracer
         self._notices = notices
         self._limit = max_shapes
-        self._hides_rows = hides_rows
+        self._count_rows = count_rows
         self._drivers: dict[Hashable, Driver] = {}
         self._shapes = ShapeLimit(max_shapes)
 
@@ -83,10 +93,11 @@ class ReplicaCall:
     ) -> Driver:
         specs = tf.nest.map_structure(functools.partial(self._spec, is_loose), *parts)
         structure = repr(tf.nest.map_structure(lambda _: 0, specs))
-        key = replicas.strategy, mode, structure, tuple(map(_Leaf, tf.nest.flatten(specs)))
+        rows = self._count_rows(_static_rows(parts)) if self._count_rows else None
+        key = replicas.strategy, mode, structure, rows, tuple(map(_Leaf, tf.nest.flatten(specs)))
         driver = self._drivers.get(key)
         if driver is None:
-            program = Program(self._tracer(replicas, specs, bool(mode)), mode)
+            program = Program(self._tracer(replicas, specs, rows, bool(mode)), mode)
             driver = Driver(program, functools.partial(_spread, program, specs), flat_tensors)
             if not any(map(tf.is_symbolic_tensor, program.trace.graph.external_captures)):
                 self._drivers[key] = driver
@@ -109,7 +120,7 @@ class ReplicaCall:
             is_loose and spec.dtype.is_floating and len(shape) > 1
         ):
             shape[-1] = spec.shape[-1]  # Layers need to know their features.
-        return spec_like(first, [None, *shape[1:]] if self._hides_rows else shape)
+        return spec_like(first, [None, *shape[1:]] if self._count_rows else shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,6 +138,14 @@ class _Leaf:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Leaf) and self.identity() == other.identity()
+
+
+def _static_rows(parts: list[Any]) -> Rows:
+    """Returns each part's rows, if all its tensors have the same known number."""
+    tensors = ([leaf for leaf in tf.nest.flatten(p) if isinstance(leaf, _TENSORS)] for p in parts)
+    counts = [{leaf.shape[0] for leaf in own if leaf.shape.rank} for own in tensors]
+    is_known = all(len(own) == 1 and None not in own for own in counts)
+    return tuple(own.pop() for own in counts) if is_known else None
 
 
 def _by_replica(replicas: Replicas, arguments: Any) -> list[Any]:
@@ -159,9 +178,15 @@ def _spread(
         tf.one_hot(i, replicas.count, dtype=tf.int64) * n
         for i, n in zip(ids, own_rows, strict=True)
     ]
+    # Each worker has traced its own lengths as numbers, and takes them for everyone's.
+    lengths = "".join(
+        f"rows of shape {spec.shape[1:]}\n" for spec in flat_tensors(specs) if spec.shape.rank
+    )
+    remark = lengths if trace.setting.meaning is Meaning.ONE_DEVICE else ""
+    received = program.transport.exchange([Load([part]) for part in sent], remark)
     layouts = []
-    for index, counts in zip(ids, program.transport.sum(sent), strict=True):
-        counts = tf.cast(counts, tf.int32)
+    for index, load in zip(ids, received, strict=True):
+        counts = tf.cast(load.sums[0], tf.int32)
         first = tf.reduce_sum(counts[:index]) * tf.sign(counts[index])
         totals = tf.reduce_sum(counts), tf.reduce_sum(tf.sign(counts))
         held = tf.maximum(counts[index], int(trace.setting.some_idle))

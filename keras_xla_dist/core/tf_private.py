@@ -52,6 +52,7 @@ tf_private = PrivateNames(
     input_options=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._options"),
     original_dataset=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._original_dataset"),
     own_datasets=Field(f"{_DISTRIBUTE}.input_lib:DistributedDatasetsFromFunction._datasets"),
+    first_value=Member(f"{_WORKERS}._get_variable_creator_initial_value"),
     global_replica_id=Member(f"{_WORKERS}._get_replica_id_in_sync_group"),
     merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:ReplicaContextBase._merge_call"),
     original_dataset=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._original_dataset"),

@@ -111,6 +111,8 @@ def align(engine: Engine, is_traced: bool = False) -> None:
         for place, variable in changes.variables.items()
         if is_even[place[0]] and (doubts_all or place in changed)
     }
+    # What the chief has assigned replaces the others' shares of a sum, and is not added to them.
+    deferred_sums.forget(chosen[p] for p in map(tuple, reports[0]["places"]) if p in chosen)
     deferred_sums.settle(chosen.values())
     variables = [*chosen.values(), *(_seeds(engine) if doubts_all else ())]
     sums = team.gather_json(list(map(writes.checksum, variables)), "checksums")

@@ -107,6 +107,8 @@ class Call:
                 checks.check_trainable_setup(engine.model)
                 if engine.has_peers:
                     enter(self.meeting.held(self.method, self._arguments))
+                if engine.has_peers and accumulation.unsettled(engine):
+                    alignment.align(engine)  # The chief may have loaded other sums since.
                 accumulation.settle(engine)  # An error may have ended the last call.
                 if engine.options.shard:  # A model's own `compile` may add optimizers after ours.
                     sharding.arrange(engine)
@@ -156,6 +158,8 @@ class Call:
                 f"A training step failed, so no backup is written: {error.message}\nIf the "
                 "step reads from an iterator of its own, `repeat()` that dataset."
             ) from error
+        if self._progress.is_backed_up:  # A backup's callback waits for each step's logs anyway.
+            self.log.notices.faults.look()
         self._progress.steps_done += len(group)
         return result
 
@@ -206,6 +210,8 @@ class Call:
                     engine, callbacks, self._progress, self.meeting, self
                 )
                 callbacks = self._cleanup.enter_context(supervising)
+            if engine.replicas.have_own_memory:
+                callbacks = [supervision.FaultCheck(self.log.notices.faults), *callbacks]
         original(holder, callbacks, *args, **kwargs)
 
     def _build_by_tracing(self) -> None:

@@ -8,18 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core import writes
-from keras_xla_dist.core.private_names import Member, PrivateNames
 from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import optimizers_of, strategy_of
 
-_private = PrivateNames(
-    first_value=Member(
-        "tensorflow.python.distribute.collective_all_reduce_strategy:"
-        "CollectiveAllReduceExtended._get_variable_creator_initial_value"
-    )
-)
 # Where all workers have a variable: the weights or which optimizer's state, and its index there.
 Place = tuple[int, int]
 
@@ -99,5 +92,5 @@ def _build(strategy: Any, optimizer: keras.Optimizer, *args: Any, **kwargs: Any)
     def first_value(original: Any, replica_id: int, **arguments: Any) -> Any:
         return original(replica_id, **arguments) if replica_id else arguments["initial_value"]
 
-    with _private.first_value.hooked(first_value, strategy.extended):
+    with tf_private.first_value.hooked(first_value, strategy.extended):
         return type(optimizer).build(optimizer, *args, **kwargs)

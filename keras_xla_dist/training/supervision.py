@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 
+from keras_xla_dist.core.faults import Faults
 from keras_xla_dist.training import accumulation, agreement
 from keras_xla_dist.training.data.progress import Progress
 from keras_xla_dist.training.engine import Engine
@@ -79,6 +80,19 @@ def supervising(
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(closing.catching_sigterm())
         yield [_Opening(engine, progress), *callbacks, closing]
+
+
+class FaultCheck(keras.callbacks.Callback):
+    """Runs first, so that no callback takes steps that a fault has held back for made ones."""
+
+    def __init__(self, faults: Faults) -> None:
+        super().__init__()
+        self._faults = faults
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._faults.look()
+
+    on_test_begin = on_test_end = on_predict_end = on_epoch_end
 
 
 class _Joining(keras.callbacks.ModelCheckpoint):

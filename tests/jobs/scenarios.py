@@ -17,7 +17,16 @@ from keras_xla_dist.core import writes
 from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
-from tests import matrix, models, support, test_conformance, test_data, watching
+from tests import (
+    matrix,
+    models,
+    support,
+    test_batch_norm,
+    test_conformance,
+    test_data,
+    test_uneven,
+    watching,
+)
 from tests.cluster import outcome_of, save_result
 from tests.matrix import X, Y
 from tests.support import state_of, train
@@ -444,6 +453,45 @@ def resuming(strategy, index, folder):
     steady = fit("steady")
     stopped = outcome_of(fit, "resumed", lambda model: watching.stop_before(model, 10))
     return steady, stopped, fit("resumed")
+
+
+UNEVEN = [[(2, 2), (2, 4)], [(3, 6)], [(1, 1)]]  # Each worker's batches.
+
+
+def uneven_lengths(strategy, index, folder):
+    model = in_scope(strategy, test_uneven.MODELS["transformer"], loss=test_uneven.LOSS)
+    own = test_uneven.shards(*UNEVEN[index])
+    model.fit(test_uneven.distributed(own, strategy), **test_uneven.QUIET)
+    return state_of(model)
+
+
+def stray_id(strategy, index, folder):
+    model, (ids, y) = in_scope(strategy, support.embedding_model), support.token_data()
+    ids[15, 0] = 12  # In the second step, on the last worker.
+    errors = [outcome_of(train, model, (ids, y)), outcome_of(model.predict, ids, 8, 0)]
+    train(model, (ids[:8], y[:8]), epochs=1)
+    return {"errors": errors, "state": state_of(model)}
+
+
+def normalising(strategy, index, folder):
+    model = in_scope(strategy, test_batch_norm.normalising, lambda: keras.optimizers.SGD(0.0))
+    for rows in (50, 3):
+        model.train_on_batch(test_batch_norm.X[:rows], test_batch_norm.Y[:rows])
+    return state_of(model)
+
+
+def load_after_an_error(strategy, index, folder):
+    model = in_scope(strategy, optimizer=matrix.adam(gradient_accumulation_steps=8))
+    train(model, epochs=1)
+    model.save_weights(path := folder / f"accumulated{index}.weights.h5")
+    saved = state_of(model)
+    with mock.patch.object(keras.Model, "_get_metrics_result_or_logs", side_effect=KeyError):
+        outcome_of(train, model)
+    was_unsettled = bool(accumulation.unsettled(engine_of(model)))
+    if index == 0:
+        model.load_weights(path)
+    model.evaluate(X, Y, verbose=0)
+    return was_unsettled, saved, state_of(model)
 
 
 def conformance(name, strategy):

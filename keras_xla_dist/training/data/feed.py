@@ -160,7 +160,7 @@ class Feed:
     def _agreed(self, batch: Batch | None, rows: list[int], table: np.ndarray) -> Batch:
         """Returns this worker's part in a step, given what all have announced."""
         all_rows = tuple(table[:, 1:].ravel().tolist())
-        if batch is None or not any(rows):
+        if batch is None or not (batch.is_global or any(rows)):
             batch = dataclasses.replace(self._last or batch or self._blank(), placed=())
         self._last = batch
         shape_codes = set(table[table[:, 1:].any(axis=1), 0])
@@ -170,7 +170,27 @@ class Feed:
         if not batch.is_global and not any(rows):
             parts = tuple(batches.take_rows(part, 0, 1) for part in batch.parts)
             batch = dataclasses.replace(batch, parts=parts)
+        are_busy = table[:, 1:].any(axis=1)
+        if not batch.is_global and not are_busy.all():
+            batch = self._with_common_filler(batch, are_busy)
         return dataclasses.replace(batch, rows=all_rows, starts=starts, uneven_axes=uneven_axes)
+
+    def _with_common_filler(self, batch: Batch, are_busy: np.ndarray) -> Batch:
+        """Gives idle workers a busy one's row, since their own last one may have another length."""
+        row = batches.take_rows(batch.parts[0], 0, 1)
+        leaves, team = batches.leaves(row), self._engine.team
+        places = sorted(
+            {i for i, _ in self._unknown_axes(batch) if isinstance(leaves[i], tf.Tensor)}
+        )
+        if not places:
+            return batch
+        lent = team.gather_tensors([leaves[i] for i in places], "filler")[int(are_busy.argmax())]
+        if are_busy[team.index]:
+            return batch
+        for place, leaf in zip(places, lent, strict=True):
+            leaves[place] = leaf
+        parts = (batches.with_leaves(row, leaves),) * len(batch.parts)
+        return dataclasses.replace(batch, parts=parts)
 
     def _specs(self) -> Any:
         def one_replica(spec: Any) -> Any:

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import h5py  # type: ignore[import-untyped]
+import h5py
 import keras
 
 from keras_xla_dist.training.parts import layers_of

@@ -10,12 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.private_names import Field, PrivateNames
+from keras_xla_dist.training.keras_private import keras_private
 
-_private = PrivateNames(
-    batches_since_save=Field("keras.callbacks:ModelCheckpoint._batches_seen_since_last_saving"),
-    last_batch=Field("keras.callbacks:ModelCheckpoint._last_batch_seen"),
-)
 KINDS = (
     keras.callbacks.CSVLogger,
     keras.callbacks.EarlyStopping,
@@ -49,7 +45,11 @@ class CallbackState:
         for name, callback in self.callbacks.items():
             self._at_first[name] = _attributes(callback, _fingerprint)
             # A checkpoint carries these over from an earlier `fit`, which the next run may skip.
-            for key in ("best", _private.batches_since_save.name, _private.last_batch.name):
+            for key in (
+                "best",
+                keras_private.batches_since_save.name,
+                keras_private.last_batch.name,
+            ):
                 self._at_first[name].pop(key, None)
 
     def read(self) -> tuple[dict[str, Any], list[np.ndarray]]:

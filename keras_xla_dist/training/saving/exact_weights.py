@@ -9,22 +9,15 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import h5py  # type: ignore[import-untyped]
+import h5py
 import keras
 import numpy as np
 
 from keras_xla_dist.core.hooks import hooked
-from keras_xla_dist.core.private_names import Field, PrivateNames
 from keras_xla_dist.training.keras_private import keras_private
 from keras_xla_dist.training.parts import layers_of, optimizers_of
 from keras_xla_dist.training.saving import files
 
-_private = PrivateNames(
-    averages=Field(
-        "keras.src.optimizers.base_optimizer:BaseOptimizer._model_variables_moving_average"
-    ),
-    is_swapped=Field("keras.callbacks:SwapEMAWeights._ema_weights_in_model"),
-)
 _GROUP = "keras_xla_dist"
 
 
@@ -70,7 +63,7 @@ def read(model: keras.Model, path: str) -> list[np.ndarray]:
 
 
 def is_swapped(callbacks: list[Any]) -> bool:
-    return any(map(_private.is_swapped.of, _swappers(callbacks)))
+    return any(map(keras_private.is_swapped.of, _swappers(callbacks)))
 
 
 def swap_again(model: keras.Model, callbacks: list[Any]) -> None:
@@ -80,7 +73,7 @@ def swap_again(model: keras.Model, callbacks: list[Any]) -> None:
             trained = weight.numpy()
             weight.assign(average.numpy())
             average.assign(trained)
-        _private.is_swapped.set(callback, True)
+        keras_private.is_swapped.set(callback, True)
 
 
 def _swappers(callbacks: list[Any]) -> list[Any]:
@@ -89,7 +82,7 @@ def _swappers(callbacks: list[Any]) -> list[Any]:
 
 def _with_averages(holder: Any) -> list[tuple[keras.Variable, keras.Variable]]:
     weights = keras_private.optimized_variables.of(holder, ())
-    own = zip(weights, _private.averages.of(holder, ()), strict=False)
+    own = zip(weights, keras_private.averages.of(holder, ()), strict=False)
     inner = (pair for optimizer in optimizers_of(holder) for pair in _with_averages(optimizer))
     return [*(pair for pair in own if pair[1] is not None), *inner]
 

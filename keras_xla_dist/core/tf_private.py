@@ -55,7 +55,6 @@ tf_private = PrivateNames(
     first_value=Member(f"{_WORKERS}._get_variable_creator_initial_value"),
     global_replica_id=Member(f"{_WORKERS}._get_replica_id_in_sync_group"),
     merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:ReplicaContextBase._merge_call"),
-    original_dataset=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._original_dataset"),
     read_across_replicas=Member(f"{_VALUES}:SyncOnReadVariable._get_cross_replica"),
     replica_specs=Field(f"{_VALUES}:PerReplicaSpec._value_specs"),
     replicas_copy=Member(f"{_VALUES}:DistributedVariable._get_replica"),

@@ -17,6 +17,8 @@ from keras_xla_dist.core import writes
 from keras_xla_dist.core.communication.roll_call import RollCall
 from keras_xla_dist.core.communication.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.model import engine_of
+from keras_xla_dist.training import accumulation
 from tests import (
     matrix,
     models,

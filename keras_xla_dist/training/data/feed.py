@@ -170,7 +170,7 @@ class Feed:
         if not batch.is_global and not any(rows):
             parts = tuple(batches.take_rows(part, 0, 1) for part in batch.parts)
             batch = dataclasses.replace(batch, parts=parts)
-        are_busy = table[:, 1:].any(axis=1)
+        are_busy = np.asarray(table[:, 1:].any(axis=1))
         if not batch.is_global and not are_busy.all():
             batch = self._with_common_filler(batch, are_busy)
         return dataclasses.replace(batch, rows=all_rows, starts=starts, uneven_axes=uneven_axes)

@@ -53,7 +53,7 @@ def test_a_resumed_epoch_has_the_rows_that_were_left(workers, kind):
         assert len(steady) == 64 and resumed == steady[48:]
 
 
-@pytest.mark.parametrize("kind", ["arrays", "shard", "generator"])
+@pytest.mark.parametrize("kind", ["arrays", "shard", "generator", "batch"])
 def test_workers_with_data_of_their_own_are_refused_before_a_step(workers, kind):
     for outcome, seen in (results[f"own {kind} refused"] for results in workers):
         assert re.match("WorkerError: .*data differ.*distribute_datasets_from_function", outcome)

@@ -116,6 +116,10 @@ def main(folder):
         seen.clear()
         outcome = outcome_of(lambda data=data: model.fit(**data, steps_per_epoch=4, **QUIET))
         results[f"own {name} refused"] = outcome, list(seen)
+    arrays = own_data(index)["arrays"]
+    seen.clear()
+    outcome = outcome_of(lambda: model.train_on_batch(arrays["x"], arrays["y"]))
+    results["own batch refused"] = outcome, list(seen)
     save_result(folder, index, results)
 
 

@@ -22,6 +22,7 @@ from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
 from keras_xla_dist.training import checks, seeds
+from keras_xla_dist.training.alignment import FirstComparison
 from keras_xla_dist.training.parts import strategy_of
 from keras_xla_dist.training.steps.hooks import keras_hooks
 from keras_xla_dist.training.steps.log import Variant
@@ -40,7 +41,8 @@ class Function:
         self._options = options
         self._notices = Notices()
         # Not `_call`: a `tf.function` around this copies its attributes over its own methods.
-        self._dispatch = ReplicaCall(self._trace, self._notices, options.max_shapes)
+        self._dispatch = ReplicaCall(self._trace_to_run, self._notices, options.max_shapes)
+        self._comparison = FirstComparison()
         self._generators: dict[tf.distribute.Strategy, keras.random.SeedGenerator] = {}
         self._last_strategy: tf.distribute.Strategy | None = None
         without_autograph(self)
@@ -83,6 +85,11 @@ class Function:
         program = call.program(strategy, (args, kwargs), mode)
         program.rehearse()
         return report_on(program, self._name)
+
+    def _trace_to_run(self, replicas: Replicas, specs: Any, rows: Rows, for_xla: bool) -> Trace:
+        trace = self._trace(replicas, specs, rows, for_xla)
+        self._comparison.check(trace)
+        return trace
 
     def _trace(self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool) -> Trace:
         def run(trace: Session, arguments: Any) -> Any:

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.xdist_group("e
 # The last of these leaves the workers unable to talk.
 SCENARIOS = [
     *("order", "loops", "threads", "long_step", "choices", "other_errors"),
-    *("stuck_bootstrap", "aborted_sum"),
+    *("loaded_on_the_chief", "stuck_bootstrap", "aborted_sum"),
 ]
 
 
@@ -40,6 +40,14 @@ def test_blocks_of_any_length_come_in_the_workers_order(workers):
 
 def test_a_loop_exchanges_with_a_worker_that_runs_it_for_the_first_time(workers):
     assert [worker["loops"] for worker in workers] == [[18, 21, 24, 18, 18]] * 2
+
+
+def test_a_custom_loop_does_not_start_from_weights_that_only_the_chief_has(workers):
+    for attempts in (worker["loaded_on_the_chief"] for worker in workers):
+        errors, are_untouched, weights = zip(*attempts, strict=True)
+        assert all("WorkerError" in error and "kernel" in error for error in errors)
+        assert all(are_untouched)
+        assert weights == ([0, 0], [0.5, 0.5])
 
 
 def test_steps_leave_no_threads_behind(workers):

@@ -14,9 +14,12 @@ import tensorflow as tf
 from keras_xla_dist.core import deferred_sums, writes
 from keras_xla_dist.core.communication.collectives import HOST, in_own_thread
 from keras_xla_dist.core.communication.roll_call import RollCall
+from keras_xla_dist.core.communication.team import Team
 from keras_xla_dist.core.communication.transport import Transport
+from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.sharded import ShardedVariable
 from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.tracing.trace import Trace
 from keras_xla_dist.errors import WorkerError
 from keras_xla_dist.training.engine import Engine
 from keras_xla_dist.training.parts import generators_of, optimizers_of
@@ -129,6 +132,41 @@ def align(engine: Engine, is_traced: bool = False) -> None:
                 copy.assign(value)
     changes.awaits_trace = not all(is_even) or any(report["awaits"] for report in reports)
     changes.forget()
+
+
+class FirstComparison:
+    """Refuses a custom loop's first step on weights that differ between the workers.
+
+    It cannot take the chief's, because it does not know what else belongs to the model.
+    """
+
+    def __init__(self) -> None:
+        self._compared: set[int] = set()
+
+    def check(self, trace: Trace) -> None:
+        replicas = trace.setting.replicas
+        if replicas.worker_count == 1:
+            return
+        weights = [weight for weight in _trained_by(trace) if id(weight) not in self._compared]
+        if not weights:
+            return
+        team = Team(replicas.worker_count, replicas.worker_index, trace.setting.options.timeout)
+        sums = in_own_thread(lambda: team.gather_json(list(map(writes.checksum, weights)), "sums"))
+        for weight, column in zip(weights, zip(*sums, strict=False), strict=False):
+            if len(set(column)) > 1:
+                raise WorkerError(
+                    f"The workers' values of '{weight.name}' differ before the first step that "
+                    "trains it. Load or assign the same weights on all workers."
+                )
+        self._compared.update(map(id, weights))
+
+
+def _trained_by(trace: Trace) -> list[Any]:
+    operations = trace.graph.get_operations()
+    written = {id(handle) for op in operations for handle in tf_private.resource_accesses(op)[1]}
+    handles = (outer for outer, inner in trace.graph.captures if id(inner) in written)
+    variables = (distributed_variable(handle) for handle in handles)
+    return [variable for variable in variables if variable is not None and variable.trainable]
 
 
 def share_learning_rates(engine: Engine) -> None:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -75,6 +76,33 @@ def loops(strategy, index):
     x = tf.ones((2, 2))
     totals += list(in_own_loop(x)) if index else [run(strategy, step, row) for row in x]
     return [float(total) for total in totals]
+
+
+def loaded_on_the_chief(strategy, index):
+    def attempt(wrap, **settings):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+        optimizer, ones = keras.optimizers.SGD(0.25, **settings), [np.ones((2, 1))]
+
+        @kxd.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(model(x))
+            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+        def train():
+            # TensorFlow skips a function whose first trace made variables and then raised.
+            wrap(lambda: strategy.run(step, (tf.ones((1, 2)),)))()
+
+        if index == 0:
+            model.set_weights(ones)
+        before, error = model.get_weights(), outcome_of(train)
+        is_untouched = np.array_equal(before, model.get_weights())
+        model.set_weights(ones)
+        train()
+        train()
+        return error, is_untouched, model.get_weights()[0].ravel().tolist()
+
+    return [attempt(lambda call: call), attempt(tf.function, gradient_accumulation_steps=2)]
 
 
 def threads(strategy, index):

@@ -63,6 +63,7 @@ def tested(site: Site, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         given,
         make=sizes.deferred(lambda: indices.clamped(given.tensor, ranges)),
         entries=None,
+        pointer=given.pointer and dataclasses.replace(given.pointer, unclamped=given),
         forms={},
         graph=tf.compat.v1.get_default_graph(),
     )

@@ -134,6 +134,8 @@ class Pointer:
     blocks: Blocks  # Of the axis that they point into.
     size: Size  # Of that axis.
     is_column: bool = False  # It holds only for the first entry along the last axis.
+    # Of indices that were clamped to the axis, beyond whose end a block's padding may lie.
+    unclamped: "Value | None" = None
 
 
 @dataclasses.dataclass(eq=False)

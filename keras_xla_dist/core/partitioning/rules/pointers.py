@@ -36,7 +36,14 @@ def own_indices(site: Site, indices: Value, pointer: Pointer) -> tf.Tensor:
     start = offset(site, pointer.blocks, pointer.size, indices.dtype)
     if pointer.is_column:
         start = tf.pad(start[None], [[0, indices.dims[-1] - 1]])
-    return moves.move(site, indices, pointer.split) - start
+    own = moves.move(site, indices, pointer.split) - start
+    if pointer.unclamped is None:
+        return own
+    # Clamped to the whole axis, padding would point at the last real row.
+    last = site.size_tensor(pointer.blocks.own_size(pointer.size), indices.dtype) - 1
+    exact = moves.move(site, pointer.unclamped, pointer.split) - start
+    within = tf.maximum(tf.minimum(exact, last), 0)
+    return tf.concat([within[..., :1], own[..., 1:]], -1) if pointer.is_column else within
 
 
 def own_sizes(site: Site, value: Value, pointer: Pointer) -> tf.Tensor:

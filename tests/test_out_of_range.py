@@ -196,6 +196,12 @@ LOOKUPS = {
 }
 
 
+def looking(name):
+    return lambda: support.sequential(
+        Looks(LOOKUPS[name]), keras.layers.Flatten(), shape=(5,), dtype="int32"
+    )
+
+
 def assert_refuses_and_goes_on(model, oracle, stray, place):
     bad = with_one(stray, at=5 * 15, values=IDS)  # In the second step, on the last replica.
     with support.dense_gradients():
@@ -212,12 +218,20 @@ def assert_refuses_and_goes_on(model, oracle, stray, place):
 @pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_every_kind_of_lookup_raises_and_changes_no_weight(name):
-    def build():
-        middle = Looks(LOOKUPS[name]), keras.layers.Flatten()
-        return support.sequential(*middle, shape=(5,), dtype="int32")
-
-    model, oracle = pair(build, strategy=mirrored(3))
+    model, oracle = pair(looking(name), strategy=mirrored(3))
     assert_refuses_and_goes_on(model, oracle, 12, rf"in layer 'looks' at {__file__}:\d+")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_a_lookup_within_rows_keeps_padding_and_stray_ids_in_their_own_rows(jit_compile):
+    model, oracle = pair(looking("batch_dims"), jit_compile=jit_compile)
+    short = IDS[:21], Y[:21]
+    with support.dense_gradients():
+        assert_close(train(model, short), train(oracle, short))
+    with refusing(40, 12):
+        train(model, (with_one(40, at=5 * 3, values=IDS), Y))  # In the first replica's last row.
+    assert_close(state_of(model), state_of(oracle))
 
 
 def words(**embedding):

@@ -99,10 +99,8 @@ class Driver:
     def _call(
         self, function: Callable[..., Any], tensors: list[tf.Tensor], notices: Notices
     ) -> Any:
-        key, earlier = (
-            (function.__name__, len(tensors), self.program.revision),
-            self._earlier_faults(notices),
-        )
+        key = function.__name__, len(tensors), self.program.revision
+        earlier = self._earlier_faults(notices)
         if key not in self._graphs:
             specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
             traced = tf.function(function, autograph=False)

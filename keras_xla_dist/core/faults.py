@@ -40,21 +40,17 @@ class Lookup:
 
     @classmethod
     def of(cls, op: tf.Operation, place: str) -> "Lookup":
-        what = "The cross-entropy" if op.type == indices.LABELS else op.type
-        noun, cure = (
-            "index",
-            (
+        if op.type == indices.LABELS:
+            what, noun = "The cross-entropy", "label"
+            cure = (
+                "Number the classes from 0 and give the model an output for each, or pass "
+                "`ignore_class` to the loss for a label that means none."
+            )
+        else:
+            what, noun = op.type, "index"
+            cure = (
                 "Make the table (an embedding's `input_dim`) larger than the largest index, or map "
                 "unknown ids to a row of their own."
-            ),
-        )
-        if op.type == indices.LABELS:
-            noun, cure = (
-                "label",
-                (
-                    "Number the classes from 0 and give the model an output for each, or pass "
-                    "`ignore_class` to the loss for a label that means none."
-                ),
             )
         where = what + place.replace("{}", "{ }")
         template = (

@@ -154,8 +154,8 @@ class Feed:
         leaves = batches.leaves(parts[0])
         last, rank = len(leaves) - 1, leaves[-1].shape.rank
         uneven = {(last, axis) for i, axis in batch.uneven_axes if i == last - 1 and axis < rank}
-        batch = dataclasses.replace(batch, parts=parts, placed=())
-        return dataclasses.replace(batch, uneven_axes=batch.uneven_axes | uneven)
+        uneven_axes = batch.uneven_axes | uneven
+        return dataclasses.replace(batch, parts=parts, placed=(), uneven_axes=uneven_axes)
 
     def _agreed(self, batch: Batch | None, rows: list[int], table: np.ndarray) -> Batch:
         """Returns this worker's part in a step, given what all have announced."""

@@ -47,9 +47,8 @@ class Pipeline:
 
     @property
     def can_be_copied(self) -> bool:
-        captures = (tensor for f in self.functions.values() for tensor in f.captured_inputs)
         # TensorFlow would read a GPU's variable as if it were in the host's memory.
-        if any(t.dtype == tf.resource and "CPU" not in t.device for t in captures):
+        if any(t.dtype == tf.resource and "CPU" not in t.device for t in self._captures):
             return False
         return sum(np.asarray(tensor).nbytes for tensor in self._tensors) < _LARGEST_GRAPH_BYTES
 
@@ -76,8 +75,8 @@ class Pipeline:
         Args:
             of_draws: Whether the state of a random augmentation counts.
         """
-        captures = (tensor for f in self.functions.values() for tensor in f.captured_inputs)
-        if "GeneratorDataset" in self._operations or any(t.dtype == tf.variant for t in captures):
+        holds_a_dataset = any(tensor.dtype == tf.variant for tensor in self._captures)
+        if "GeneratorDataset" in self._operations or holds_a_dataset:
             return True
         if of_draws and self._operations & (_PYTHON | _STATE):
             return True
@@ -101,6 +100,10 @@ class Pipeline:
     @functools.cached_property
     def _operations(self) -> frozenset[str]:
         return frozenset(node.op for body in self._bodies for node in body)
+
+    @property
+    def _captures(self) -> list[tf.Tensor]:
+        return [tensor for f in self.functions.values() for tensor in f.captured_inputs]
 
     @property
     def _tensors(self) -> list[tf.Tensor]:

@@ -43,7 +43,7 @@ class CallbackState:
     def begin(self) -> None:
         """Follows `on_train_begin`, in which callbacks reset themselves."""
         for name, callback in self.callbacks.items():
-            self._at_first[name] = _attributes(callback, _fingerprint)
+            self._at_first[name] = _attributes(callback)
             # A checkpoint carries these over from an earlier `fit`, which the next run may skip.
             for key in (
                 "best",
@@ -65,7 +65,7 @@ class CallbackState:
             first = self._at_first.get(name, {})
             states[name] = {
                 key: encoded(getattr(callback, key), keep)
-                for key, now in _attributes(callback, _fingerprint).items()
+                for key, now in _attributes(callback).items()
                 if key not in first or now != first[key]
             }
         return states, arrays
@@ -110,12 +110,12 @@ def _decoded(saved: Any, arrays: list[np.ndarray]) -> Any:
     return saved
 
 
-def _attributes(callback: Any, keep: Callable[[np.ndarray], int]) -> dict[str, Any]:
+def _attributes(callback: Any) -> dict[str, Any]:
     found = {}
     for key, value in vars(callback).items():
         if key not in _DERIVED and key != "params":
             try:
-                found[key] = encoded(value, keep)
+                found[key] = encoded(value, _fingerprint)
             except (TypeError, RecursionError):
                 continue
     return found

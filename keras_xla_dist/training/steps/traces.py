@@ -62,10 +62,8 @@ class Traces:
 
     def preview(self, batch: Batch) -> Program:
         """Returns a program like the one that would run `batch`, and changes no later step."""
-        driver, hidden = (
-            self._by_batch.get((batch.key, batch.undeclared)),
-            self._hidden_axes(batch, keeps=False),
-        )
+        driver = self._by_batch.get((batch.key, batch.undeclared))
+        hidden = self._hidden_axes(batch, keeps=False)
         if driver is None and (held := self._room_for(batch, hidden)):
             driver = self._sizes[batch.lengths][hidden, held]
         if driver is None or not driver.proven:

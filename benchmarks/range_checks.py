@@ -12,7 +12,7 @@ import tensorflow as tf
 from workloads import WORKLOADS, Workload
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core import indices
+from keras_xla_dist.core.graph import indices
 
 
 def without_checks():

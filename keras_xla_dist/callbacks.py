@@ -14,12 +14,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.sharded import ShardedVariable
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.fit import calls
+from keras_xla_dist.integration.parts import trained_state
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import bytes_per_step, report_on
-from keras_xla_dist.training import calls
-from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.parts import trained_state
 
 __all__ = ["GradientNorms", "ReplicaCheck", "XLAMonitor"]
 

@@ -9,23 +9,23 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_xla_dist.core.hooks import without_autograph
-from keras_xla_dist.core.notices import Notices
-from keras_xla_dist.core.replica_call import ReplicaCall, Rows
+from keras_xla_dist.core.config import StepConfig, WrittenFor
+from keras_xla_dist.core.private.hooks import without_autograph
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.record import recorder
+from keras_xla_dist.core.record.recorder import Recorder, eagerly
+from keras_xla_dist.core.record.tf_hooks import with_autograph
+from keras_xla_dist.core.record.trace import Trace, flat_tensors, trace_step
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.setting import Meaning, Setting
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing import session
-from keras_xla_dist.core.tracing.recording import with_autograph
-from keras_xla_dist.core.tracing.session import Session, eagerly
-from keras_xla_dist.core.tracing.trace import Trace, flat_tensors, trace_step
+from keras_xla_dist.core.run.notices import Notices
+from keras_xla_dist.core.run.replica_call import ReplicaCall, Rows
+from keras_xla_dist.integration import checks, seeds
+from keras_xla_dist.integration.parts import strategy_of
+from keras_xla_dist.integration.steps.keras_hooks import keras_hooks
+from keras_xla_dist.integration.steps.log import Variant
+from keras_xla_dist.integration.workers.alignment import FirstComparison
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
-from keras_xla_dist.training import checks, seeds
-from keras_xla_dist.training.alignment import FirstComparison
-from keras_xla_dist.training.parts import strategy_of
-from keras_xla_dist.training.steps.hooks import keras_hooks
-from keras_xla_dist.training.steps.log import Variant
 
 _GUESSED_ROWS = 32  # For a replica whose rows are unknown. Only a route can depend on it.
 
@@ -58,7 +58,7 @@ class Function:
         return vars(instance)[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if session.current() is not None:
+        if recorder.current() is not None:
             return with_autograph(self._step)(*args, **kwargs)
         if checks.version_problem():
             checks.report_version_problem(self._jit_compile)
@@ -92,7 +92,7 @@ class Function:
         return trace
 
     def _trace(self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool) -> Trace:
-        def run(trace: Session, arguments: Any) -> Any:
+        def run(trace: Recorder, arguments: Any) -> Any:
             with keras_hooks(trace, Variant()):
                 return with_autograph(self._step)(*arguments[0], **arguments[1])
 
@@ -104,10 +104,10 @@ class Function:
 
         rows = next((spec.shape[0] for spec in flat_tensors(specs) if spec.shape.rank), None)
         typical_rows = (rows or _GUESSED_ROWS) * replicas.count
-        setting = Setting(
-            replicas, self._options, Meaning.REPLICA, draw_seed, for_xla, typical_rows
+        config = StepConfig(
+            replicas, self._options, WrittenFor.REPLICA, draw_seed, for_xla, typical_rows
         )
-        return trace_step(run, specs, setting)
+        return trace_step(run, specs, config)
 
 
 def function(

@@ -6,13 +6,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.integration import checks
+from keras_xla_dist.integration.data import batches, declared
+from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.state import sharding
+from keras_xla_dist.integration.state.memory import memory_of
+from keras_xla_dist.integration.steps.runner import runner_for
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import Report, report_on
-from keras_xla_dist.training import checks, sharding
-from keras_xla_dist.training.data import batches, declared
-from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.memory import memory_of
-from keras_xla_dist.training.steps.runner import runner_for
 
 _DEFAULT_BATCH_SIZE = 32
 

@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_xla_dist.core.hooks import without_autograph
-from keras_xla_dist.core.tracing import session
+from keras_xla_dist.core.private.hooks import without_autograph
+from keras_xla_dist.core.record import recorder
+from keras_xla_dist.integration import checks
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.fit import calls
+from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+from keras_xla_dist.integration.saving import adapters, hub, presets
+from keras_xla_dist.integration.saving import models as saving
+from keras_xla_dist.integration.saving.loading import loading
+from keras_xla_dist.integration.state import sharding
+from keras_xla_dist.integration.steps.generation import Generation
+from keras_xla_dist.integration.steps.train_step import call_train_step
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
-from keras_xla_dist.training import calls, checks, sharding
-from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.keras_private import keras_private
-from keras_xla_dist.training.parts import optimizers_of, strategy_of
-from keras_xla_dist.training.saving import adapters, hub, presets
-from keras_xla_dist.training.saving import models as saving
-from keras_xla_dist.training.saving.loading import loading
-from keras_xla_dist.training.steps.generation import Generation
-from keras_xla_dist.training.steps.train_step import call_train_step
 
 # Keras rewrites the bases of model classes, so the mixin must not derive from one.
 _Base: Any = object
@@ -67,8 +69,8 @@ class DistributedXLAModel(_Base):
         """
         checked_options(distribute_options)
         hub.cover_backbones(DistributedXLAModel, self)
-        is_paced = kwargs.get("steps_per_execution") == "auto"
-        if is_paced:
+        has_auto_steps = kwargs.get("steps_per_execution") == "auto"
+        if has_auto_steps:
             kwargs["steps_per_execution"] = 1
         engine = engine_of(self)
         if engine is None:
@@ -88,7 +90,7 @@ class DistributedXLAModel(_Base):
         if mode is not None and not self.run_eagerly:
             self.jit_compile = keras_private.compile_config.of(self).config["jit_compile"] = mode
         engine.configure(engine.mode, distribute_options)
-        engine.start_afresh(is_paced)
+        engine.start_afresh(has_auto_steps)
         sharding.arrange(engine)
         return result
 
@@ -139,7 +141,7 @@ class DistributedXLAModel(_Base):
         """Runs one training step. Called through `strategy.run`, it is compiled as in `fit`."""
         engine = engine_of(self)
         step = super().train_step
-        is_wrapped = session.current() is not None
+        is_wrapped = recorder.current() is not None
         if is_wrapped or engine is None or engine.runs_eagerly or len(args) + len(kwargs) != 1:
             return step(*args, **kwargs)
         return call_train_step(engine, step, *args, *kwargs.values())
@@ -264,7 +266,7 @@ class DistributedXLAModel(_Base):
         if getattr(load, "__self__", None) is type(self):
             # Pickle cannot find the class that `accelerate` made by its name.
             load = getattr(self.__class__, load.__name__)
-        settings = (engine.mode, engine.options, engine.pace is not None) if engine else ()
+        settings = (engine.mode, engine.options, engine.auto_steps is not None) if engine else ()
         return _unpickle, (load, arguments, *settings), *rest
 
 
@@ -318,12 +320,12 @@ def _unpickle(
     arguments: tuple[Any, ...],
     mode: JitCompile = "auto",
     options: Options | None = None,
-    is_paced: bool = False,
+    has_auto_steps: bool = False,
 ) -> keras.Model:
     """Pickles hold this function's name and arguments."""
     model = accelerate(load(*arguments), mode, options)
-    if (engine := engine_of(model)) and is_paced:
-        engine.start_afresh(is_paced)
+    if (engine := engine_of(model)) and has_auto_steps:
+        engine.start_afresh(has_auto_steps)
     return model
 
 

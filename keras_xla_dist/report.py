@@ -7,17 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import findings, gathers, markers, op_facts
-from keras_xla_dist.core.findings import Finding
-from keras_xla_dist.core.gathers import Gather
-from keras_xla_dist.core.planning import placement
-from keras_xla_dist.core.planning.flow import Node
-from keras_xla_dist.core.planning.placement import Lane
-from keras_xla_dist.core.planning.plan import Control, Exchange, Region, Step
-from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.setting import NormChoice, Route
-from keras_xla_dist.training.memory import Memory
-from keras_xla_dist.training.memory import size_in_words as _size
+from keras_xla_dist.core.config import NormChoice, Route
+from keras_xla_dist.core.diagnostics import findings
+from keras_xla_dist.core.diagnostics.findings import Finding
+from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.plan import placement
+from keras_xla_dist.core.plan.flow import Node
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Control, Exchange, Region, Step
+from keras_xla_dist.core.run import gathers
+from keras_xla_dist.core.run.gathers import Gather
+from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.integration.state.memory import Memory
+from keras_xla_dist.integration.state.memory import size_in_words as _size
 
 _WIDTH = 100
 _OF_UPDATES = markers.ACCUMULATED, markers.UPDATES

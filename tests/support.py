@@ -21,8 +21,8 @@ from tensorflow.python.distribute import (
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.sharded import ShardedVariable
-from keras_xla_dist.training.data import prefetch
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration.data import prefetch
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-5

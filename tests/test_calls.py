@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.callbacks import BackupAndRestore, LambdaCallback
 
 import keras_xla_dist as kxd
-from keras_xla_dist.training import pace
+from keras_xla_dist.integration import auto_steps
 from tests import support
 from tests.support import assert_close, mirrored, pair, state_of, train
 
@@ -34,7 +34,7 @@ class Centred(keras.layers.Layer):
 
 
 def test_threads_predict_at_once_and_leave_nothing_behind(monkeypatch):
-    monkeypatch.setattr(pace, "choose_steps", lambda *seconds: 3)
+    monkeypatch.setattr(auto_steps, "choose_steps", lambda *seconds: 3)
     barrier = threading.Barrier(4)
     model, oracle = pair(
         lambda: support.sequential(Centred(), keras.layers.Dense(3, "tanh")),

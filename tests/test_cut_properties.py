@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.planning.placement import Lane
-from keras_xla_dist.core.planning.plan import Exchange, Region
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Exchange, Region
 from tests.support import assert_close, mirrored
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.training.data import batches
-from keras_xla_dist.training.data.referee import Origin, Referee
+from keras_xla_dist.integration.data import batches
+from keras_xla_dist.integration.data.referee import Origin, Referee
 from tests import orders, support
 from tests.support import assert_close, mirrored, pair, state_of
 

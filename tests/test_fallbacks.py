@@ -12,9 +12,9 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.running.functions import RegionFunction
-from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.run.functions import RegionFunction
 from tests import models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
 

@@ -15,10 +15,10 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.saving import files
+from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.model import engine_of
-from keras_xla_dist.training import accumulation
-from keras_xla_dist.training.engine import Engine
-from keras_xla_dist.training.saving import files
 from tests import models, support
 from tests.kills import before_each_operation, kill_everywhere, visible
 from tests.support import assert_close, mirrored, pair, state_of, train
@@ -297,7 +297,7 @@ def test_a_copy_keeps_the_acceleration_and_the_options(build, duplicate):
         twin = duplicate(model)
     engine = engine_of(twin)
     assert type(twin) is type(model) and twin.distribute_strategy is mirrored()
-    assert (engine.mode, engine.options, bool(engine.pace)) == (True, options, True)
+    assert (engine.mode, engine.options, bool(engine.auto_steps)) == (True, options, True)
     assert_close(twin.get_weights(), model.get_weights(), 0)
 
 

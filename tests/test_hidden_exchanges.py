@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication import collectives
+from keras_xla_dist.core.comm import collectives
 from tests import matrix, support
 from tests.support import assert_close, mirrored, pair, state_of, train
 from tests.test_cut_properties import seeded

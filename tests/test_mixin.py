@@ -13,10 +13,10 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.private_names import Field, Member
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.training import checks
-from keras_xla_dist.training.keras_private import keras_private
+from keras_xla_dist.core.private.names import Field, Member
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.integration import checks
+from keras_xla_dist.integration.keras_private import keras_private
 from tests import models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
 

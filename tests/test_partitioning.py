@@ -11,11 +11,11 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core import markers
-from keras_xla_dist.core.planning import placement
-from keras_xla_dist.core.planning.plan import Region
-from keras_xla_dist.training.data.batches import make_batch
-from keras_xla_dist.training.steps.runner import runner_for
+from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.plan import placement
+from keras_xla_dist.core.plan.plan import Region
+from keras_xla_dist.integration.data.batches import make_batch
+from keras_xla_dist.integration.steps.runner import runner_for
 from tests import families, matrix, support
 from tests.models import Wrapped
 from tests.support import assert_close, mirrored, pair, state_of, train

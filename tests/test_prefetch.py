@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.training.data import batches, prefetch
+from keras_xla_dist.integration.data import batches, prefetch
 from tests import support
 
 

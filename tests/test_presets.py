@@ -8,7 +8,7 @@ import pytest
 from keras.src.saving import object_registration
 
 import keras_xla_dist as kxd
-from keras_xla_dist.training.saving.hub_private import hub_private
+from keras_xla_dist.integration.saving.hub_private import hub_private
 from tests.kills import kill_everywhere
 from tests.support import assert_close, mirrored
 from tests.test_keras_nlp import SMALL, classifier, fit, masked_lm, nlp

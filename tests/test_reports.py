@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.driver import Driver
-from keras_xla_dist.core.program import Program
-from keras_xla_dist.core.running.regions import Regions
-from keras_xla_dist.training.pace import choose_steps
+from keras_xla_dist.core.run.driver import Driver
+from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.core.run.regions import Regions
+from keras_xla_dist.integration.auto_steps import choose_steps
 from tests import matrix, models, support
 from tests.support import assert_close, pair, regression_data, state_of, train
 from tests.test_fallbacks import CallsPython

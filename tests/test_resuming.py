@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 from keras.callbacks import BackupAndRestore, LambdaCallback
 
-from keras_xla_dist.training import pace
-from keras_xla_dist.training.data import batches, epochs
-from keras_xla_dist.training.saving import files
-from keras_xla_dist.training.steps.runner import Runner
+from keras_xla_dist.integration import auto_steps
+from keras_xla_dist.integration.data import batches, epochs
+from keras_xla_dist.integration.saving import files
+from keras_xla_dist.integration.steps.runner import Runner
 from tests import orders, support
 from tests.support import assert_close, pair, state_of
 
@@ -274,7 +274,7 @@ def test_an_order_without_memory_is_found_without_reading_earlier_epochs(job, tm
     ids=["no strategy", "one device", "central storage", "3 steps a call", "paced"],
 )
 def test_sigterm_backs_up_under_every_strategy(tmp_path, settings, monkeypatch):
-    monkeypatch.setattr(pace, "choose_steps", lambda *seconds: 3)
+    monkeypatch.setattr(auto_steps, "choose_steps", lambda *seconds: 3)
     job = Job(**settings())
     steady = job.run()
     with pytest.raises(SystemExit, match="143"):

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_xla_dist.core import gathers
-from keras_xla_dist.core.partitioning.rules import RULES, arithmetic
-from keras_xla_dist.core.program import Program
+from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
+from keras_xla_dist.core.partition.rules import RULES, arithmetic
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.record.trace import trace_step
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.setting import Layout, Meaning, Setting
-from keras_xla_dist.core.tf_private import tf_private
-from keras_xla_dist.core.tracing.trace import trace_step
+from keras_xla_dist.core.run import gathers
+from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.options import Options
 from tests import support
 
@@ -290,12 +290,12 @@ def in_all_placements(function, x, y, pairs=PAIRS):
 
 def traced(function, may_fix_rows, pairs=PAIRS):
     replicas = Replicas.of(support.mirrored(len(SHARDS)))
-    setting = Setting(
-        replicas, Options(), Meaning.ONE_DEVICE, None, False, N, may_fix_rows, some_idle=True
+    config = StepConfig(
+        replicas, Options(), WrittenFor.ONE_DEVICE, None, False, N, may_fix_rows, some_idle=True
     )
     specs = [tf.TensorSpec([None, N, N])] * 2
     return trace_step(
-        lambda session, data: in_all_placements(function, *data, pairs), specs, setting
+        lambda recorder, data: in_all_placements(function, *data, pairs), specs, config
     )
 
 
@@ -349,9 +349,11 @@ NEED_OWN_SHAPE = {"counts", "sparse", "top k"}
 @pytest.mark.parametrize("name", [*BY_ROW, "pairs", "order"])
 def test_padding_changes_no_result_or_is_refused(name):
     replicas = Replicas.of(support.mirrored(len(SHARDS)))
-    setting = Setting(replicas, Options(), Meaning.ONE_DEVICE, None, False, N, may_pad_rows=True)
+    config = StepConfig(
+        replicas, Options(), WrittenFor.ONE_DEVICE, None, False, N, may_pad_rows=True
+    )
     specs = [tf.TensorSpec([None, N, N])] * 2
-    trace = trace_step(lambda _, data: summed_over_rows(CASES[name], *data), specs, setting)
+    trace = trace_step(lambda _, data: summed_over_rows(CASES[name], *data), specs, config)
     assert trace.pads_rows == (name in BY_ROW and name not in NEED_OWN_SHAPE)
     if trace.pads_rows:
         expected = summed_over_rows(CASES[name], *map(tf.constant, DATA))
@@ -364,8 +366,8 @@ def test_every_rule_is_tested_and_keeps_rows_apart():
     used, gathering = set(), {}
 
     def counted(rule):
-        def apply(site, op, inputs):
-            results = rule(site, op, inputs)
+        def apply(builder, op, inputs):
+            results = rule(builder, op, inputs)
             used.add(op.type)
             return results
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_xla_dist.training.data.pipelines import Pipeline
-from keras_xla_dist.training.data.seeding import Seeded
+from keras_xla_dist.integration.data.pipelines import Pipeline
+from keras_xla_dist.integration.data.seeding import Seeded
 from tests import orders
 from tests.orders import Dataset
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.shape_limit import ShapeLimit
+from keras_xla_dist.core.run.shape_limit import ShapeLimit
 from keras_xla_dist.model import engine_of
 from tests import support
 from tests.support import assert_close, mirrored, pair, state_of

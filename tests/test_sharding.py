@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication.collectives import Group
-from keras_xla_dist.core.sharded import ShardedVariable
-from keras_xla_dist.training import sharding
+from keras_xla_dist.core.comm.collectives import Group
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration.state import sharding
 from tests import matrix, support, test_conformance
 from tests.support import assert_close, mirrored, state_of, train
 from tests.test_cut_properties import seeded

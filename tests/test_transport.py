@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication import collectives, watchdog
-from keras_xla_dist.core.communication.transport import Transport
-from keras_xla_dist.core.planning import buckets
+from keras_xla_dist.core.comm import collectives, watchdog
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.plan import buckets
 from keras_xla_dist.core.replicas import Replicas
 from tests import support
 

@@ -18,10 +18,10 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from keras_xla_dist.integration.checks import version_problem
+from keras_xla_dist.integration.state.sharding import sharded_state
 from keras_xla_dist.model import accelerate
 from keras_xla_dist.options import Options
-from keras_xla_dist.training.checks import version_problem
-from keras_xla_dist.training.sharding import sharded_state
 from keras_xla_dist.version import __version__
 
 _ROWS_PER_REPLICA = 16

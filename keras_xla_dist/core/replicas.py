@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.tf_private import tf_private
+from keras_xla_dist.core.private.tf_private import tf_private
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core import markers
-from keras_xla_dist.core.communication.channel import packed, summed_as
-from keras_xla_dist.core.partitioning import slices
-from keras_xla_dist.core.planning import buckets
+from keras_xla_dist.core.comm.channel import packed, summed_as
+from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.partition import slices
+from keras_xla_dist.core.plan import buckets
 from keras_xla_dist.horovod import world
 from keras_xla_dist.horovod.world import global_process_set
 from keras_xla_dist.options import Options

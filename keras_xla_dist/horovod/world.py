@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.cli.gpus import ALL_GPUS
-from keras_xla_dist.core.communication import watchdog
-from keras_xla_dist.core.communication.channel import Load
-from keras_xla_dist.core.communication.collectives import HOST, sealed
-from keras_xla_dist.core.communication.transport import Transport
+from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm.channel import Load
+from keras_xla_dist.core.comm.collectives import HOST, sealed
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.tf_private import tf_private
 from keras_xla_dist.options import Options
 
 # Horovod's name for all the processes. There are no other sets.

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.horovod.operations import Average, Compression, ReduceOp, reduce_together
 from keras_xla_dist.horovod.world import global_process_set, require_all_processes
-from keras_xla_dist.training.saving.models import saved_as_stock
+from keras_xla_dist.integration.saving.models import saved_as_stock
 
 OptimizerT = TypeVar("OptimizerT", bound=keras.Optimizer)
 

@@ -13,11 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.communication import collectives, nccl, watchdog
-from keras_xla_dist.core.communication.team import Team
-from keras_xla_dist.core.communication.transport import Transport
+from keras_xla_dist.core.comm import collectives, nccl, watchdog
+from keras_xla_dist.core.comm.team import Team
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.tf_private import tf_private
 from tests import support
 from tests.cluster import outcome_of, save_result, thread_count
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.training.data.referee import Referee
+from keras_xla_dist.integration.data.referee import Referee
 from tests import models, orders, support
 from tests.cluster import outcome_of, save_result
 from tests.orders import Dataset, X, Y

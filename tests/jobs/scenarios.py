@@ -13,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core import writes
-from keras_xla_dist.core.communication.roll_call import RollCall
-from keras_xla_dist.core.communication.transport import Transport
+from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.integration import writes
+from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.model import engine_of
-from keras_xla_dist.training import accumulation
 from tests import (
     matrix,
     models,

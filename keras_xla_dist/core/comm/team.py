@@ -1,0 +1,84 @@
+"""Small messages between the worker processes of a job, sent from host to host."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.errors import WorkerError
+
+
+class Team:
+    """The workers. All of them must call the same methods in the same order."""
+
+    def __init__(self, size: int, index: int, timeout: float) -> None:
+        self.size = size
+        self.index = index
+        self._roll_call = RollCall(size, index, timeout)
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def gather_integers(self, values: Sequence[int] | np.ndarray, topic: str) -> np.ndarray:
+        """Returns a row of `values` for each worker. All pass equally many."""
+        subject = f"a message about the {topic}\n{len(values)} numbers about the {topic}"
+        return self._roll_call.gather(subject, np.array(values, np.int64))
+
+    def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
+        table = self.gather_integers([int(flag) for flag in flags], topic)
+        return [bool(column.any()) for column in table.T]
+
+    def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:
+        lengths = self.gather_integers([len(message)], f"length of {topic}")[:, 0]
+        padded = message.ljust(max(8, 1 << int(lengths.max()).bit_length()), b"\0")
+        rows = self.gather_integers(np.frombuffer(padded, np.int64), topic)
+        return [row.tobytes()[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def gather_json(self, value: Any, topic: str) -> list[Any]:
+        message = json.dumps(value, default=str).encode()
+        return [json.loads(reply) for reply in self.gather_bytes(message, topic)]
+
+    def gather_tensors(self, tensors: Sequence[tf.Tensor], topic: str) -> list[list[tf.Tensor]]:
+        """Returns each worker's tensors, which may have any shape and dtype."""
+        with tf.device("CPU:0"):
+            packed = tf.io.serialize_tensor([tf.io.serialize_tensor(t) for t in tensors])
+            replies = self.gather_bytes(packed.numpy(), topic)
+            return [
+                [
+                    tf.io.parse_tensor(part, tensor.dtype)
+                    for part, tensor in zip(
+                        tf.io.parse_tensor(reply, tf.string), tensors, strict=True
+                    )
+                ]
+                for reply in replies
+            ]
+
+    def require_same(
+        self,
+        facts: dict[str, Any],
+        cure: str = "Build and compile the model in the same way on every worker.",
+    ) -> None:
+        """Raises, on every worker, unless all have the same facts."""
+        chief, *others = self.gather_json(facts, "facts")
+        for index, other in enumerate(others, start=1):
+            for name in chief:
+                if other.get(name) != chief[name]:
+                    ours, theirs = _first_difference(chief[name], other.get(name))
+                    raise WorkerError(
+                        f"The workers' {name} differ: worker 0 has {ours}, and worker {index} has "
+                        f"{theirs}. {cure}"
+                    )
+
+
+def _first_difference(first: Any, second: Any) -> tuple[Any, Any]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        name = next(key for key in {**first, **second} if first.get(key) != second.get(key))
+        return f"{name}={first.get(name)!r}", f"{name}={second.get(name)!r}"
+    if isinstance(first, list) and isinstance(second, list):
+        pairs = (pair for pair in zip(first, second, strict=False) if pair[0] != pair[1])
+        return next(pairs, (f"{len(first)} of them", f"{len(second)}"))
+    return first, second

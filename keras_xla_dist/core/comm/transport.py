@@ -1,0 +1,102 @@
+"""Moves tensors between replicas. Each method takes and returns a value per local replica."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm.channel import Channel, Load
+from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.options import Options
+
+
+class Transport:
+    """Collectives, plain reads where replicas share their memory, or the strategy's own route."""
+
+    def __init__(self, replicas: Replicas, options: Options) -> None:
+        self._replicas = replicas
+        self.replica_count = replicas.count
+        if options.collective == "nccl" and replicas.device_type != "GPU":
+            raise ValueError(
+                f'`Options(collective="nccl")` needs GPUs, but the replicas are on '
+                f'{replicas.device_type}s. Use `Options(collective="auto")`.'
+            )
+        self.shares_memory = replicas.read_each_other(options.collective)
+        self._channel = None
+        if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
+            roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
+            wish = (
+                replicas.chosen_collective if options.collective == "auto" else options.collective
+            )
+            self._channel = Channel(
+                replicas.devices, roll_call, wish, options.compression == "bfloat16"
+            )
+
+    def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        loads = [Load(sums=[tf.convert_to_tensor(part)]) for part in parts]
+        return [load.sums[0] for load in self.exchange(loads)]
+
+    def gather(self, parts: Sequence[Sequence[tf.Tensor]]) -> Sequence[Sequence[tf.Tensor]]:
+        """Concatenates each of the replicas' tensors along its first axis, in replica order."""
+        return [load.gathers for load in self.exchange([Load(gathers=own) for own in parts])]
+
+    def blocks(self, parts: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+        """Lists every replica's tensors, in replica order. Their shapes may differ in any axis."""
+        if self._replicas.worker_count == 1:
+            return [[tensor for own in parts for tensor in own]] * len(parts)
+        sent, results = [], []
+        for device, own in zip(self._replicas.devices, parts, strict=True):
+            with tf.device(device):
+                sent.append([tf.reshape(t, [-1]) for t in own] + [tf.shape(t)[None] for t in own])
+        for device, got in zip(self._replicas.devices, self.gather(sent), strict=True):
+            count = len(got) // 2
+            with tf.device(device):
+                columns = list(map(self._unflattened, got[:count], got[count:]))
+            results.append([tensor for own in zip(*columns, strict=True) for tensor in own])
+        return results
+
+    def _unflattened(self, flat: tf.Tensor, shapes: tf.Tensor) -> list[tf.Tensor]:
+        pieces = tf.split(flat, tf.reduce_prod(shapes, 1), num=self._replicas.count)
+        return [tf.reshape(piece, shapes[index]) for index, piece in enumerate(pieces)]
+
+    def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
+        """Does several sums and gathers in one round. `remark` must be equal on all workers."""
+        has_strings = any(tensor.dtype == tf.string for tensor in loads[0].gathers)
+        if self._channel and not has_strings:
+            with watchdog.watching():
+                return self._channel.exchange(loads, remark)
+        if self._replicas.worker_count > 1:
+            raise TypeError(
+                "The step gathers strings, which cannot travel between workers. Turn them into "
+                "ids first, for example with `keras.layers.StringLookup`."
+            )
+        terms, parts, tables, rows = (
+            list(zip(*field, strict=True)) for field in zip(*loads, strict=True)
+        )
+        sums, summed_tables = (list(map(self._sum_locally, kind)) for kind in (terms, tables))
+        with tf.device(self._replicas.devices[0]):
+            gathers, stacks = ([tf.concat(list(c), 0) for c in kind] for kind in (parts, rows))
+        received = []
+        for index, device in enumerate(self._replicas.devices):
+            with tf.device(device):
+                scatters = [totals[index][index : index + 1] for totals in summed_tables]
+            received.append(Load([totals[index] for totals in sums], gathers, scatters, stacks))
+        return received
+
+    def _sum_locally(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        replicas = self._replicas
+        if self.shares_memory or replicas.count == 1:
+            with tf.device(replicas.devices[0]):
+                return [tf.add_n(list(parts))] * len(parts)
+        if self._channel:
+            return self.sum(parts)
+        placed = []
+        for device, part in zip(replicas.devices, parts, strict=True):
+            with tf.device(device):
+                placed.append(tf.identity(part))
+        value = tf_private.PerReplica(placed)
+        total = replicas.strategy.extended.reduce_to("SUM", value, value)
+        results = list(replicas.strategy.experimental_local_results(total))
+        return results * (len(parts) // len(results))

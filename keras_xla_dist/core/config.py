@@ -1,0 +1,104 @@
+"""What recording and partitioning a step both start from."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.options import Options
+
+ENOUGH_ROWS = 16  # On each replica, for statistics of its own.
+
+
+class WrittenFor(enum.Enum):
+    """What the step's author had in mind."""
+
+    ONE_DEVICE = enum.auto()  # The step sees the global batch.
+    SCALED_LOSS = enum.auto()  # The same, but under a tape the step handles replicas itself.
+    REPLICA = enum.auto()  # Plain `tf.distribute`: nothing is global unless the step says so.
+
+
+class Lengths(enum.Enum):
+    """How the replicas' inputs compare in the axes other than the rows."""
+
+    EQUAL = enum.auto()
+    UNEVEN = enum.auto()
+    UNKNOWN = enum.auto()  # Taken as uneven if the step allows that, and else as `CHECKED`.
+    CHECKED = enum.auto()  # Taken as equal, which each step asserts.
+
+
+class Layout(NamedTuple):
+    """A replica's place in one step, as int32 scalars."""
+
+    replica_id: Any
+    first_row: Any  # In the global batch.
+    rows: Any  # 0 on an idle replica, which runs on a filler row and contributes nothing.
+    total_rows: Any
+    busy_replicas: Any
+    held: Any  # The rows that it computes on: its own, and then any filler.
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """How one gradient travels. Bytes are those that one replica receives in a step."""
+
+    variable: str
+    sparse: bool
+    route: str
+    dense_bytes: int
+    gather_bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NormChoice:
+    """What a step's batch norm normalises, apart from layers that are `synchronized`."""
+
+    is_global: bool
+    reason: str
+
+    def __str__(self) -> str:
+        rows = "the global batch" if self.is_global else "each replica's own rows"
+        return f"Batch norm normalises {rows}, because {self.reason}."
+
+
+@dataclasses.dataclass(frozen=True)
+class StepConfig:
+    """Everything but the step and its arguments that decides what a trace looks like."""
+
+    replicas: Replicas
+    options: Options
+    written_for: WrittenFor
+    draw_seed: Callable[[], tf.Tensor]
+    for_xla: bool = True
+    typical_rows: int = 1  # In the global batch. Used to estimate sizes.
+    may_fix_rows: bool = False  # Whether the trace may be for `typical_rows` rows only.
+    typical_length: int = 1  # Of any other axis whose size the step is not shown.
+    fewest_rows: int = 0  # That any replica has. 0 if that is not known.
+    some_idle: bool = False
+    may_pad_rows: bool = False  # Whether to make the trace fit shards that end in filler too.
+    lengths: Lengths = Lengths.EQUAL
+    # Inputs that every replica is given whole, by their place among the leaves.
+    whole_inputs: frozenset[int] = frozenset()
+    inputs_with_own_rows: frozenset[int] = frozenset()  # Shards of other lengths than the batch's.
+    returns_rows: bool = False  # The caller joins the replicas' results.
+    routes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Decided earlier.
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.replicas.read_each_other(self.options.collective)
+
+    @property
+    def is_like_one_device(self) -> bool:
+        """Whether several replicas together have to give the result of one device."""
+        return self.written_for is not WrittenFor.REPLICA and self.replicas.count > 1
+
+    @property
+    def scales_its_loss(self) -> bool:
+        return self.written_for is WrittenFor.SCALED_LOSS and self.replicas.count > 1
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.fewest_rows < ENOUGH_ROWS

@@ -1,0 +1,139 @@
+"""What tracing and planning both need to know about TensorFlow's operations."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import tensorflow as tf
+
+from keras_xla_dist.core.private.tf_private import tf_private
+
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CONTROL_FLOW = BRANCHES | LOOPS | CALLS
+PYTHON_CALLS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+VARIABLE_READS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+)
+VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+MEASUREMENTS = frozenset(
+    {"Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListElementShape"}
+)
+# The inputs of an operation whose values decide the size of its result.
+SIZE_INPUTS: dict[str, tuple[int, ...]] = {
+    op_type: inputs
+    for inputs, op_types in {
+        (0,): """Fill Empty RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal
+            StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomNormalV2
+            StatelessTruncatedNormalV2""",
+        (1,): """Reshape Tile BroadcastTo OneHot TopKV2 Pad PadV2 MirrorPad SplitV Bincount
+            DenseBincount ResizeBilinear ResizeNearestNeighbor""",
+        (2,): """Slice ScatterNd UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin
+            UnsortedSegmentMax""",
+        (0, 1, 2): "Range",
+        (1, 2, 3): "StridedSlice",
+    }.items()
+    for op_type in op_types.split()
+}
+_SELECTIONS = frozenset(
+    """
+    Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff
+    NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5 ComputeAccidentalHits
+    """.split()
+)
+
+
+def is_static(tensor: tf.Tensor) -> bool:
+    return tensor.shape.is_fully_defined()
+
+
+def is_real(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex
+
+
+def byte_size(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * tensor.dtype.size
+
+
+def selects_by_value(op: tf.Operation) -> bool:
+    """Whether the sizes of the outputs depend on the values of the inputs."""
+    if op.type in _SELECTIONS:
+        return True
+    # Operations that make ragged or sparse tensors return int64 splits or indices with them.
+    return (
+        len(op.outputs) > 1
+        and op.type not in CONTROL_FLOW | PYTHON_CALLS
+        and any(output.dtype == tf.int64 and not is_static(output) for output in op.outputs)
+        and not xla_kernels(op.type, "CPU")
+    )
+
+
+def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def ancestors(
+    tensors: Iterable[tf.Tensor], follows: Callable[[tf.Tensor], bool]
+) -> Iterator[tf.Tensor]:
+    """Yields `tensors`, and what they are computed from by way of those that `follows` takes."""
+    pending = list(tensors)
+    seen = set(map(id, pending))
+    while pending:
+        yield (tensor := pending.pop())
+        sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
+        seen.update(map(id, sources))
+        pending += sources
+
+
+def scales_by(op: tf.Operation, factor: float) -> bool:
+    """Whether `op` multiplies by the constant `factor`, or divides by its inverse."""
+    if op.type == "Mul":
+        operands, expected = op.inputs, factor
+    elif op.type in ("RealDiv", "DivNoNan"):
+        operands, expected = op.inputs[1:], 1 / factor
+    else:
+        return False
+    values = (tf.get_static_value(operand) for operand in operands if operand.shape.rank == 0)
+    return any(value is not None and abs(float(value) / expected - 1) < 1e-3 for value in values)
+
+
+def picks_known_dimensions(op: tf.Operation) -> bool:
+    """Whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
+    if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
+        return False
+    if op.outputs[0].shape.rank == 1:
+        return tf_private.value_as_shape(op.outputs[0]).is_fully_defined()
+    return known_dimension(op.outputs[0]) is not None
+
+
+def known_dimension(size: tf.Tensor) -> int | None:
+    """Returns the value of a scalar `tf.shape(x)[i]`, if it is known while tracing."""
+    op = size.op
+    if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape" or size.shape.rank != 0:
+        return None
+    shape, index = op.inputs[0].op.inputs[0].shape, tf.get_static_value(op.inputs[1])
+    if index is None:
+        index = tf_private.evaluate_constant(op.inputs[1])  # Slower, but it does arithmetic.
+    return None if index is None or shape.rank is None else shape[int(index[0])]
+
+
+@functools.cache
+def xla_kernels(op_type: str, device_type: str) -> tuple[dict[str, frozenset[int]], ...]:
+    """Returns, for each XLA kernel of an operation, the dtypes that its attributes allow."""
+    _register_xla_kernels()
+    return tuple(
+        {rule.name: frozenset(rule.allowed_values.list.type) for rule in kernel.constraint}
+        for kernel in tf_private.kernels_for(op_type).kernel
+        if kernel.device_type == f"XLA_{device_type}_JIT"
+    )
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow registers XLA's kernels when it first lowers a function."""
+    with tf.init_scope():
+        lowered = tf.function(lambda x: -x, jit_compile=True, autograph=False)
+        with tf.device("CPU:0"):
+            lowered.experimental_get_compiler_ir(tf.constant(0.0))(stage="hlo")

@@ -1,0 +1,160 @@
+"""The two ways to run an operation that need no rule: whole, or on each replica's own values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.partition import (
+    copying,
+    cpu_rewrites,
+    folding,
+    gates,
+    moves,
+    row_updates,
+    sizes,
+)
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.values import (
+    LOCAL,
+    REPLICATED,
+    SUM,
+    Placement,
+    Source,
+    Split,
+    Value,
+    highest_source,
+    local,
+    value_of,
+)
+
+Known = Sequence[Size | None] | None
+
+
+def emit(
+    builder: Builder,
+    op: tf.Operation,
+    tensors: Sequence[tf.Tensor],
+    changes: Mapping[str, Any] | None = None,
+) -> list[tf.Tensor]:
+    """Repeats `op` on `tensors`, in a quicker spelling if there is one."""
+    if (result := cpu_rewrites.respelled(builder, op, tensors)) is not None:
+        return [result]
+    gate = gates.gate_for(builder, op, tensors)
+    if op.type in op_facts.VARIABLE_ASSIGNMENTS and row_updates.write(
+        builder, op.type, tensors, gate
+    ):
+        return []
+    copy = copying.copy_op(op, tensors if gate is None else gates.gated(op, tensors, gate), changes)
+    result = row_updates.follow(builder, copy) if builder.row_updates else None
+    return list(copy.outputs) if result is None else [result]
+
+
+def describe(
+    tensor: tf.Tensor,
+    recorded: tf.Tensor,
+    placement: Placement,
+    source: Source,
+    known: Known = None,
+) -> Value:
+    """Describes an emitted tensor, and gives it the static shape that the recorded one had."""
+    shape = recorded.shape if known is None else recorded.shape.with_rank(len(known))
+    if shape.rank:
+        own = shape.as_list()
+        if known is not None:
+            own = [
+                k if n is None and isinstance(k, int) else n
+                for n, k in zip(own, known, strict=True)
+            ]
+        if isinstance(placement, Split):
+            own[placement.axis] = None
+            tensor = with_unknown_size(tensor, placement.axis)
+        shape = own
+    tensor.set_shape(shape)
+    return (
+        local(tensor, source) if placement is LOCAL else value_of(tensor, placement, source, known)
+    )
+
+
+def refined(value: Value, recorded: tf.Tensor) -> Value:
+    """Returns `value` with what the step has declared of its shape, as by `set_shape`."""
+    if value.dtype in (tf.variant, tf.resource) or value.is_blank or recorded.shape.rank is None:
+        return value
+    if value.shape is None:
+        if value.placement is LOCAL and value.tensor.shape.is_subtype_of(recorded.shape):
+            return value
+    elif all(
+        size is None or isinstance(known, int) or (value.split and axis == value.split.axis)
+        for axis, (size, known) in enumerate(zip(recorded.shape, value.shape, strict=True))
+    ):
+        return value
+    # On a copy: what a branch declares may be untrue outside it.
+    return describe(tf.identity(value.tensor), recorded, value.placement, value.source, value.shape)
+
+
+def with_unknown_size(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    if tensor.shape.rank is None or tensor.shape[axis] is None:
+        return tensor
+    shape = [None if index == axis else size for index, size in enumerate(tensor.shape)]
+    return tf.compat.v1.placeholder_with_default(tensor, shape)
+
+
+def run_whole(
+    builder: Builder, op: tf.Operation, inputs: list[Value], shapes: Sequence[Known] | None = None
+) -> list[Value]:
+    """The default, which is right for any operation: every replica does all of it."""
+    if builder.has_local_sizes and any(v.split or counts_rows(builder, v) for v in inputs):
+        return run_locally(builder, op, inputs)
+    results = emit(builder, op, [moves.whole(builder, value) for value in inputs])
+    sources = [moves.source_after(value, REPLICATED) for value in inputs]
+    source = max(sources, default=Source.CONSTANTS)
+    return [
+        describe(result, recorded, REPLICATED, source, known)
+        for result, recorded, known in zip(
+            results, op.outputs, shapes or [None] * len(results), strict=True
+        )
+    ]
+
+
+def run_locally(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Runs `op` on what each replica has, because the step asks for that."""
+    # `AddN` collects a gradient, of which a local value is one more term.
+    adds_terms = op.type == "AddN" and any(value.placement is LOCAL for value in inputs)
+    tensors = [
+        value.tensor if adds_terms and value.placement == SUM else moves.move(builder, value, LOCAL)
+        for value in inputs
+    ]
+    results = emit(builder, op, tensors)
+    own = [v for v in inputs if v.placement is LOCAL or v.split or counts_rows(builder, v)]
+    placement, source = LOCAL if own else REPLICATED, highest_source(inputs)
+    values = [describe(*pair, placement, source) for pair in zip(results, op.outputs, strict=True)]
+    return [with_rows(builder, value) for value in values]
+
+
+def with_rows(builder: Builder, value: Value) -> Value:
+    """Takes a first axis of unknown size for the rows, under `loss_is_scaled`."""
+    if not builder.has_local_sizes or builder.is_verbatim or value.placement is not LOCAL:
+        return value
+    shape = value.tensor.shape
+    if not shape.rank or shape[0] is not None or value.dtype in (tf.variant, tf.resource):
+        return value
+    return value_of(value.tensor, Split(0, builder.rows), value.source)
+
+
+def counts_rows(builder: Builder, value: Value) -> bool:
+    """Whether `value` holds sizes that the step sees as each replica's own."""
+    return (
+        builder.has_local_sizes
+        and value.entries is not None
+        and any(map(builder.is_divided, value.entries.flat))
+    )
+
+
+def one_device_sizes(builder: Builder, value: Value) -> Value:
+    """Returns `value`, with the sizes of the global batch if it holds a replica's own."""
+    if value.entries is None or not counts_rows(builder, value):
+        return value
+    tensor = folding.tensor_of(value.entries, value.dtype, sizes.as_tensor)
+    return value_of(tensor, REPLICATED, Source.BATCH)

@@ -1,0 +1,248 @@
+"""The rules for notes on gradients, which say how each is added up over the replicas."""
+
+import enum
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import WrittenFor
+from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.partition import emitting, exchange, filler, moves, shards, slices
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.values import (
+    LOCAL,
+    REPLICATED,
+    SUM,
+    Source,
+    Split,
+    Value,
+    local,
+    value_of,
+)
+
+_LABEL = "gradients"
+_FLOAT16_HEADROOM = 2.0**15
+
+
+class Origin(enum.Enum):
+    """Who made a gradient, which tells what a replica's own value of it means."""
+
+    TAPE = enum.auto()
+    STEP = enum.auto()  # The step gives it to an optimizer.
+    ALL_REDUCE = enum.auto()  # The step asks for the sum.
+    ACCUMULATOR = enum.auto()  # Its sum was deferred until the update.
+
+
+def sum_dense(
+    origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    terms = {
+        i: term for i, v in enumerate(inputs) if (term := _term(origin, builder, v)) is not None
+    }
+    # In the order of the recording, which is the same on all workers whether they compile or not.
+    position = {recorded: place for place, recorded in enumerate(op.graph.get_operations())}
+    turns = [position[op.inputs[index].op] for index in terms]
+    label = markers.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
+    totals = _add_up(builder, list(terms.values()), turns, label, [None] * len(terms))
+    results = list(inputs)
+    for index, turn, total in zip(terms, turns, totals, strict=True):
+        old = inputs[index]
+        results[index] = emitting.describe(
+            total, op.outputs[index], REPLICATED, Source.BATCH, old.shape
+        )
+        builder.memory["term", results[index]] = terms[index]
+        builder.memory["turn", results[index]] = turn
+        if old.placement == SUM:
+            old.forms[REPLICATED] = results[index].tensor
+    return [moves.placed(builder, value, REPLICATED) for value in results]
+
+
+def to_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Sums each replica's block alone, for gradients of the shape of sharded state.
+
+    The sums of the whole gradients are dropped, unless the step uses those too.
+    """
+    chosen = [v for v in inputs if v.shape in builder.shards and ("turn", v) in builder.memory]
+    splits = [builder.shards[value.shape] for value in chosen]
+    terms = [tf.ensure_shape(builder.memory["term", v], v.shape) for v in chosen]
+    blocks = _add_up(builder, terms, [builder.memory["turn", v] for v in chosen], _LABEL, splits)
+    results = {
+        value: value_of(
+            emitting.with_unknown_size(block, split.axis), split, value.source, value.shape
+        )
+        for value, split, block in zip(chosen, splits, blocks, strict=True)
+    }
+    return [results.get(value, value) for value in inputs]
+
+
+def defer(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Goes back from sums to their terms, which an accumulator can take as they are."""
+    return [
+        value_of(builder.memory["term", value], SUM, value.source, value.shape)
+        if ("term", value) in builder.memory
+        else moves.placed(builder, value, SUM)
+        for value in inputs
+    ]
+
+
+def sum_slices(
+    origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    """Takes the values and indices of each part of a gradient. The first pair gets the result."""
+    pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+    if is_summed := _are_summed(origin, builder, pairs):
+        own = _joined(_whole_slices(builder, pairs))
+    else:
+        own = _joined([_own_slices(origin, builder, *pair) for pair in pairs])
+    results = _described(own if is_summed else slices.gather_slices(builder, own), op)
+    if not is_summed:
+        builder.memory["term", results[0]], builder.memory["term", results[1]] = (
+            own.values,
+            own.indices,
+        )
+    return results + inputs[2:]
+
+
+def sum_distinct_slices(
+    origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    """Is `sum_slices`, but leaves exactly one slice for each index that a real row has used."""
+    builder.rows.refuse_padding()
+    pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+    if _are_summed(origin, builder, pairs):
+        total = slices.distinct(_joined(_whole_slices(builder, pairs)))
+    else:
+        own = [_own_slices(origin, builder, *pair) for pair in pairs]
+        used = [
+            exchange.all_gather(builder, indices, "rows in use", 0, _is_real(builder, value))
+            for (_, indices), (_, value) in zip(own, pairs, strict=True)
+        ]
+        total = slices.distinct(_joined(own), tf.concat(used, 0))
+        (values,) = exchange.all_sum(builder, [total.values], slices.LABEL)
+        total = tf.IndexedSlices(values, total.indices)
+    return _described(total, op) + inputs[2:]
+
+
+def take_largest(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Float8 training passes the largest magnitude seen in place of a gradient."""
+    (value,) = inputs
+    if value.placement is not LOCAL:
+        return inputs
+    stacked = exchange.stack_replicas(builder, value.tensor, _LABEL, builder.rows.is_real)
+    return [value_of(tf.reduce_max(stacked, 0), REPLICATED, Source.BATCH)]
+
+
+def keep_apart(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Marks gradients as yet to be summed, even if all replicas' are equal."""
+    return [local(moves.move(builder, value, LOCAL)) for value in inputs]
+
+
+def own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Goes back from sums to what this replica gave to them."""
+    results = []
+    for value in inputs:
+        term = builder.memory.get(("term", value))
+        if term is None and value.placement is not LOCAL and value.dtype.is_floating:
+            term = moves.move(builder, value, SUM)
+        results.append(local(moves.whole(builder, value) if term is None else term))
+    return results
+
+
+def _term(origin: Origin, builder: Builder, value: Value) -> tf.Tensor | None:
+    """Returns what this replica adds to the sum, or None if `value` needs no sum."""
+    written_for = builder.config.written_for
+    if builder.replicas.count == 1 or value.split:
+        return None
+    if value.placement == SUM:
+        return None if REPLICATED in value.forms else value.tensor
+    if origin is Origin.ACCUMULATOR:
+        return None
+    if value.placement is LOCAL:
+        return exchange.only_if(builder.rows.is_real, value.tensor)
+    if value.placement is not REPLICATED:
+        return None
+    is_share = {
+        Origin.TAPE: written_for is WrittenFor.SCALED_LOSS,
+        Origin.STEP: written_for is WrittenFor.REPLICA and value.source < Source.BATCH,
+        Origin.ALL_REDUCE: written_for is WrittenFor.REPLICA or value.source < Source.BATCH,
+    }[origin]
+    if is_share:
+        return exchange.only_if(builder.rows.is_real, value.tensor)
+    may_differ = value.source is Source.REPEATED_WORK and not builder.replicas.scatters_in_order
+    return moves.move(builder, value, SUM) if may_differ else None
+
+
+def _are_summed(origin: Origin, builder: Builder, pairs: list[tuple[Value, Value]]) -> bool:
+    return all(_term(origin, builder, values) is None and not values.split for values, _ in pairs)
+
+
+def _whole_slices(builder: Builder, pairs: list[tuple[Value, Value]]) -> list[Sequence[tf.Tensor]]:
+    return [[moves.whole(builder, value) for value in pair] for pair in pairs]
+
+
+def _joined(parts: list[Sequence[tf.Tensor]]) -> tf.IndexedSlices:
+    return tf.IndexedSlices(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
+
+
+def _described(total: tf.IndexedSlices, op: tf.Operation) -> list[Value]:
+    pairs = zip((total.values, total.indices), op.outputs, strict=False)
+    return [emitting.describe(*pair, REPLICATED, Source.BATCH) for pair in pairs]
+
+
+def _is_real(builder: Builder, indices: Value) -> exchange.IsReal:
+    return (indices.split.blocks if indices.split else builder.rows).is_real
+
+
+def _own_slices(
+    origin: Origin, builder: Builder, values: Value, indices: Value
+) -> Sequence[tf.Tensor]:
+    split = values.split
+    if split and split.axis == 0:
+        term = filler.without_idle(split.blocks, filler.masked(builder, values))
+        return term, moves.move(builder, indices, split)
+    if values.placement is LOCAL or indices.placement is LOCAL:
+        return _term(origin, builder, local(moves.move(builder, values, LOCAL))), moves.move(
+            builder, indices, LOCAL
+        )
+    term = _term(origin, builder, values)
+    return moves.move(builder, values, SUM) if term is None else term, moves.whole(builder, indices)
+
+
+def _add_up(
+    builder: Builder,
+    terms: list[tf.Tensor],
+    turns: list[int],
+    label: str,
+    splits: Sequence[Split | None],
+) -> list[tf.Tensor]:
+    """Returns each sum or, given a split, this replica's block of it."""
+    compression = builder.config.options.compression
+    compressed = [i for i, term in enumerate(terms) if compression and term.dtype == tf.float32]
+    scales = {}
+    if compression == "float16" and compressed:
+        factors = _float16_scales(builder, [terms[index] for index in compressed])
+        scales = dict(zip(compressed, factors, strict=True))
+    totals = []
+    for index, (term, turn, split) in enumerate(zip(terms, turns, splits, strict=True)):
+        sent = term * scales[index] if index in scales else term
+        sent = tf.cast(sent, compression) if index in compressed else sent
+        with markers.in_turn(turn):
+            if split:
+                total = shards.scatter_sum(builder, sent, split, label)
+            elif index in compressed:
+                (total,) = markers.mark_exchange([sent], "sum", label)
+            else:
+                (total,) = exchange.all_sum(builder, [sent], label)
+        total = tf.cast(total, term.dtype)
+        totals.append(total / scales[index] if index in scales else total)
+    return totals
+
+
+def _float16_scales(builder: Builder, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+    # The sum of the replicas' largest magnitudes bounds every partial sum, so that nothing
+    # overflows on the way. A power of two scales without rounding.
+    largest = tf.stack([tf.reduce_max(tf.abs(term)) for term in terms])
+    (bounds,) = exchange.all_sum(builder, [largest], "float16 scales")
+    exponents = tf.floor(tf.math.log(_FLOAT16_HEADROOM / bounds) / tf.math.log(2.0))
+    exponents = tf.where(tf.math.is_finite(exponents), tf.clip_by_value(exponents, -120, 120), 0.0)
+    return tf.unstack(2.0**exponents)

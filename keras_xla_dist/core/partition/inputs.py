@@ -1,0 +1,128 @@
+"""Places the step's arguments, and brings its results to where its caller expects them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import Lengths, WrittenFor
+from keras_xla_dist.core.partition import emitting, exchange, folding, moves, sizes, state, uneven
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.rules import pointers
+from keras_xla_dist.core.partition.rules.selections import counted_blocks
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.values import (
+    LOCAL,
+    REPLICATED,
+    Blocks,
+    Pointer,
+    Source,
+    Split,
+    Value,
+    local,
+    value_of,
+)
+
+_SIZES = "batch sizes"
+
+
+def arguments(builder: Builder, index: int, spec: Any, tensors: Sequence[tf.Tensor]) -> list[Value]:
+    """Describes the tensors that make up one leaf of the step's argument."""
+    config = builder.config
+    if config.replicas.count == 1 or index in config.whole_inputs:
+        return [value_of(tensor, REPLICATED, Source.BATCH) for tensor in tensors]
+    if not spec.shape.rank and config.written_for is WrittenFor.ONE_DEVICE:
+        return [_common_scalar(builder, tensor) for tensor in tensors]
+    if config.written_for is WrittenFor.REPLICA or not spec.shape.rank:
+        return [local(tensor) for tensor in tensors]
+    if isinstance(spec, tf.SparseTensorSpec):
+        return _sparse(builder, spec, *tensors)
+    if isinstance(spec, tf.RaggedTensorSpec) and len(tensors) > 1:
+        values, *splits = tensors
+        rows = [builder.rows.total] + [None] * (len(splits) - 1)
+        offsets = [_row_splits(builder, *pair) for pair in zip(splits, rows, strict=True)]
+        return [_split(builder, values, _blocks_of(builder, values)), *offsets]
+    (tensor,) = tensors
+    has_rows = index not in config.inputs_with_own_rows
+    return [_split(builder, tensor, builder.rows if has_rows else _blocks_of(builder, tensor))]
+
+
+def results(builder: Builder, values: Sequence[Value]) -> tuple[list[tf.Tensor], bool]:
+    """Returns the tensors of one leaf of the result, and whether they hold only own rows."""
+    config = builder.config
+    is_own = [value.placement in (LOCAL, Split(0, builder.rows)) for value in values]
+    keeps_rows = config.returns_rows and (any if builder.has_local_sizes else all)(is_own)
+    if keeps_rows and all(value.split for value in values):  # The caller cuts off any padding.
+        return [value.tensor for value in values], any(is_own)
+    if keeps_rows or not config.is_like_one_device:
+        builder.rows.refuse_padding()
+        return [moves.move(builder, value, LOCAL) for value in values], any(is_own)
+    finished = [emitting.one_device_sizes(builder, emitting.with_rows(builder, v)) for v in values]
+    finished = [state.settled(builder, v, "logs") if v.placement is LOCAL else v for v in finished]
+    return [builder.require_agreement(moves.whole(builder, value)) for value in finished], False
+
+
+def _blocks_of(builder: Builder, tensor: tf.Tensor) -> Blocks:
+    typical = builder.config.typical_rows * 8
+    blocks = counted_blocks(builder, lambda: tf.shape(tensor)[0], typical, builder.rows.is_real)
+    builder.blocks[tensor.ref()] = blocks
+    return blocks
+
+
+def _split(builder: Builder, tensor: tf.Tensor, blocks: Blocks) -> Value:
+    shape: list[Size | None] = [blocks.total, *tensor.shape[1:]]
+    if None in shape:
+        _check_lengths(builder, tf.shape(tensor))
+    return value_of(emitting.with_unknown_size(tensor, 0), Split(0, blocks), Source.BATCH, shape)
+
+
+def _check_lengths(builder: Builder, shape: tf.Tensor) -> None:
+    if builder.config.lengths is Lengths.CHECKED:
+        problem = "The replicas' batches differ in length, and the step needs them alike."
+        _assert_equal(builder, shape[1:], f"{problem} {uneven.PAD_ALIKE} Their lengths:")
+
+
+def _common_scalar(builder: Builder, tensor: tf.Tensor) -> Value:
+    message = (
+        "The replicas were given different values of a scalar, which one device could not be. Give "
+        "it a batch axis, or write the step for replicas and compile with "
+        "`distribute_options=kxd.Options(loss_is_scaled=True)`. The values:"
+    )
+    make = sizes.deferred(lambda: _assert_equal(builder, tensor, message))
+    return Value(make, REPLICATED, (), tensor.dtype, Source.BATCH)
+
+
+def _assert_equal(builder: Builder, tensor: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns the value that all replicas with rows have."""
+    everyones = exchange.stack_replicas(builder, tensor, "inputs", builder.rows.is_real)
+    holds = tf.reduce_all(tf.equal(everyones, everyones[0]))
+    tf.raw_ops.Assert(condition=holds, data=[message, everyones], summarize=8)
+    return tf.ensure_shape(everyones[0], tensor.shape)
+
+
+def _row_splits(builder: Builder, splits: tf.Tensor, rows: Size | None) -> Value:
+    if builder.has_local_sizes:
+        return local(splits)
+    lengths = exchange.all_gather(
+        builder, splits[1:] - splits[:-1], _SIZES, 0, builder.rows.is_real
+    )
+    whole = tf.pad(tf.cumsum(lengths), [[1, 0]])
+    return value_of(whole, REPLICATED, Source.BATCH, [None if rows is None else rows + 1])
+
+
+def _sparse(
+    builder: Builder, spec: Any, indices: tf.Tensor, values: tf.Tensor, shape: tf.Tensor
+) -> list[Value]:
+    blocks, rows = _blocks_of(builder, values), builder.rows
+    if None in spec.shape[1:]:
+        _check_lengths(builder, shape)
+
+    def size(axis: int) -> Size:
+        known = spec.shape[axis]
+        return sizes.unknown(lambda: shape[axis], least=0) if known is None else known
+
+    start = pointers.offset(builder, rows, rows.total, tf.int64)
+    places = _split(builder, indices + tf.pad(start[None], [[0, spec.shape.rank - 1]]), blocks)
+    places.pointer = Pointer(Split(0, blocks), rows, rows.total, is_column=True)
+    dims = [rows.total, *map(size, range(1, spec.shape.rank))]
+    return [places, _split(builder, values, blocks), folding.value_from(builder, dims, tf.int64)]

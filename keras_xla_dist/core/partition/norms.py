@@ -1,0 +1,98 @@
+"""Decides whose rows batch norm normalises, and pools the replicas' statistics."""
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import ENOUGH_ROWS, NormChoice, StepConfig
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.partition import emitting, exchange, moves, per_replica
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NeedsGlobalNorm, Source, Value
+from keras_xla_dist.core.plan.flow import exchanges_within
+
+
+def choose(config: StepConfig) -> NormChoice:
+    """Goes by what is known before the step is partitioned."""
+    if (option := config.options.batch_norm) != "auto":
+        return NormChoice(option == "global", f'of `Options(batch_norm="{option}")`')
+    if config.has_few_rows:
+        return NormChoice(True, f"a replica may have fewer than {ENOUGH_ROWS} rows")
+    return NormChoice(False, f"each has {ENOUGH_ROWS} or more, and no rows meet in the loss")
+
+
+class Norm(per_replica.Scope):
+    """One call of a layer. Where the choice is global, its operations are like any others."""
+
+    def __init__(self, corrects_itself: bool) -> None:
+        super().__init__()
+        self.corrects_itself = corrects_itself  # By its moving statistics, as `renorm` does.
+
+    def open(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        if self.corrects_itself and not builder.norm.is_global and _is_our_choice(builder):
+            raise NeedsGlobalNorm("a layer has `renorm`")
+        if builder.norm.is_global:
+            self._split = None
+            return inputs
+        return super().open(builder, op, inputs)
+
+    def leave(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        results = super().leave(builder, op, inputs)
+        if self._split and not builder.is_backward:
+            builder.normalised += [value.tensor for value in results]
+        return results
+
+    def enter(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        results = super().enter(builder, op, inputs)
+        if self._split and builder.is_backward:
+            builder.norms_upstream += [value.tensor for value in results]
+        return results
+
+    def pool(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Takes a mean and a variance, each times a factor, and how many values they are of."""
+        if inputs[0].placement is not LOCAL:
+            return inputs
+        assert self._split is not None
+        # Squares of the means would cancel in float32.
+        mean, variance, count, factor = (
+            tf.cast(moves.move(builder, value, LOCAL), tf.float64) for value in inputs
+        )
+        squares = variance + tf.math.divide_no_nan(mean**2, factor)
+        terms = [count * mean, count * squares, count]
+        terms = [exchange.only_if(self._split.blocks.is_real, term) for term in terms]
+        *totals, count = exchange.all_sum(builder, terms, "moving statistics")
+        mean, squares = (tf.math.divide_no_nan(total, count) for total in totals)
+        pooled = mean, tf.maximum(squares - tf.math.divide_no_nan(mean**2, factor), 0)
+        return [
+            emitting.describe(tf.cast(tensor, output.dtype), output, REPLICATED, Source.BATCH)
+            for tensor, output in zip(pooled, op.outputs, strict=False)
+        ] + inputs[2:]
+
+
+def check(builder: Builder) -> None:
+    """Follows the pass."""
+    if _is_our_choice(builder) and _do_rows_meet(builder):
+        raise NeedsGlobalNorm("rows meet in the loss")
+
+
+def _is_our_choice(builder: Builder) -> bool:
+    return builder.config.options.batch_norm == "auto"
+
+
+def _do_rows_meet(builder: Builder) -> bool:
+    """Whether an exchange lies between a layer's own rows and their gradient.
+
+    A loss could then tell the replicas apart by their statistics, and learn from that.
+    """
+    if any(tensor.graph is not builder.graph for tensor in builder.normalised):
+        return True  # It cannot be followed out of a branch or a loop.
+
+    def has_values(tensor: tf.Tensor) -> bool:
+        return tensor.op.type not in op_facts.MEASUREMENTS
+
+    normalised = set(map(id, builder.normalised))
+    exchanged = [
+        source
+        for tensor in op_facts.ancestors(builder.norms_upstream, has_values)
+        if exchanges_within(tensor.op)
+        for source in tensor.op.inputs
+    ]
+    return any(id(tensor) in normalised for tensor in op_facts.ancestors(exchanged, has_values))

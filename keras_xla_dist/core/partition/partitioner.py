@@ -1,0 +1,215 @@
+"""Turns the step that one device would run into the step of one replica among several.
+
+One pass visits each recorded operation once, and gives its results a placement. An operation
+without a rule runs whole on every replica: a missing rule costs speed, and never a wrong weight.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.partition import (
+    control,
+    copying,
+    emitting,
+    extremes,
+    folding,
+    host,
+    moves,
+    randomness,
+    ranges,
+    sizes,
+    state,
+    uneven,
+)
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.rules import RULES, lists, special
+from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NoRule, Source, Value, value_of
+from keras_xla_dist.core.private.tf_private import tf_private
+
+_ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
+
+
+def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
+    """Builds a replica's step in the current graph, and returns the recorded step's outputs."""
+    recorded = builder.recording.graph
+    builder.guard.is_expected = ranges.will_test(builder.recording)
+    builder.partition_body = functools.partial(_partition_body, builder)
+    values = dict(zip(map(id, recorded.inputs), arguments, strict=False))
+    for outer, inner in recorded.captures:
+        values[id(inner)] = value = _captured(functools.partial(_capture, builder, outer), inner)
+        builder.handles[value] = outer
+    late = zip(
+        recorded.deferred_external_captures, recorded.deferred_internal_captures, strict=True
+    )
+    for make, inner in late:
+        spec = tf.nest.map_structure(tf.type_spec_from_value, inner)
+        again = builder.graph.capture_call_time_value(make, spec)
+        for old, new in zip(*(tf.nest.flatten(t, True) for t in (inner, again)), strict=True):
+            values[id(old)] = value_of(new, REPLICATED, Source.VARIABLES)
+    return _visit_all(builder, recorded, values)
+
+
+def _capture(builder: Builder, outer: tf.Tensor) -> tf.Tensor:
+    inner = builder.graph.capture(outer)
+    builder.captured[id(inner)] = outer
+    return inner
+
+
+def _captured(make: Any, inner: tf.Tensor) -> Value:
+    shape = tuple(inner.shape) if op_facts.is_static(inner) else None
+    source = Source.VARIABLES if inner.dtype == tf.resource else Source.CONSTANTS
+    return Value(sizes.deferred(make), REPLICATED, shape, inner.dtype, source)
+
+
+def _partition_body(builder: Builder, graph: Any, arguments: Sequence[Value]) -> list[Value]:
+    return _visit_all(builder, graph, dict(zip(map(id, graph.inputs), arguments, strict=False)))
+
+
+def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[Value]:
+    outer = builder.op, builder.is_verbatim, builder.is_on_shards, builder.is_backward
+    builder.enclosing += [builder.op] if builder.op else []
+    try:
+        for op in _in_order(graph):
+            if op.outputs and id(op.outputs[0]) in values:
+                continue
+            builder.op, builder.is_verbatim = op, outer[1] or op in builder.recording.scaled_ops
+            builder.is_backward = outer[3] or op in builder.recording.backward_ops
+            inputs = [values[id(tensor)] for tensor in op.inputs]
+            builder.is_on_shards = False
+            if builder.shards and any(value.is_shard for value in inputs):
+                inputs = _with_shards(builder, op, inputs)
+            if builder.recording.scaled_ops:
+                inputs = [emitting.with_rows(builder, value) for value in inputs]
+            results: Sequence[Value] | None = None
+            if op.type == "Equal":
+                results = extremes.compare(builder, op, lambda tensor: values[id(tensor)])
+            results = results or _visit(builder, op, inputs)
+            if builder.recording.scaled_ops:
+                results = [_noting_shares(builder, op, inputs, value) for value in results]
+            values.update(zip(map(id, op.outputs), results, strict=True))
+    finally:
+        builder.op, builder.is_verbatim, builder.is_on_shards, builder.is_backward = outer
+        builder.enclosing = builder.enclosing[:-1]
+    return [values[id(tensor)] for tensor in graph.outputs]
+
+
+def _with_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Gathers blocks of sharded state for an operation that would take them for own rows."""
+    builder.is_on_shards = not (
+        builder.is_verbatim
+        or markers.note_of(op) is not None
+        or any(
+            v.placement is LOCAL or (v.split and not v.is_shard) or emitting.counts_rows(builder, v)
+            for v in inputs
+        )
+    )
+    if builder.is_on_shards:
+        return inputs
+    return [moves.placed(builder, v, REPLICATED) if v.is_shard else v for v in inputs]
+
+
+def _in_order(graph: Any) -> Iterator[tf.Operation]:
+    """Yields the operations that run, in the order they were made, each after its inputs."""
+
+    def sources(op: tf.Operation) -> list[tf.Operation]:
+        return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+    live: dict[tf.Operation, list[tf.Operation]] = {}
+    pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+    while pending:
+        if (op := pending.pop()) not in live:
+            live[op] = sources(op)
+            pending += live[op]
+    for op in graph.get_operations():
+        pending = [op]
+        while pending:
+            if pending[-1] not in live:
+                pending.pop()
+            elif waiting := [source for source in live[pending[-1]] if source in live]:
+                pending += waiting  # A gradient gives a loop new inputs, long after it was made.
+            else:
+                del live[pending[-1]]
+                yield pending.pop()
+
+
+def _visit(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
+    kind = op.type
+    if kind == "Const":
+        return [_constant(builder, op)]
+    if kind == "NoOp":
+        return []
+    if kind in _ALIASES:
+        if (note := markers.note_of(op)) is not None:
+            return builder.recording.notes[note](builder, op, inputs)
+        if not markers.is_bucketed(op.node_def):
+            return list(map(emitting.refined, inputs, op.outputs))
+    if kind == "FakeParam":
+        return control.stand_in(builder, op, inputs)
+    if kind in op_facts.CONTROL_FLOW:
+        is_check = "AssertGuard" in op.name.rpartition("/")[2]
+        return (special.check if is_check else control.partition)(builder, op, inputs)
+    if tf_private.get_function.of(op.graph)(kind) is not None:  # As TensorFlow 1 calls, in CTC.
+        return control.inline(builder, op, inputs, kind)
+    if randomness.is_draw(op):
+        return randomness.draw(builder, op, inputs)
+    inputs = ranges.tested(builder, op, inputs)
+    if inputs and (results := state.use(builder, op, inputs)) is not None:
+        return results
+    if builder.is_verbatim or any(value.placement is LOCAL for value in inputs):
+        return emitting.run_locally(builder, op, inputs)
+    if (results := folding.fold(builder, op, inputs)) is not None:
+        return results
+    if (results := uneven.on_own_terms(builder, op, inputs)) is not None:
+        return results
+    is_of_lists = kind in ("AddN", "ZerosLike") and inputs[0].dtype == tf.variant
+    if rule := lists.combine if is_of_lists else RULES.get(kind):
+        with contextlib.suppress(NoRule):
+            return rule(builder, op, inputs)
+    return _default(builder, op, inputs)
+
+
+def _default(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
+    rows = builder.config.typical_rows
+    numbers = [n for value in inputs if value.entries is not None for n in value.entries.flat]
+    has_batch_size = any(isinstance(n, int) and n >= rows > 1 and n % rows == 0 for n in numbers)
+    if has_batch_size and op.type in RULES and any(value.split for value in inputs):
+        builder.ask_for_rows()
+    if host.is_effect(op):
+        return host.run_once(builder, op, inputs)
+    values = emitting.run_whole(builder, op, inputs)
+    if values and values[0].placement is REPLICATED:
+        builder.count_arithmetic(inputs, values[0].tensor, is_whole=True)
+    return values
+
+
+def _constant(builder: Builder, op: tf.Operation) -> Value:
+    recorded = op.outputs[0]
+    shape = tuple(recorded.shape)
+    make = sizes.deferred(lambda: copying.copy_op(op, []).outputs[0])
+    value = Value(make, REPLICATED, shape, recorded.dtype)
+    if builder.config.is_like_one_device and folding.is_small_integer(recorded.dtype, shape):
+        value.entries = folding.as_entries(tf.make_ndarray(op.get_attr("value")))
+    return value
+
+
+def _noting_shares(builder: Builder, op: tf.Operation, inputs: list[Value], value: Value) -> Value:
+    """Marks the scalars that add up, over the replicas, to what the step means."""
+    if value.placement is not LOCAL or value in inputs or value.tensor.shape.rank != 0:
+        return value
+    reduces_rows = (
+        builder.is_verbatim
+        and value.dtype.is_floating
+        and any(
+            (v.split or v.placement is LOCAL) and not op_facts.is_static(v.tensor) for v in inputs
+        )
+    )
+    inherits = any(v.is_share for v in inputs) and not op_facts.scales_by(
+        op, builder.replicas.count
+    )
+    return dataclasses.replace(value, is_share=reduces_rows or inherits)

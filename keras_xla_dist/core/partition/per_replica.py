@@ -1,0 +1,190 @@
+"""The rules for notes on what a step does for each replica on purpose.
+
+Each class serves one place in a step: what its forward rule finds decides its backward rule.
+"""
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partition import emitting, exchange, filler, moves, sizes
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.values import (
+    LOCAL,
+    REPLICATED,
+    SUM,
+    Source,
+    Split,
+    Value,
+    local,
+    value_of,
+)
+
+
+class Scope:
+    """A stretch of the step that sees only a replica's own rows, like `shard_map` in JAX."""
+
+    def __init__(self) -> None:
+        self._split: Split | None = None
+        self._rows: Size = 0
+
+    def open(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Is `enter`, for the tensors that decide whether there are own rows to speak of."""
+        first = inputs[0]
+        split = builder.natural_split(first) if first.placement is REPLICATED else first.split
+        is_by_row = split and split.axis == 0 and not split.blocks.may_be_empty
+        self._split = split if is_by_row and not builder.is_verbatim else None
+        self._rows = first.dims[0] if self._split else 0
+        return self.enter(builder, op, inputs)
+
+    def enter(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        if self._split is None:
+            return inputs
+        return [local(moves.move(builder, value, self._split), value.source) for value in inputs]
+
+    def leave(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        rows = self._rows if sizes.is_visible(self._rows) else None
+        return [
+            emitting.describe(
+                v.tensor, recorded, self._split, v.source, [rows, *recorded.shape[1:]]
+            )
+            if self._split and v.placement is LOCAL
+            else v
+            for v, recorded in zip(inputs, op.outputs, strict=True)
+        ]
+
+    def own_copies(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """For state that the scope updates. The replicas agree on it when the step ends."""
+        return [
+            local(moves.move(builder, v, LOCAL), v.source) if self._split else v for v in inputs
+        ]
+
+    def add_gradients(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        return [
+            value_of(filler.without_filler(self._split.blocks, v.tensor), SUM, v.source)
+            if self._split and v.placement is LOCAL
+            else v
+            for v in inputs
+        ]
+
+
+class AllReduce:
+    """A step's own `all_reduce`. What already has its one-device value is not summed twice."""
+
+    def __init__(self, is_mean: bool) -> None:
+        self._is_mean = is_mean
+        self._input: Value | None = None  # If it was summed.
+
+    def forward(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (value,) = inputs
+        is_own = value.placement is LOCAL or value.split or emitting.counts_rows(builder, value)
+        if not is_own and value.source >= Source.BATCH and builder.config.is_like_one_device:
+            self._input = None
+            return inputs
+        self._input = value
+        return [self._total(builder, op, value, bool(is_own))]
+
+    def backward(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (upstream,) = inputs
+        if self._input is None:
+            return inputs
+        if (
+            builder.is_verbatim
+            or upstream.placement is LOCAL
+            or self._input.placement is REPLICATED
+        ):
+            return [self._total(builder, op, upstream, upstream.placement is LOCAL)]
+        own = self._scaled(builder, moves.whole(builder, upstream))
+        return [emitting.with_rows(builder, local(own))]
+
+    def _total(self, builder: Builder, op: tf.Operation, value: Value, is_own: bool) -> Value:
+        term = moves.move(builder, value, LOCAL)
+        if is_own:
+            (total,) = exchange.all_sum(
+                builder, [exchange.only_if(builder.rows.is_real, term)], "all_reduce"
+            )
+        else:
+            total = term * exchange.busy_replicas(builder, term.dtype)
+        source = _source_of_mean(builder) if self._is_mean else Source.BATCH
+        return emitting.describe(self._scaled(builder, total), op.outputs[0], REPLICATED, source)
+
+    def _scaled(self, builder: Builder, total: tf.Tensor) -> tf.Tensor:
+        return total / exchange.busy_replicas(builder, total.dtype) if self._is_mean else total
+
+
+class AllGather:
+    """A step's own `all_gather`."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._input: Value
+
+    def forward(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        (value,), axis = inputs, self._axis
+        self._input = value
+        own = moves.move(builder, value, LOCAL)
+        whole = exchange.all_gather(builder, own, "all_gather", axis, builder.rows.is_real)
+        return [emitting.describe(whole, op.outputs[0], REPLICATED, Source.REPEATED_WORK)]
+
+    def backward(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        upstream, shape = inputs
+        value, axis = self._input, self._axis
+        total = moves.whole(builder, upstream)
+        if upstream.placement is LOCAL:
+            term = exchange.only_if(builder.rows.is_real, total)
+            (total,) = exchange.all_sum(builder, [term], "gradient of all_gather")
+        elif builder.is_verbatim:
+            total *= exchange.busy_replicas(builder, total.dtype)
+        length, replica_id = shape.tensor[axis], builder.layout.replica_id
+        owners = tf.fill([length], replica_id)
+        owners = exchange.all_gather(
+            builder, owners, "lengths of all_gather", 0, builder.rows.is_real
+        )
+        start = tf.reduce_sum(tf.cast(owners < replica_id, tf.int32))
+        # An idle replica's filler row may lie past the end.
+        positions = tf.minimum(start + tf.range(length), tf.shape(total)[axis] - 1)
+        own = tf.gather(total, positions, axis=axis)
+        if builder.is_verbatim or value.placement is LOCAL:
+            return [
+                emitting.with_rows(
+                    builder, emitting.describe(own, op.outputs[0], LOCAL, Source.BATCH)
+                ),
+                shape,
+            ]
+        placement = value.split or SUM
+        own = own if value.split else exchange.only_if(builder.rows.is_real, own)
+        return [emitting.describe(own, op.outputs[0], placement, Source.BATCH, value.shape), shape]
+
+
+def divide_by_replicas(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Makes the mean of `all_reduce` from a sum of slices."""
+    mean = moves.whole(builder, inputs[0]) / exchange.busy_replicas(builder, inputs[0].dtype)
+    return [emitting.describe(mean, op.outputs[0], REPLICATED, _source_of_mean(builder))]
+
+
+def _source_of_mean(builder: Builder) -> Source:
+    # Under `tf.distribute` an optimizer sums such a mean again, and users count on it.
+    return Source.BATCH if builder.config.is_like_one_device else Source.VARIABLES
+
+
+def replica_id(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    return [local(builder.layout.replica_id)]
+
+
+def hidden_replica_id(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """The id as a key that changes no result, so that what takes it stays the same everywhere."""
+    return [value_of(builder.layout.replica_id, REPLICATED, Source.VARIABLES)]
+
+
+def aggregate(
+    aggregation: tf.VariableAggregation, builder: Builder, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
+    """Applies a variable's own aggregation to a value that a replica writes to it."""
+    (value,) = inputs
+    if aggregation == tf.VariableAggregation.SUM:
+        return AllReduce(is_mean=False).forward(builder, op, inputs)
+    if value.placement is not LOCAL:
+        return inputs
+    stacked = exchange.stack_replicas(builder, value.tensor, "variable updates")
+    is_mean = aggregation == tf.VariableAggregation.MEAN
+    result = tf.reduce_mean(stacked, 0) if is_mean else stacked[0]
+    return [emitting.describe(result, op.outputs[0], REPLICATED, Source.BATCH)]

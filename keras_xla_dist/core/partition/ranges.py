@@ -1,0 +1,177 @@
+"""Tests the indices of a step on the device, where XLA would clamp them without a word."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import faults, indices, markers
+from keras_xla_dist.core.graph.indices import Range
+from keras_xla_dist.core.partition import exchange, filler, moves, sizes
+from keras_xla_dist.core.partition.builder import Builder, Recording
+from keras_xla_dist.core.partition.values import (
+    LOCAL,
+    REPLICATED,
+    Partial,
+    Source,
+    Split,
+    Value,
+    value_of,
+)
+from keras_xla_dist.core.plan.flow import exchanges_within
+from keras_xla_dist.core.replicas import held_by, is_variable
+
+# A fault travels with the gradients, as float32 digits of this base, which are exact.
+_BASE, _DIGITS = 2**22, 3
+
+
+def will_test(recording: Recording) -> bool:
+    """Foresees most tests. One that it does not only makes earlier writes dearer to undo."""
+    return any(
+        indices.place_of_indices(op) is not None and op not in recording.backward_ops
+        for op in recording.graph.get_operations()
+    )
+
+
+def tested(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Notes any fault in the indices of `op`, and returns its inputs with those made harmless."""
+    place = indices.place_of_indices(op)
+    if place is None or _is_safe(builder, op, inputs[place]):
+        return inputs
+    given = inputs[place]
+    ranges = indices.ranges_of(
+        op, functools.partial(_size, builder, inputs[0]), lambda i: _argument(builder, inputs[i])
+    )
+    known = tf.get_static_value(op.inputs[place]) if given.entries is None else given.entries
+    if _are_within(known, ranges):
+        return inputs
+    has_columns = ranges[0].column is not None
+    if isinstance(given.placement, Partial) or (
+        has_columns and given.split and given.split.axis == given.rank - 1
+    ):
+        given = moves.placed(builder, given, REPLICATED)
+    # A gradient scatters to where its gather has read.
+    if not builder.is_backward or op.type in indices.GATHERS:
+        _test(builder, op, given, ranges)
+    if op.type == "StridedSlice":
+        return inputs
+    safe = dataclasses.replace(
+        given,
+        make=sizes.deferred(lambda: indices.clamped(given.tensor, ranges)),
+        entries=None,
+        pointer=given.pointer and dataclasses.replace(given.pointer, unclamped=given),
+        forms={},
+        graph=tf.compat.v1.get_default_graph(),
+    )
+    if given.remake:
+        safe.remake = lambda split: indices.clamped(moves.move(builder, given, split), ranges)
+    return [safe if index == place else value for index, value in enumerate(inputs)]
+
+
+@contextlib.contextmanager
+def apart(builder: Builder) -> Iterator[None]:
+    """Surrounds a body, which must hand on its own `builder.guard.own`."""
+    outer, builder.guard.own = builder.guard.own, None
+    try:
+        yield
+    finally:
+        builder.guard.own = outer
+
+
+def first_fault(builder: Builder) -> tf.Tensor | None:
+    """Ends the pass. Returns the step's first fault, of any replica that has to know of it."""
+    guard, own = builder.guard, builder.guard.own
+    if own is not None and _must_tell_the_others(builder):
+        own = _from_any_replica(builder, own)
+    return faults.first(own, guard.common)
+
+
+def _is_safe(builder: Builder, op: tf.Operation, given: Value) -> bool:
+    if op.type in indices.LIST_ITEMS:  # Loops count their way through lists.
+        return builder.is_backward or given.source < Source.BATCH
+    # TensorFlow's own arithmetic on shapes.
+    return builder.is_backward and op.type in indices.GATHERS and op.outputs[0].dtype.is_integer
+
+
+def _size(builder: Builder, table: Value, axis: Any) -> Any:
+    outer = builder.handles.get(table)
+    if outer is not None and is_variable(outer):
+        shape = tf.TensorShape(held_by(outer).shape)
+        if shape.rank and shape[axis] is not None:
+            return shape[axis]
+    if table.dtype in (tf.variant, tf.resource):
+        return indices.size_of(table.tensor, axis)
+    if builder.is_verbatim or table.shape is None or not isinstance(axis, int):
+        return indices.size_of(_argument(builder, table), axis)
+    size = table.dims[axis]
+    return size if isinstance(size, int) else builder.size_tensor(size)
+
+
+def _argument(builder: Builder, value: Value) -> tf.Tensor:
+    return moves.move(builder, value, LOCAL if builder.is_verbatim else REPLICATED)
+
+
+def _are_within(constant: Any, ranges: list[Range]) -> bool:
+    if constant is None or len(ranges) > 1 or not isinstance(limit := ranges[0].limit, int):
+        return False
+    numbers = np.ravel(constant).tolist()
+    return all(isinstance(number, int) and 0 <= number < limit for number in numbers)
+
+
+def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range]) -> None:
+    guard = builder.guard
+    guard.lookups.append((op, *reversed(builder.enclosing)))
+    split = given.split
+    if given.placement is REPLICATED and given.remake and (split := builder.split_of(given.shape)):
+        tensor = moves.move(
+            builder, given, split
+        )  # The whole would be compiled for each batch size.
+    else:
+        tensor = given.tensor
+    for within in ranges:
+        values = indices.column_of(tensor, within)
+        is_outside = indices.outside(values, within)
+        if split:
+            is_outside = _in_real_rows(builder, given, split, is_outside, within)
+        elif given.placement is LOCAL:
+            is_outside = exchange.only_if(builder.rows.is_real, is_outside)
+        fault = faults.found(len(guard.lookups), values, is_outside, within.limit)
+        is_own = split or given.placement is LOCAL or builder.is_verbatim or builder.has_local_sizes
+        if (
+            is_own
+            or builder.lengths_differ
+            or tf.compat.v1.get_default_graph() is not builder.graph
+        ):
+            guard.own = faults.first(guard.own, fault)
+        else:
+            guard.common = faults.first(guard.common, fault)
+
+
+def _in_real_rows(
+    builder: Builder, given: Value, split: Split, flags: tf.Tensor, within: Range
+) -> Any:
+    shape = given.dims if within.column is None else given.dims[:-1]
+    value = value_of(flags, split, given.source, shape)
+    return filler.without_idle(split.blocks, filler.masked(builder, value, "any"), "any")
+
+
+def _must_tell_the_others(builder: Builder) -> bool:
+    """Workers must raise together, if they wait for each other at all."""
+    if builder.replicas.worker_count == 1:
+        return builder.replicas.count > 1 and bool(builder.guard.writes)
+    return builder.config.is_like_one_device or any(
+        map(exchanges_within, builder.graph.get_operations())
+    )
+
+
+def _from_any_replica(builder: Builder, fault: tf.Tensor) -> tf.Tensor:
+    powers = tf.constant([_BASE**power for power in range(_DIGITS)], tf.int64)
+    digits = tf.cast(tf.truncatemod(tf.truncatediv(fault[:, None], powers), _BASE), tf.float32)
+    is_own = tf.equal(tf.range(builder.replicas.count), builder.layout.replica_id)
+    table = markers.mark_rider(tf.where(is_own[:, None, None], digits, 0.0), "index check")
+    everyones = tf.reduce_sum(tf.cast(table, tf.int64) * powers, -1)
+    return tf.gather(everyones, tf.argmax(tf.sign(everyones[:, 0])))

@@ -1,0 +1,67 @@
+"""Operations whose results have a size that depends on the data."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import tensorflow as tf
+
+from keras_xla_dist.core.partition import emitting, exchange, filler, sizes
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.rules import pointers
+from keras_xla_dist.core.partition.rules.table import rule
+from keras_xla_dist.core.partition.values import Blocks, NoRule, Pointer, Split, Value
+
+_SIZES = "batch sizes"
+_DEEPEST_COMPARISON = 8
+
+
+def counted_blocks(
+    builder: Builder, held: Callable[[], tf.Tensor], typical: int, is_real: exchange.IsReal = None
+) -> Blocks:
+    """Returns blocks of which each replica knows only its own size, until it needs the others'."""
+    held = sizes.deferred(held)
+    own = sizes.deferred(lambda: exchange.only_if(is_real, held()))
+
+    def total() -> tf.Tensor:
+        return exchange.all_sum(builder, [own()], _SIZES)[0]
+
+    def start() -> tf.Tensor:
+        is_earlier = tf.range(builder.replicas.count) > builder.layout.replica_id
+        starts = exchange.all_sum(builder, [own() * tf.cast(is_earlier, tf.int32)], _SIZES)[0]
+        return exchange.only_if(is_real, tf.gather(starts, builder.layout.replica_id))
+
+    return Blocks(sizes.unknown(total, typical, least=0), sizes.deferred(start), held, is_real)
+
+
+@rule("Where")
+def _where(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    (mask,) = inputs
+    split = mask.split
+    if split is None or split != Split(0, split.blocks):
+        raise NoRule
+    (found,) = emitting.emit(
+        builder, op, [filler.without_idle(split.blocks, filler.masked(builder, mask))]
+    )
+    # Two selections by the same mask, as of labels and predictions, must line up.
+    key = "where", tf.compat.v1.get_default_graph(), _expression(op.inputs[0], _DEEPEST_COMPARISON)
+    if key not in builder.blocks:
+        typical = sizes.estimate(sizes.product(mask.dims))
+        builder.blocks[key] = counted_blocks(builder, lambda: tf.shape(found)[0], typical)
+    result = Split(0, builder.blocks[key])
+    start = pointers.offset(builder, split.blocks, mask.dims[0], tf.int64)
+    indices = found + tf.pad(start[None], [[0, mask.rank - 1]])
+    shape = [result.blocks.total, mask.rank]
+    value = emitting.describe(indices, op.outputs[0], result, mask.source, shape)
+    value.pointer = Pointer(result, split.blocks, mask.dims[0], is_column=True)
+    return [value]
+
+
+def _expression(tensor: tf.Tensor, depth: int) -> Hashable:
+    """Returns a key that is equal for tensors that are computed in the same way."""
+    op = tensor.op
+    is_source = not op.inputs and op.type != "Const"
+    if not depth or is_source or op.op_def.is_stateful or len(op.inputs) > 3:
+        return tensor.ref()
+    attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
+    operands = map(functools.partial(_expression, depth=depth - 1), op.inputs)
+    return op.type, tensor.value_index, tuple(attrs), tuple(operands)

@@ -1,0 +1,79 @@
+"""Replicas whose batches differ in length. Each computes on its own, and nothing is padded.
+
+A row has its replica's length, so a mean over rows and positions divides by the number of elements
+that there are. What has a length and no rows, like a position's embedding, is a replica's own.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.partition import emitting, moves
+from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.values import SUM, NeedsEqualLengths, Value, highest_source
+from keras_xla_dist.core.plan.flow import exchanges_within
+from keras_xla_dist.core.private.tf_private import tf_private
+
+PAD_ALIKE = (
+    "Pad all replicas' batches to one length, or batch before distributing: pass `fit` the "
+    "dataset itself."
+)
+
+
+def on_own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
+    """Passes on the terms of a gradient that cannot be added up until it has a weight's shape.
+
+    That is right for any operation of a backward pass, which is linear in the gradient.
+    """
+    if (
+        not builder.lengths_differ
+        or not builder.is_backward
+        or any(value.split for value in inputs)
+    ):
+        return None
+    are_terms = [
+        value.placement == SUM and (value.shape is None or builder.has_own_length(*value.shape))
+        for value in inputs
+    ]
+    if not any(are_terms) or not all(output.dtype.is_floating for output in op.outputs):
+        return None
+    tensors = [
+        moves.move(builder, value, SUM)
+        if is_term or op.type == "AddN"
+        else moves.whole(builder, value)
+        for value, is_term in zip(inputs, are_terms, strict=True)
+    ]
+    pairs = zip(emitting.emit(builder, op, tensors), op.outputs, strict=True)
+    return [emitting.describe(*pair, SUM, highest_source(inputs)) for pair in pairs]
+
+
+def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:
+    """Raises if a weight, a log or a path that all must take depends on a replica's length."""
+    if not builder.lengths_differ:
+        return
+    paths = [
+        (tensor, markers.origin_of(op))
+        for op in builder.graph.get_operations()
+        if op.type in op_facts.CONTROL_FLOW
+        and (exchanges_within(op) or tf_private.resource_accesses(op)[1])
+        for tensor in (op.inputs if op.type in op_facts.LOOPS else op.inputs[:1])
+        if tensor.shape.rank == 0 and (tensor.dtype.is_integer or tensor.dtype.is_bool)
+    ]
+    own, seen = set(map(id, batch)), set()
+    for tensor, op in (*builder.must_agree, *paths):
+        pending = [tensor]
+        while pending:
+            if id(tensor := pending.pop()) in own:
+                raise NeedsEqualLengths(op)
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                pending += _sources(builder, tensor)
+
+
+def _sources(builder: Builder, tensor: tf.Tensor) -> list[tf.Tensor]:
+    op = tensor.op
+    if op.type == "Placeholder" and op.graph is not builder.graph:
+        return [outer for outer, inner in op.graph.captures if inner is tensor]
+    is_exchanged = op.type == "IdentityN" and exchanges_within(op)
+    return [] if is_exchanged or tensor.dtype == tf.resource else list(op.inputs)

@@ -1,0 +1,243 @@
+"""What the pass knows about a tensor of the one-device step."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.partition import sizes
+from keras_xla_dist.core.partition.sizes import Size
+
+Reduction = Literal["sum", "max", "min", "prod", "any", "all"]
+Shape = tuple[Size, ...]
+_TYPICAL_STRING_BYTES = 16
+
+
+class NoRule(Exception):
+    """A rule does not cover this use of its operation, which therefore runs whole."""
+
+
+class NeedsRows(Exception):
+    """The step has the batch size as a constant, so the pass must know it too."""
+
+
+class NeedsEqualLengths(Exception):
+    """The recorded operation given, or else a result, has no meaning for uneven lengths."""
+
+
+class NeedsGlobalNorm(Exception):
+    """Batch norm must not keep to each replica's own rows, for the reason given."""
+
+
+class NeedsWholeLists(Exception):
+    """A tensor list would have to be gathered, so no list may be split."""
+
+
+@dataclasses.dataclass(eq=False)
+class Padding:
+    """Lets each block end in copies of a real row, so that a short batch is no new shape."""
+
+    real: tf.Tensor  # How many rows come before those.
+    is_possible: bool = True
+    stays_copy: bool = True  # False once the step has used the positions of rows.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks:
+    """How `total` things are divided among the replicas, in order."""
+
+    total: Size
+    start: Callable[[], tf.Tensor]
+    held: Callable[[], tf.Tensor]  # How many this replica computes on.
+    is_busy: Callable[[], tf.Tensor] | None = None
+    may_be_empty: bool = True
+    padding: Padding | None = None
+    width: int | None = None  # For blocks of sharded state: the length of all but the last.
+
+    @property
+    def is_real(self) -> Callable[[], tf.Tensor] | None:
+        """False where all that a replica holds is filler. None if no replica has any.
+
+        Whoever asks takes a block for all real or all filler, so blocks are then never padded.
+        """
+        self.refuse_padding()
+        return self.is_busy
+
+    @property
+    def is_padded(self) -> bool:
+        return self.padding is not None and self.padding.is_possible
+
+    def refuse_padding(self) -> None:
+        if self.padding:
+            self.padding.is_possible = False
+
+    def own_size(self, size: Size) -> Size:
+        """Returns this replica's share of a size that is a multiple of `total`."""
+        share = sizes.quotient(size, self.total)
+        assert share is not None
+        return share * sizes.unknown(self.held)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Each replica has its block along `axis`.
+
+    The axis is read as `(outer, blocks.total, inner)`: two batches concatenated have an `outer`
+    of 2, and flattened sequences have their length as `inner`.
+    """
+
+    axis: int
+    blocks: Blocks
+    outer: Size = 1
+
+    def at(self, axis: int) -> "Split":
+        return Split(axis, self.blocks, self.outer)
+
+    def inner(self, size: Size) -> Size | None:
+        return sizes.quotient(size, self.outer * self.blocks.total)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """Each replica has a term of the value."""
+
+    reduction: Reduction = "sum"
+
+
+class Undivided(enum.Enum):
+    REPLICATED = enum.auto()  # Each replica has the whole value.
+    LOCAL = enum.auto()  # Each has a value of its own, because the step asked for that.
+
+
+REPLICATED, LOCAL, SUM = Undivided.REPLICATED, Undivided.LOCAL, Partial("sum")
+Placement = Split | Partial | Undivided
+
+
+class Source(enum.IntEnum):
+    """What a value is made from. A result has the highest of its inputs'."""
+
+    CONSTANTS = 0
+    VARIABLES = 1
+    BATCH = 2
+    # Computed from gathered rows by each replica for itself. GPUs may round that differently.
+    REPEATED_WORK = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """Says of indices that, when they are `split`, each replica's lie in its own block."""
+
+    split: Split
+    blocks: Blocks  # Of the axis that they point into.
+    size: Size  # Of that axis.
+    is_column: bool = False  # It holds only for the first entry along the last axis.
+    # Of indices that were clamped to the axis, beyond whose end a block's padding may lie.
+    unclamped: "Value | None" = None
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A recorded tensor, as one replica has it. A list is placed as its elements are."""
+
+    make: Callable[[], tf.Tensor]
+    placement: Placement
+    shape: Shape | None  # On one device. None if the rank is unknown.
+    dtype: tf.DType
+    source: Source = Source.CONSTANTS
+    entries: np.ndarray | None = None  # Of a small integer tensor, as sizes.
+    # Computes one block of a replicated value, at less cost than the whole.
+    remake: Callable[[Split], tf.Tensor] | None = None
+    remake_depth: int = 0
+    pointer: Pointer | None = None
+    element: tuple[Size | None, ...] | None = None  # The shape of a tensor list's elements.
+    element_entries: np.ndarray | None = None
+    is_blank: bool = False  # An empty list, or a stand-in for another branch's result.
+    is_share: bool = False  # A local scalar that was reduced under `loss_is_scaled`.
+    forms: dict[Placement, tf.Tensor] = dataclasses.field(default_factory=dict)
+    graph: tf.Graph = dataclasses.field(default_factory=tf.compat.v1.get_default_graph)
+
+    @property
+    def tensor(self) -> tf.Tensor:
+        return self.make()
+
+    @property
+    def split(self) -> Split | None:
+        return self.placement if isinstance(self.placement, Split) else None
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether it is split as sharded state is, which has nothing to do with rows."""
+        return self.split is not None and self.split.blocks.width is not None
+
+    @property
+    def dims(self) -> Shape:
+        if self.shape is None:
+            raise NoRule
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def typical_size(self) -> int:
+        return sizes.estimate(sizes.product(self.shape or ()))
+
+    @property
+    def typical_bytes(self) -> int:
+        return self.typical_size * (self.dtype.size or _TYPICAL_STRING_BYTES)
+
+    @property
+    def integer_shape(self) -> list[int]:
+        return [size for size in self.dims if isinstance(size, int)]
+
+
+def value_of(
+    tensor: tf.Tensor,
+    placement: Placement,
+    source: Source,
+    known: Sequence[Size | None] | None = None,
+) -> Value:
+    """Describes `tensor`, and measures the sizes that neither `known` nor its shape gives."""
+    static = tensor.shape
+    if static.rank is None and known is None:
+        return Value(lambda: tensor, placement, None, tensor.dtype, source)
+    own = [None] * len(known or ()) if static.rank is None else static.as_list()
+    shape: list[Size] = []
+    for axis, size in enumerate(own):
+        given = None if known is None else known[axis]
+        if isinstance(placement, Split) and axis == placement.axis:
+            if given is None or placement.inner(given) is None:
+                given = _measured_split_size(tensor, placement)
+            shape.append(given)
+        else:
+            size = given if size is None else size
+            shape.append(_measured(tensor, axis) if size is None else size)
+    return Value(lambda: tensor, placement, tuple(shape), tensor.dtype, source)
+
+
+def local(tensor: tf.Tensor, source: Source = Source.BATCH) -> Value:
+    """Describes a replica's own value, whose shape is nobody else's concern."""
+    return Value(lambda: tensor, LOCAL, None, tensor.dtype, source)
+
+
+def highest_source(values: Sequence[Value]) -> Source:
+    return max((value.source for value in values), default=Source.CONSTANTS)
+
+
+def _measured(tensor: tf.Tensor, axis: int) -> Size:
+    return sizes.unknown(lambda: tf.shape(tensor)[axis], least=0)
+
+
+def _measured_split_size(tensor: tf.Tensor, split: Split) -> Size:
+    if split.blocks.may_be_empty:
+        raise NoRule  # A replica with an empty block could not measure it.
+
+    def inner() -> tf.Tensor:
+        held = sizes.as_tensor(split.outer) * split.blocks.held()
+        return tf.shape(tensor)[split.axis] // tf.maximum(held, 1)
+
+    return split.outer * split.blocks.total * sizes.unknown(inner, typical=1, least=0)

@@ -1,0 +1,66 @@
+"""Sorts nodes into the fewest rounds in which their lanes take turns."""
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.plan.flow import Node
+
+
+def group_by_level(
+    nodes: Sequence[Node], lanes: Mapping[Node, int], lane_count: int
+) -> list[list[Node]]:
+    """Returns groups of nodes, each of one lane, that can run one group after another.
+
+    Nodes start as late as they can, which keeps the forward pass with the backward pass and
+    lets exchanges travel together. Work on activations then moves up to its inputs, so that
+    small results cross the cuts and large inputs do not.
+    """
+    earlier = {node: [n for n in (*node.sources, *node.after) if n in lanes] for node in nodes}
+
+    def gap(first: Node, second: Node) -> int:
+        return 1 if first.exchange and second.exchange else 0
+
+    def earliest(node: Node, levels: Mapping[Node, int]) -> int:
+        floor = max((levels[n] + gap(n, node) for n in earlier[node]), default=0)
+        return floor + (lanes[node] - floor) % lane_count
+
+    levels: dict[Node, int] = {}
+    for node in nodes:
+        levels[node] = earliest(node, levels)
+
+    ceilings = dict.fromkeys(nodes, max(levels.values(), default=0))
+    for node in reversed(nodes):
+        levels[node] = ceilings[node] - (ceilings[node] - lanes[node]) % lane_count
+        for source in earlier[node]:
+            ceilings[source] = min(ceilings[source], levels[node] - gap(source, node))
+
+    from_weights: set[Node] = set()
+    for node in nodes:
+        if any(source in from_weights for source in node.sources):
+            from_weights.add(node)
+            if not node.exchange and not _touches_state(node):
+                levels[node] = earliest(node, levels)
+        elif node.op.type in op_facts.VARIABLE_READS:
+            from_weights.add(node)
+
+    groups: dict[int, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault(levels[node], []).append(node)
+    return [groups[level] for level in sorted(groups)]
+
+
+def group_by_exchange(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Alternates work and exchanges.
+
+    This looks at nothing but the graph, so workers that fall back in different places still
+    make the same collective calls.
+    """
+    return group_by_level(nodes, {node: int(bool(node.exchange)) for node in nodes}, 2)
+
+
+def _touches_state(node: Node) -> bool:
+    if node.op.type in op_facts.CONTROL_FLOW:
+        return node.has_effect and (bool(node.writes) or len(node.op.outputs) <= 1)
+    return node.has_effect or any(tensor.dtype == tf.resource for tensor in node.inputs)

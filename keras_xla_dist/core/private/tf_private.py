@@ -1,0 +1,97 @@
+"""Every private TensorFlow name that this package relies on."""
+
+from keras_xla_dist.core.private.names import Field, Member, PrivateNames
+
+_ROOT = "tensorflow.python"
+_OPS = f"{_ROOT}.framework.ops"
+_DISTRIBUTE = f"{_ROOT}.distribute"
+_FUNCTIONS = f"{_ROOT}.eager.polymorphic_function"
+_WORKERS = f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+_VALUES = f"{_DISTRIBUTE}.values"
+
+# Attributes of nodes and functions.
+COLOCATION, MUST_COMPILE, NO_INLINE = "_class", "_XlaMustCompile", "_noinline"
+ABOUT_THE_GRAPH = frozenset({COLOCATION, "_output_shapes", "_gradient_op_type", "_XlaScope"})
+
+tf_private = PrivateNames(
+    # Graphs and functions
+    add_control_input=Member(f"{_OPS}:Operation._add_control_input"),
+    add_function=Member(f"{_OPS}:Graph._add_function_recursive"),
+    call_flat=Member(f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat"),
+    create_op=Member(f"{_OPS}:Graph._create_op_internal"),
+    get_function=Member(f"{_OPS}:Graph._get_function"),
+    handle_data=Field(f"{_ROOT}.ops.handle_data_util:_handle_data"),
+    recorded_body=Field(f"{_ROOT}.ops.while_v2:_body_graph"),
+    recorded_branch=Field(f"{_ROOT}.ops.cond_v2:_branch_graph_"),  # And its number.
+    recorded_condition=Field(f"{_ROOT}.ops.while_v2:_cond_graph"),
+    recorded_else=Field(f"{_ROOT}.ops.cond_v2:_false_graph"),
+    recorded_then=Field(f"{_ROOT}.ops.cond_v2:_true_graph"),
+    set_attr=Member(f"{_OPS}:Operation._set_attr"),
+    set_device=Member(f"{_OPS}:Operation._set_device"),
+    update_input=Member(f"{_OPS}:Operation._update_input"),
+    uses_autograph=Field(f"{_FUNCTIONS}.polymorphic_function:Function._autograph"),
+    # What a recording hooks
+    batch_indices=Member(f"{_ROOT}.ops.array_grad:_GetBatchIndices"),
+    branch_stand_ins=Member(f"{_ROOT}.ops.cond_v2:_create_fakeparams"),
+    call_python=Member(f"{_ROOT}.ops.script_ops:_internal_py_func"),
+    generators_replica=Member(f"{_ROOT}.ops.stateful_random_ops:get_replica_id"),
+    graph_gradients=Member(f"{_ROOT}.ops.gradients_util:_GradientsHelper"),
+    join_slices=Member(f"{_ROOT}.eager.backprop_util:AggregateIndexedSlicesGradients"),
+    loss_helpers_library=Member(f"{_ROOT}.ops.nn_impl_distribute:distribute_lib"),
+    # The stages of a dataset
+    DatasetFunction=f"{_ROOT}.data.ops.structured_function:StructuredFunctionWrapper",
+    keeps_order=Field(f"{_ROOT}.data.ops.map_op:_deterministic"),
+    shard_index=Field(f"{_ROOT}.data.ops.shard_op:_index"),
+    stage_second_seed=Field(f"{_ROOT}.data.ops.shuffle_op:_seed2"),
+    stage_seed=Field(f"{_ROOT}.data.ops.shuffle_op:_seed"),
+    stage_tensors=Field(f"{_ROOT}.data.ops.from_tensor_slices_op:_tensors"),
+    # Strategies and their variables
+    communication_options=Field(f"{_WORKERS}._communication_options"),
+    container=Field(f"{_VALUES}:_distributed_container"),
+    cross_device_ops=Field(f"{_WORKERS}._cross_device_ops"),
+    input_options=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._options"),
+    original_dataset=Field(f"{_DISTRIBUTE}.input_lib:DistributedDataset._original_dataset"),
+    own_datasets=Field(f"{_DISTRIBUTE}.input_lib:DistributedDatasetsFromFunction._datasets"),
+    first_value=Member(f"{_WORKERS}._get_variable_creator_initial_value"),
+    global_replica_id=Member(f"{_WORKERS}._get_replica_id_in_sync_group"),
+    merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:ReplicaContextBase._merge_call"),
+    read_across_replicas=Member(f"{_VALUES}:SyncOnReadVariable._get_cross_replica"),
+    replica_specs=Field(f"{_VALUES}:PerReplicaSpec._value_specs"),
+    replicas_copy=Member(f"{_VALUES}:DistributedVariable._get_replica"),
+    uses_merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:StrategyExtendedV1._use_merge_call"),
+    variable_strategy=Field(f"{_VALUES}:DistributedVariable._distribute_strategy"),
+    write_central=Member(f"{_DISTRIBUTE}.ps_values:AggregatingVariable._assign_func"),
+    write_copies=Member(f"{_VALUES}:DistributedVariable._update"),
+    # Classes and functions
+    AtomicFunction=f"{_FUNCTIONS}.atomic_function:AtomicFunction",
+    CollectiveAllReduce=f"{_DISTRIBUTE}.cross_device_ops:CollectiveAllReduce",
+    DistributedVariable=f"{_DISTRIBUTE}.values:DistributedVariable",
+    Function=f"{_FUNCTIONS}.polymorphic_function:Function",
+    FunctionDef="tensorflow.core.framework.function_pb2:FunctionDef",
+    FunctionType="tensorflow.core.function.polymorphism.function_type:FunctionType",
+    HloProto="tensorflow.compiler.xla.service.hlo_pb2:HloProto",
+    PerReplica=f"{_DISTRIBUTE}.values:PerReplica",
+    StrategyBase=f"{_DISTRIBUTE}.distribute_lib:StrategyBase",
+    SyncOnReadVariable=f"{_DISTRIBUTE}.values:SyncOnReadVariable",
+    XLAControlFlowContext=f"{_ROOT}.ops.control_flow_ops:XLAControlFlowContext",
+    anonymous_name=f"{_ROOT}.eager.context:anonymous_name",
+    autograph=f"{_ROOT}.autograph.impl.api",
+    body_graph=f"{_ROOT}.ops.control_flow_util_v2:get_func_graph",
+    context=f"{_ROOT}.eager.context:context",
+    default_strategy=f"{_DISTRIBUTE}.distribute_lib:_get_default_strategy",
+    evaluate_constant=f"{_ROOT}.framework.tensor_util:try_evaluate_constant",
+    global_seed=f"{_ROOT}.eager.context:global_seed",
+    graph_from_function=f"{_ROOT}.framework.func_graph:func_graph_from_py_func",
+    is_op_determinism_enabled=f"{_ROOT}.framework.config:is_op_determinism_enabled",
+    kernels_for=f"{_ROOT}.framework.kernels:get_registered_kernels_for_op",
+    lift_to_graph=f"{_ROOT}.eager.lift_to_graph:lift_to_graph",
+    list_local_devices=f"{_ROOT}.client.device_lib:list_local_devices",
+    op_def=f"{_ROOT}.framework.op_def_registry:get",
+    partitioned_call=f"{_FUNCTIONS}.atomic_function:partitioned_call_op",
+    regroup=f"{_DISTRIBUTE}.distribute_utils:regroup",
+    resource_accesses=f"{_ROOT}.framework.auto_control_deps_utils:get_read_write_resource_inputs",
+    select_replica=f"{_DISTRIBUTE}.distribute_utils:select_replica",
+    tape_is_recording=f"{_ROOT}.eager.record:could_possibly_record",
+    updated_replica=f"{_DISTRIBUTE}.distribute_lib:get_update_replica_id",
+    value_as_shape=f"{_ROOT}.framework.tensor_util:constant_value_as_shape",
+)

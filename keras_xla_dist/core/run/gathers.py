@@ -1,0 +1,58 @@
+"""Says, in the user's terms, where a step needs all replicas' rows, and what that costs."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from keras_xla_dist.core.diagnostics import findings
+from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.plan.plan import Exchange, Region, Step
+from keras_xla_dist.core.record.trace import Trace
+
+_LARGE_SHARE = 0.25
+_WORTH_A_WARNING = 10**6  # Operations on numbers in a step. Less takes no time, wherever it runs.
+_MOST_LINES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """Rows that an operation needs from all replicas."""
+
+    operation: str
+    layer: str | None
+    source: str | None  # "file:line" in the user's code.
+    bytes: int  # Of the whole tensor. Sizes that are not known yet are estimated.
+
+    def __str__(self) -> str:
+        return f"{self.bytes:,} bytes for {self.operation}{findings.place(self.layer, self.source)}"
+
+
+def gathers_in(steps: Iterable[Step], trace: Trace) -> list[Gather]:
+    found = {}
+    for node in (node for step in steps if isinstance(step, Exchange) for node in step.nodes):
+        if cause := markers.cause_of(node.definition):
+            operation, name, size = cause
+            layer = findings.layer_of(name, trace.layer_scopes)
+            # Strings and complex numbers take several exchanges, under one scope.
+            scope = node.op.graph, node.op.name.rpartition("/")[0]
+            found[scope] = Gather(operation, layer, findings.user_source(node.op), size)
+    return list(found.values())
+
+
+def repeated_work(steps: list[Step], trace: Trace) -> str | None:
+    """Returns a warning, if every replica does a large share of the batch's arithmetic."""
+    gathers = sorted(gathers_in(steps, trace), key=lambda gather: -gather.bytes)
+    if not gathers:
+        return None
+    live = {node.op for step in steps if isinstance(step, Region) for node in step.nodes}
+    work = [
+        (n, whole) for n, whole, op in trace.arithmetic if op in live or op.graph is not trace.graph
+    ]
+    repeated, total = sum(n for n, whole in work if whole), sum(n for n, _ in work)
+    if repeated < max(_LARGE_SHARE * total, _WORTH_A_WARNING):
+        return None
+    causes = "".join(f"\n  - {gather}" for gather in gathers[:_MOST_LINES])
+    return (
+        f"About {repeated / total:.0%} of this step's arithmetic runs on every replica for the "
+        f"whole batch. The results are right, but more replicas will not speed that part up. It "
+        f"follows these gathers, which `kxd.explain` lists in full:{causes}"
+    )

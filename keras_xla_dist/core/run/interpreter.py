@@ -1,0 +1,180 @@
+"""Carries out a plan's steps for the local replicas, eagerly or by building a graph."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.channel import Load, packed
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Control, Exchange, Plan, Region, Step
+from keras_xla_dist.core.run.regions import Regions
+
+
+@dataclasses.dataclass
+class Frame:
+    """One replica's values, by the id of the traced tensor that each stands for."""
+
+    device: str
+    values: dict[int, tf.Tensor]
+    previous: list[Any] = dataclasses.field(default_factory=list)  # Graph operations to wait for.
+
+    def read(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [
+            tf.constant(tf.get_static_value(tensor), tensor.dtype)
+            if tensor.op.type == "Const"
+            else self.values[id(tensor)]
+            for tensor in tensors
+        ]
+
+    def write(self, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
+        self.values.update(zip(map(id, tensors), values, strict=True))
+
+
+class Interpreter:
+    """Runs eagerly the first time that a shape is seen, so that XLA can fail without harm.
+
+    A region that fails to compile has done nothing, so it can be split and the step can go on.
+    """
+
+    def __init__(self, regions: Regions, transport: Transport, writes_shared: bool) -> None:
+        self._regions = regions
+        self._transport = transport
+        self._writes_shared = writes_shared
+
+    def run(self, steps: Sequence[Step], frames: list[Frame]) -> None:
+        for step in self._regions.current(steps):
+            if isinstance(step, Region):
+                self._run_region(step, frames)
+            elif isinstance(step, Exchange):
+                self._exchange(step, frames)
+            else:
+                for group in [frames] if step.place.lockstep else [[frame] for frame in frames]:
+                    self._run_control(step, group)
+            if self._writes_shared:  # No replica may read ahead of another's write, or behind it.
+                everything = [op for frame in frames for op in frame.previous]
+                for frame in frames:
+                    frame.previous = list(dict.fromkeys(everything))
+
+    def _run_region(self, region: Region, frames: list[Frame]) -> None:
+        function = self._regions.function(region)
+
+        def call(frame: Frame) -> None:
+            waits_for = frame.previous if function.is_stateful else []
+            with tf.device(frame.device), tf.control_dependencies(waits_for):
+                results, op = function(frame.read(region.inputs))
+            frame.write(region.outputs, results)
+            if function.is_stateful and op is not None:
+                frame.previous = [op]
+
+        if region.lane is Lane.ONCE:
+            call(frames[0])
+            for frame in frames[1:]:
+                frame.write(region.outputs, frames[0].read(region.outputs))
+        elif region.lane is Lane.XLA and tf.executing_eagerly():
+            self._try_region(region, frames, call)
+        else:
+            for frame in frames:
+                call(frame)
+
+    def _try_region(
+        self, region: Region, frames: list[Frame], call: Callable[[Frame], None]
+    ) -> None:
+        # Each device compiles for itself. For CPUs, doing so at once raises peak memory.
+        at_once = 1 if region.around.replicas.device_type == "CPU" else len(frames)
+        with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+            errors = [attempt.exception() for attempt in [pool.submit(call, f) for f in frames]]
+        failed = [frame for frame, error in zip(frames, errors, strict=True) if error]
+        if error := next(filter(None, errors), None):
+            with self._regions.splitting(region, error) as steps:
+                self.run(steps, failed)
+
+    def _exchange(self, exchange: Exchange, frames: list[Frame]) -> None:
+        def ends(kind: str) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+            nodes = [node for node in exchange.nodes if node.exchange == kind]
+            return [t for n in nodes for t in n.inputs], [t for n in nodes for t in n.op.outputs]
+
+        for node in exchange.nodes:
+            if node.exchange == "blocks":
+                own = node.inputs[: len(node.inputs) // self._transport.replica_count]
+                everyones = self._transport.blocks([frame.read(own) for frame in frames])
+                for frame, blocks in zip(frames, everyones, strict=True):
+                    frame.write(node.op.outputs, blocks)
+        kinds = "sum", "gather", "scatter", "stack"  # As in a `Load`.
+        inputs, outputs = zip(*map(ends, kinds), strict=True)
+        if any(inputs):
+            sent = [Load(*map(frame.read, inputs)) for frame in frames]
+            received = self._transport.exchange(sent, packed(_packed_into(inputs[0])))
+            for frame, load in zip(frames, received, strict=True):
+                frame.write(tf.nest.flatten(outputs), tf.nest.flatten(load))
+
+    def _run_control(self, control: Control, frames: list[Frame]) -> None:
+        node = control.node
+        arguments = [frame.read(node.inputs) for frame in frames]
+        with tf.control_dependencies([op for frame in frames for op in frame.previous]):
+            if node.op.type in op_facts.LOOPS:
+                results, done = self._loop(control, frames, arguments)
+            elif node.op.type in op_facts.BRANCHES:
+                operands = [values[1:] for values in arguments]
+                branches = [
+                    functools.partial(self._call, body, frames, operands) for body in control.bodies
+                ]
+                choice = arguments[0][0]
+                if node.op.type.endswith("If"):
+                    choice = tf.cast(tf.reshape(choice, []), tf.bool)
+                    results, done = tf.cond(choice, branches[1], branches[0])
+                else:
+                    results, done = tf.switch_case(choice, branches)
+            else:
+                results, done = self._call(control.bodies[0], frames, arguments)
+        for frame, values in zip(frames, results, strict=True):
+            frame.write(node.op.outputs, values)
+            frame.previous = [] if tf.executing_eagerly() else [done.op]
+
+    def _loop(self, control: Control, frames: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
+        condition, body = control.bodies
+        carried = [i for i, t in enumerate(control.node.inputs) if t.dtype != tf.resource]
+
+        def state(values: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
+            return [[own[index] for index in carried] for own in values]
+
+        def with_resources(states: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
+            complete = [list(own) for own in arguments]
+            for own, values in zip(complete, states, strict=True):
+                for index, value in zip(carried, values, strict=True):
+                    own[index] = value
+            return complete
+
+        def goes_on(states: Any, done: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(self._call(condition, frames, with_resources(states))[0][0][0], [])
+
+        def iterate(states: Any, done: tf.Tensor) -> Any:
+            with tf.control_dependencies([done]):
+                results, done = self._call(body, frames, with_resources(states))
+            return state(results), done
+
+        start = state(arguments), tf.constant(True)
+        any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), start)
+        states, done = tf.while_loop(goes_on, iterate, start, any_shape, parallel_iterations=1)
+        return with_resources(states), done
+
+    def _call(self, plan: Plan, callers: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
+        """Returns each replica's results, and a tensor that is ready when all are done."""
+        frames = [Frame(caller.device, {}) for caller in callers]
+        for frame, values in zip(frames, arguments, strict=True):
+            frame.write(plan.inputs, values)
+        self.run(plan.steps, frames)
+        with tf.control_dependencies([op for frame in frames for op in frame.previous]):
+            done = tf.identity(True)
+        return [frame.read(plan.outputs) for frame in frames], done
+
+
+def _packed_into(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns the tensors that planning flattened and joined to make any of `buffers`."""
+    joins = [b.op for b in buffers if b.op.type == "ConcatV2" and b.op.name.startswith("exchange")]
+    return [flat.op.inputs[0] for join in joins for flat in join.inputs[:-1]]

@@ -1,0 +1,242 @@
+"""A traced step with its plan: the core's front door."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.diagnostics import findings
+from keras_xla_dist.core.graph import faults, op_facts
+from keras_xla_dist.core.plan import guarding
+from keras_xla_dist.core.plan import plan as planning
+from keras_xla_dist.core.plan.buckets import Packing
+from keras_xla_dist.core.plan.placement import Lane, Surroundings
+from keras_xla_dist.core.plan.plan import Control, Exchange, Region, Step
+from keras_xla_dist.core.record.trace import Trace
+from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
+from keras_xla_dist.core.run.interpreter import Frame, Interpreter
+from keras_xla_dist.core.run.regions import Regions
+from keras_xla_dist.core.variables import deferred_sums
+from keras_xla_dist.errors import NotCompilableError
+from keras_xla_dist.options import JitCompile
+
+# Two terms add up alike in either order. With more, replicas might round differently.
+_MOST_READERS = 2
+
+
+class Outcome(NamedTuple):
+    outputs: list[list[tf.Tensor]]  # Of each local replica.
+    shapes: list[tf.Tensor]  # That host operations gave to regions.
+    faults: list[tf.Tensor]  # Of each local replica, if the step has lookups.
+    ends: list[tf.Operation]  # In a graph, what the step's effects end with.
+
+
+class Program:
+    """Runs one trace on this process's replicas, for any batch that fits the trace.
+
+    `why_not_compiled` is the reason, if `jit_compile` is off against the user's wish.
+    """
+
+    def __init__(self, trace: Trace, jit_compile: JitCompile, why_not_compiled: str = "") -> None:
+        self.trace = trace
+        self.jit_compile = jit_compile
+        self.why_not_compiled = why_not_compiled
+        config, graph = trace.config, trace.graph
+        self.replicas = config.replicas
+        self.transport = Transport(self.replicas, config.options)
+        self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in graph.captures]
+        used = {id(outer): distributed_variable(outer) for outer, _ in graph.captures}
+        self._deferred = [used[key] for key in trace.averaged_variables if key in used]
+        self._must_be_equal = [v for key, v in used.items() if key not in trace.averaged_variables]
+        around = Surroundings(
+            replicas=self.replicas,
+            resources={id(i): outer for outer, i in graph.captures if i.dtype == tf.resource},
+            ragged_inputs=trace.ragged_inputs,
+            compiles=bool(jit_compile),
+        )
+        shares_memory, count = self.transport.shares_memory, self.replicas.count
+        readers = count if shares_memory and count <= _MOST_READERS else 0
+        # The scales of float16 need every gradient, before any can leave.
+        options = config.options
+        overlaps = options.overlap and not shares_memory and options.compression != "float16"
+        packing = Packing(options.bucket_bytes, shares_memory, readers, overlaps)
+        self.lookups = [
+            faults.Lookup.of(ops[0], findings.place_of(ops, trace.layer_scopes))
+            for ops in (trace.guard.lookups if trace.fault is not None else ())
+        ]
+        inputs, outputs = list(trace.inputs), list(trace.outputs)
+        if self.lookups:
+            with graph.as_default():
+                inputs.append(tf.compat.v1.placeholder(faults.SPEC.dtype, faults.SPEC.shape))
+                fault = faults.first(inputs[-1], trace.fault)
+            guarding.guard_writes(
+                graph, outputs, fault, trace.guard.writes, self.lookups, around.resources
+            )
+            outputs.append(fault)
+        self.plan = planning.make_plan(graph, inputs, outputs, around, packing)
+        self._last_uses = planning.last_uses(self.plan)
+        self._is_strict = False
+        self._regions = Regions(self._refuse_if_strict)
+        writes_shared = any(
+            isinstance(step, Region) and step.lane is Lane.ONCE for step in self.steps()
+        )
+        self._interpreter = Interpreter(self._regions, self.transport, writes_shared)
+
+    @property
+    def revision(self) -> int:
+        """Changes when a graph built by `run` no longer matches the plan."""
+        return self._regions.revision
+
+    def steps(self, within: Sequence[Step] | None = None) -> Iterator[Step]:
+        """Yields the steps as they run now, each followed by those of its bodies."""
+        for step in self._regions.current(self.plan.steps if within is None else within):
+            yield step
+            for body in step.bodies if isinstance(step, Control) else ():
+                yield from self.steps(body.steps)
+
+    def outermost(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """Yields `steps` as they run now, without those of their bodies."""
+        return self._regions.current(steps)
+
+    def fallbacks(self) -> list[findings.Finding]:
+        """Returns the arithmetic that was meant to be compiled and is not."""
+        if self.why_not_compiled:
+            return [findings.Finding("The whole step", self.why_not_compiled, None, None, True)]
+        return self._fallbacks_in(self.plan.steps)
+
+    def exchange_signature(self) -> list[str]:
+        """Describes the collective calls, which must be the same on every worker."""
+        return [
+            f"{node.exchange} of {tensor.dtype.name}"
+            + (str(tensor.shape) if node.exchange in ("sum", "scatter", "stack") else "")
+            for step in self.steps()
+            if isinstance(step, Exchange)
+            for node in step.nodes
+            for tensor in node.inputs
+        ]
+
+    def rehearse(self, bodies_only: bool = False) -> None:
+        """Looks for compile failures in regions that a first eager run cannot try."""
+        rows = max(self.trace.config.typical_rows // self.replicas.count, 1)
+        steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
+        self._regions.rehearse(steps, self.replicas.devices[0], rows)
+
+    def temporary_bytes(self, layout: Layout, inputs: Sequence[tf.Tensor]) -> int | None:
+        """Compiles the regions that work on rows, and returns the most that they need at once."""
+        on_rows = {op for _, _, op in self.trace.arithmetic}
+        known = dict(zip(map(id, self.plan.inputs), [*layout, *inputs], strict=False))
+        peaks, kept = [], 0
+        for step in self.outermost(self.plan.steps):
+            if not isinstance(step, Region) or step.lane is not Lane.XLA:
+                continue
+            if self.replicas.count == 1 or any(node.op in on_rows for node in step.nodes):
+                device, rows = self.replicas.devices[0], int(layout.held)
+                if sizes := self._regions.memory(step, device, rows, known):
+                    kept += sizes[1]
+                    peaks.append(sizes[0] + kept)
+        return max(peaks, default=None)
+
+    def check_strictly(self) -> None:
+        """Makes `jit_compile=True` raise for every fallback, known or found later."""
+        self._is_strict = self.jit_compile is True
+        self._refuse_if_strict(self.plan.steps)
+
+    def prepare_variables(self) -> None:
+        """Comes before each call that runs this program."""
+        deferred_sums.settle(self._must_be_equal)
+        deferred_sums.note(self._deferred, self.transport)
+
+    def run(
+        self,
+        layouts: Sequence[Layout],
+        inputs: Sequence[Sequence[tf.Tensor]],
+        earlier_faults: Sequence[tf.Tensor] = (),
+    ) -> Outcome:
+        """Runs one step, or adds it to the current graph."""
+        if self.lookups and not earlier_faults:
+            earlier_faults = [faults.none()] * len(layouts)
+        graph = self.trace.graph
+        late = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
+        late_values = tf.nest.flatten([make() for make in graph.deferred_external_captures])
+        frames = []
+        for index, device in enumerate(self.replicas.devices):
+            frame = Frame(device, {id(inner): copies[index] for inner, copies in self._captured})
+            frame.write(late, late_values)
+            frame.write(
+                self.plan.inputs,
+                [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
+            )
+            frames.append(frame)
+        with self._undoing_if_refused(frames):
+            for step in self.plan.steps:
+                self._interpreter.run([step], frames)
+                self._release(step, frames)
+        # If XLA refused a region on some replicas only, the others did not run its parts.
+        sized = [id(tensor) for tensor in self._sized_on_host()]
+        shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
+        width = len(self.trace.outputs)
+        ends = [op for frame in frames for op in frame.previous]
+        with tf.control_dependencies(ends):
+            outputs = [frame.read(self.plan.outputs) for frame in frames]
+        found = [tensor for own in outputs for tensor in own[width:]]
+        return Outcome([own[:width] for own in outputs], shapes, found, ends)
+
+    def _release(self, step: Step, frames: list[Frame]) -> None:
+        """Frees what no later step reads, so that a first run needs no more memory than a graph."""
+        measured = set(map(id, self._sized_on_host()))
+        for frame in frames:
+            for key in frame.values.keys() - measured:
+                if self._last_uses.get(key) is step:
+                    del frame.values[key]
+
+    def _sized_on_host(self) -> list[tf.Tensor]:
+        regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]
+        from_host = {
+            id(t) for region in regions if region.lane is Lane.PLAIN for t in region.outputs
+        }
+        return [
+            tensor
+            for region in regions
+            for tensor in region.inputs
+            if region.lane is Lane.XLA
+            and id(tensor) in from_host
+            and not op_facts.is_static(tensor)
+        ]
+
+    @contextlib.contextmanager
+    def _undoing_if_refused(self, frames: list[Frame]) -> Iterator[None]:
+        """Takes back what earlier regions wrote, if `jit_compile=True` fails on a later one."""
+        saved = []
+        if self._is_strict and tf.executing_eagerly():
+            regions = [step for step in self.plan.steps if isinstance(step, Region)]
+            compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
+            early = regions[: max(compiled, default=0)]
+            handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
+            for frame in frames:
+                for handle in frame.read(list(handles.values())):
+                    if is_variable(handle):
+                        dtype = held_by(handle).dtype
+                        saved.append(
+                            (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+                        )
+        try:
+            yield
+        except NotCompilableError:
+            for handle, value in saved:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            raise
+
+    def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
+        found = findings.findings_of(self.steps(steps), self.trace.layer_scopes)
+        return [finding for finding in found if finding.is_arithmetic and self.jit_compile]
+
+    def _refuse_if_strict(self, steps: Sequence[Step]) -> None:
+        if self._is_strict and (fallbacks := self._fallbacks_in(steps)):
+            raise NotCompilableError(
+                "`jit_compile=True`, but XLA cannot run all of this step's arithmetic:\n"
+                f"{findings.describe_fallbacks(fallbacks)}\n"
+                'Use `jit_compile="auto"` to run that outside XLA and compile the rest.'
+            )

@@ -1,0 +1,1 @@
+"""Variables that are not simply equal on all replicas."""

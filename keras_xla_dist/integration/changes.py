@@ -1,0 +1,96 @@
+"""What one worker has done to a model's variables since the workers last compared them."""
+
+import functools
+import zlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration import writes
+from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+
+# Where all workers have a variable: the weights or which optimizer's state, and its index there.
+Place = tuple[int, int]
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._log = writes.WriteLog()
+        self._places: dict[int, Place] = {}
+        self.variables: dict[Place, Any] = {}
+        self.sizes: list[int] = []
+        self.has_loaded = False
+        self.doubts_all = True
+        # These are the same on all workers.
+        self.has_step_in_graph = False  # In a `tf.function` of the user's.
+        self.is_due = True  # They compare before the next step, whether or not any has news.
+        self.awaits_trace = False  # Some optimizer's state is complete only after the next trace.
+
+    def survey(self, model: keras.Model) -> None:
+        """Watches the model's variables. One that is new to it counts as written."""
+        groups = [model.weights, *(optimizer.variables for optimizer in optimizers_of(model))]
+        self.sizes = list(map(len, groups))
+        found = {
+            (number, index): value
+            for number, group in enumerate(groups)
+            for index, value in enumerate(map(keras_private.variable_value.of, group))
+            if isinstance(value, tf_private.DistributedVariable | ShardedVariable)
+        }
+        places = {id(value): place for place, value in found.items()}
+        for key in places.keys() - self._places.keys():
+            self._log.watch(found[places[key]])
+            self._log.written.add(key)
+        self._places, self.variables = places, found
+
+    def note_load(self) -> None:
+        self.has_loaded = self.doubts_all = True
+
+    @property
+    def has_news(self) -> bool:
+        return self.doubts_all or bool(self._log.written)
+
+    def has_written(self, variable: keras.Variable) -> bool:
+        return id(keras_private.variable_value.of(variable)) in self._log.written
+
+    def places(self) -> list[Place]:
+        """Returns those of the variables that may have changed."""
+        keys = (self._log.written | self._log.restless) & self._places.keys()
+        return sorted(self._places[key] for key in keys)
+
+    def digest(self) -> int:
+        """Returns 32 bits that are equal on workers which have made the same changes."""
+        sums = [(place, writes.checksum(self.variables[place])) for place in self.places()]
+        return zlib.crc32(repr(sums).encode())
+
+    def forget(self) -> None:
+        """Follows a comparison, which has left the workers equal."""
+        # The chief keeps a sharded value whole until the others have blocks to take it into.
+        for place in () if self.awaits_trace else self.places():
+            if isinstance(variable := self.variables[place], ShardedVariable):
+                variable.forget_assignment()
+        self._log.written.clear()
+        self.has_loaded = self.doubts_all = self.is_due = False
+
+
+def let_optimizers_build_alone(model: keras.Model) -> None:
+    """Spares their new variables TensorFlow's broadcast, in which a lone worker would wait.
+
+    A load builds the optimizer, and the other workers may never join it.
+    """
+    strategy = strategy_of(model)
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        for optimizer in optimizers_of(model):
+            if not optimizer.built:  # On the object, since users may build it at any time.
+                vars(optimizer)["build"] = functools.partial(_build, strategy, optimizer)
+
+
+def _build(strategy: Any, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def first_value(original: Any, replica_id: int, **arguments: Any) -> Any:
+        return original(replica_id, **arguments) if replica_id else arguments["initial_value"]
+
+    with tf_private.first_value.hooked(first_value, strategy.extended):
+        return type(optimizer).build(optimizer, *args, **kwargs)

@@ -1,0 +1,99 @@
+"""Reads batches from in-memory data in ways that Keras's own pipeline cannot."""
+
+import collections
+import concurrent.futures
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.integration.data import checksums
+from keras_xla_dist.integration.keras_private import keras_private
+
+# Below this, slicing a batch takes less time than fetching it from another thread.
+_SMALL_BATCH_BYTES = 2**20
+_BATCHES_AHEAD = 3
+
+
+class Arrays:
+    """The batches of Keras's array adapter, sliced on demand from the arrays as they are."""
+
+    def __init__(self, adapter: Any) -> None:
+        self.shuffle = keras_private.array_shuffle.of(adapter)
+        self._inputs = keras.tree.lists_to_tuples(keras_private.array_inputs.of(adapter))
+        self.rows, self.batch_size = keras_private.array_rows.of(adapter), adapter.batch_size
+        arrays = tf.nest.flatten(self._inputs)
+        self.has_small_batches = (
+            all(map(_is_numeric, arrays))
+            and sum(array[:1].nbytes for array in arrays) * self.batch_size <= _SMALL_BATCH_BYTES
+        )
+
+    def keras_order(self) -> np.ndarray | None:
+        """Returns the order of rows that Keras would give an epoch, if it shuffles."""
+        return next(iter(self._orders)).numpy() if self.shuffle else None
+
+    def in_order(self, order: np.ndarray | None, first: int = 0) -> Iterator[Any]:
+        """Yields the batches from number `first` on."""
+        starts = range(first * self.batch_size, self.rows, self.batch_size)
+        slices = (slice(start, min(start + self.batch_size, self.rows)) for start in starts)
+        selections = slices if order is None else (order[rows] for rows in slices)
+        take = functools.partial(self._take, self._columns)
+        if self.has_small_batches:
+            yield from map(take, selections)
+            return
+        pool = concurrent.futures.ThreadPoolExecutor(_BATCHES_AHEAD)  # Ends when it is freed.
+        coming: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        for rows in selections:
+            coming.append(pool.submit(take, rows))
+            if len(coming) > _BATCHES_AHEAD:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+
+    def contents(self) -> list[str]:
+        arrays = filter(_is_numeric, tf.nest.flatten(self._inputs))
+        return [f"rows with checksum {checksums.of_contents(array)}" for array in arrays]
+
+    def first_batch(self) -> Any:
+        return self._take(self._columns, slice(0, min(self.batch_size, self.rows)))
+
+    @functools.cached_property
+    def _orders(self) -> tf.data.Dataset:
+        rows = np.arange(self.rows)
+        adapter = keras_private.ArrayDataAdapter(rows, batch_size=len(rows), shuffle=True)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return adapter.get_tf_dataset().with_options(options)
+
+    @functools.cached_property
+    def _columns(self) -> list[Any]:
+        def column(array: Any) -> Any:
+            if array is None or _is_numeric(array):
+                return array
+            converted = keras_private.sliceable(array, target_backend="tensorflow")
+            if isinstance(converted, tuple):  # Keras's wrapper around a sparse tensor.
+                converted = converted.sparse  # type: ignore[attr-defined]
+            elif not tf.is_tensor(converted) and not _is_numeric(converted):
+                converted = tf.convert_to_tensor(converted)
+            return keras_private.sliceable(converted)
+
+        with tf.device("CPU:0"):
+            return [column(array) for array in tf.nest.flatten(self._inputs)]
+
+    def _take(self, columns: list[Any], rows: slice | np.ndarray) -> Any:
+        def take(column: Any) -> Any:
+            part = None if column is None else column[rows]
+            if not isinstance(part, np.ndarray):
+                return part
+            is_float = part.dtype.kind == "f"
+            return tf.constant(part.astype(keras.config.floatx(), copy=False) if is_float else part)
+
+        with tf.device("CPU:0"):
+            return tf.nest.pack_sequence_as(self._inputs, [take(column) for column in columns])
+
+
+def _is_numeric(array: Any) -> bool:
+    return type(array) in (np.ndarray, np.memmap) and array.dtype.kind in "biuf"

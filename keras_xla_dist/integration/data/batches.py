@@ -1,0 +1,273 @@
+"""One step's data, and how it is divided among the replicas."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.record.trace import flat_tensors, replace_tensors, spec_like
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.integration.keras_private import keras_private
+
+Axes = frozenset[tuple[int, int]]  # As (leaf, axis).
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The global batch as one part, or this process's shards as one part for each replica."""
+
+    parts: tuple[Any, ...]
+    is_global: bool
+    rows: tuple[int, ...]  # For every replica of the job. 0 makes a replica idle.
+    starts: tuple[int, ...]  # Where each local replica's rows begin in its part.
+    uneven_axes: Axes = frozenset()  # Those whose size differs between replicas.
+    # The local replicas' tensors of a global batch, if they are on their devices already.
+    placed: tuple[tf.Tensor, ...] = ()
+    padded_to: tuple[int, ...] = ()  # Each replica's rows with their filler, after `padded`.
+    undeclared: Axes = frozenset()  # Those whose size Keras would not know before the step runs.
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return self.padded_to or self.rows
+
+    @functools.cached_property
+    def structure(self) -> str:
+        return repr(tf.nest.map_structure(lambda leaf: leaf is None, self.parts[0]))
+
+    @functools.cached_property
+    def shapes(self) -> tuple[tuple[Any, ...], ...]:
+        """Each part's type, dtype and shape for every leaf."""
+        return tuple(tuple(map(_describe, leaves(part))) for part in self.parts)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for batches that the same compiled code can run."""
+        return self.structure, self.shapes, self.held, self.uneven_axes
+
+    @functools.cached_property
+    def lengths(self) -> Hashable:
+        """Equal for batches that differ only in their numbers of rows."""
+        shapes = tuple(
+            (kind, dtype, shape if index in self.odd_leaves and self.is_global else shape[1:])
+            for part in self.shapes
+            for index, (kind, dtype, shape) in enumerate(part)
+        )
+        return self.structure, shapes, self.is_global, self.odd_leaves, self.uneven_axes
+
+    @functools.cached_property
+    def odd_leaves(self) -> frozenset[int]:
+        """The leaves whose first axis, if they have one, is not the rows."""
+        return frozenset(
+            index
+            for part, rows in zip(self.parts, map(count_rows, self.parts), strict=True)
+            for index, leaf in enumerate(leaves(part))
+            if not leaf.shape.rank or leaf.shape[0] != rows
+        )
+
+    @property
+    def row_axes(self) -> Axes:
+        return frozenset((i, 0) for i in range(len(self.shapes[0])) if i not in self.odd_leaves)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no rows, as opposed to no batch axis."""
+        return not any(self.rows) and any(leaf.shape.rank for leaf in leaves(self.parts))
+
+    def specs(self, unknown_axes: Axes, rows: int | None = None) -> Any:
+        """Describes one replica's shard or, given its number of rows, the global batch."""
+        specs = []
+        for index, leaf in enumerate(leaves(self.parts[0])):
+            shape = list(leaf.shape)
+            if index not in self.odd_leaves:
+                shape[0] = rows
+            elif shape and not self.is_global:
+                shape[0] = None
+            shape = [None if (index, axis) in unknown_axes else n for axis, n in enumerate(shape)]
+            specs.append(spec_like(leaf, shape))
+        return with_leaves(self.parts[0], specs)
+
+    def whole(self) -> Any:
+        """Returns this process's rows as one structure."""
+        if self.is_global:
+            return self.parts[0]
+        return concatenate([part for part, rows in zip(self.parts, self.rows, strict=True) if rows])
+
+
+def make_batch(data: Any, replicas: Replicas) -> Batch:
+    """Divides what an iterator or a user gave among the replicas of this process."""
+    local_count = len(replicas.devices)
+    if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data)):
+        return batch_of_shards([tf_private.select_replica(i, data) for i in range(local_count)])
+    data = as_tensors(data)
+    total = count_rows(data)
+    rows = [total // replicas.count + (i < total % replicas.count) for i in range(replicas.count)]
+    own = range(replicas.first_id, replicas.first_id + local_count)
+    starts = tuple(sum(rows[:index]) if rows[index] else 0 for index in own)
+    return Batch((data,), True, tuple(rows), starts)
+
+
+def with_a_row(batch: Batch, replicas: Replicas) -> Batch:
+    return make_batch(one_blank_row(batch.parts[0]), replicas) if batch.is_empty else batch
+
+
+def padded(batch: Batch, held: tuple[int, ...], first_id: int) -> Batch:
+    """Fills the shards of dense tensors with copies of a row, until they have `held` rows."""
+
+    def picked(part: Any, positions: np.ndarray) -> Any:
+        pairs = enumerate(leaves(part))
+        return with_leaves(
+            part, [x if i in batch.odd_leaves else tf.gather(x, positions) for i, x in pairs]
+        )
+
+    def positions(start: int, index: int) -> np.ndarray:
+        return start + np.minimum(np.arange(held[index]), max(batch.rows[index] - 1, 0))
+
+    own, starts, placed = range(first_id, first_id + len(batch.starts)), batch.starts, []
+    with tf.device("CPU:0"):
+        if batch.is_global:
+            firsts = [sum(batch.rows[:i]) if rows else 0 for i, rows in enumerate(batch.rows)]
+            order = np.concatenate([positions(first, i) for i, first in enumerate(firsts)])
+            parts, starts = [picked(batch.parts[0], order)], tuple(sum(held[:i]) for i in own)
+        else:
+            parts = [picked(x, positions(0, i)) for x, i in zip(batch.parts, own, strict=True)]
+        for start, index in zip(starts, own, strict=True) if batch.placed else ():
+            placed += leaves(take_rows(parts[0], start, held[index]))
+    return dataclasses.replace(
+        batch, parts=tuple(parts), starts=starts, placed=tuple(placed), padded_to=held
+    )
+
+
+def batch_of_shards(shards: Sequence[Any]) -> Batch:
+    shards = [as_tensors(shard) for shard in shards]
+    rows = tuple(map(count_rows, shards))
+    # An idle replica runs on a row of another, and its results are ignored.
+    filler = shards[int(np.argmax(rows))]
+    filler = take_rows(filler, 0, 1) if max(rows) else one_blank_row(filler)
+    parts = tuple(shard if count else filler for shard, count in zip(shards, rows, strict=True))
+    uneven = frozenset(
+        (index, axis)
+        for index, twins in enumerate(zip(*map(leaves, parts), strict=True))
+        for axis in range(1, twins[0].shape.rank)
+        if len({twin.shape[axis] for twin in twins}) > 1
+    )
+    return Batch(parts, False, rows, (0,) * len(parts), uneven_axes=uneven)
+
+
+def as_tensors(data: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, tf.experimental.Optional):
+            return None
+        return leaf if isinstance(leaf, _TENSORS) else tf.convert_to_tensor(leaf)
+
+    if all(isinstance(leaf, _TENSORS) for leaf in tf.nest.flatten(data)):
+        return data
+    with tf.device("CPU:0"):
+        return tf.nest.map_structure(convert, data)
+
+
+def leaves(data: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+
+
+def with_leaves(data: Any, new_leaves: Sequence[Any]) -> Any:
+    remaining = iter(new_leaves)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), data)
+
+
+def count_rows(data: Any) -> int:
+    return next((leaf.shape[0] for leaf in leaves(data) if leaf.shape.rank), 1)
+
+
+def take_rows(data: Any, start: Any, count: Any, whole: frozenset[int] = frozenset()) -> Any:
+    def take(index: int, leaf: Any) -> Any:
+        if leaf.shape.rank == 0 or index in whole:
+            return leaf
+        if not isinstance(leaf, tf.SparseTensor):
+            return leaf[start : start + count]
+        begin = tf.cast([start] + [0] * (leaf.shape.rank - 1), tf.int64)
+        size = tf.concat([tf.cast([count], tf.int64), leaf.dense_shape[1:]], 0)
+        return tf.sparse.slice(leaf, begin, size)
+
+    return with_leaves(data, [take(*pair) for pair in enumerate(leaves(data))])
+
+
+def one_blank_row(like: Any) -> Any:
+    """Returns a row of zeros with the structure of a batch, or of a dataset's element spec."""
+
+    def blank(leaf: Any) -> Any:
+        shape = [1 if axis == 0 else size or 1 for axis, size in enumerate(leaf.shape)]
+        zeros = tf.zeros(shape, leaf.dtype)
+        if isinstance(leaf, tf.RaggedTensor | tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=leaf.ragged_rank)
+        is_sparse = isinstance(leaf, tf.SparseTensor | tf.SparseTensorSpec)
+        return tf.sparse.from_dense(zeros) if is_sparse else zeros
+
+    return with_leaves(like, [blank(leaf) for leaf in leaves(like)])
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    columns = zip(*map(leaves, parts), strict=True)
+    return with_leaves(parts[0], [keras_private.concatenate(list(column)) for column in columns])
+
+
+def step_tensors(batch: Batch, replicas: Replicas) -> list[tf.Tensor]:
+    """Returns the arguments of `spread`."""
+    table = _layout_table(batch.rows, batch.held, batch.starts, replicas.first_id)
+    return [table, *flat_tensors(batch.parts), *batch.placed]
+
+
+def spread(
+    tensors: Sequence[tf.Tensor], specs: Any, splits: bool, whole: frozenset[int], local_count: int
+) -> tuple[list[Layout], list[list[tf.Tensor]]]:
+    """Returns each local replica's layout and inputs. Works eagerly and in a graph."""
+    table, *data = tensors
+    width = len(flat_tensors(specs))
+    if len(data) > width * local_count:  # `Batch.placed` follows the global batch.
+        data, splits = data[width:], False
+    layouts, inputs = [], []
+    with tf.device("CPU:0"):
+        entries = tf.unstack(table, local_count * _COLUMNS)
+        for index in range(local_count):
+            *fields, start = entries[index * _COLUMNS : (index + 1) * _COLUMNS]
+            layouts.append(layout := Layout(*fields))
+            own = data[index * width : (index + 1) * width] if len(data) > width else data
+            if splits:
+                own = flat_tensors(
+                    take_rows(replace_tensors(specs, own), start, layout.held, whole)
+                )
+            inputs.append(own)
+    return layouts, inputs
+
+
+_COLUMNS = len(Layout._fields) + 1
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_table(
+    rows: tuple[int, ...], held: tuple[int, ...], starts: tuple[int, ...], first_id: int
+) -> tf.Tensor:
+    busy = sum(map(bool, rows))
+    table = [
+        [
+            index,
+            sum(rows[:index]) if rows[index] else 0,
+            rows[index],
+            sum(rows),
+            busy,
+            max(held[index], 1),
+            start,
+        ]
+        for index, start in enumerate(starts, first_id)
+    ]
+    with tf.device("CPU:0"):
+        return tf.constant(np.ravel(table), tf.int32)
+
+
+def _describe(leaf: Any) -> tuple[Any, ...]:
+    return type(leaf), leaf.dtype.name, tuple(leaf.shape)

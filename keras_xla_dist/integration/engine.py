@@ -1,0 +1,155 @@
+"""What a `DistributedXLAModel` keeps from one call to the next."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.team import Team
+from keras_xla_dist.core.config import StepConfig, WrittenFor
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.run.notices import Notices
+from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.integration import checks, seeds
+from keras_xla_dist.integration.auto_steps import AutoSteps
+from keras_xla_dist.integration.changes import Changes, let_optimizers_build_alone
+from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+from keras_xla_dist.options import JitCompile, Options
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Tally:
+    """What a model's steps have done so far."""
+
+    compilations: int = 0
+    steps: int = 0  # This and the rest are about training.
+    rows: int = 0
+    program: Program | None = None  # Of the last step, unless that ran eagerly.
+
+
+class Engine:
+    """A model's settings, its traces and its place in the job. Only its own methods assign them."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = weakref.ref(model)
+        self.mode: JitCompile = "auto"
+        self.options = Options()
+        self.auto_steps: AutoSteps | None = None  # Set for `steps_per_execution="auto"`.
+        self.notices = Notices()
+        self.tally = Tally()
+        self.routes: dict[str, str] = {}  # As agreed between workers.
+        self._traces: dict[tuple[str, Hashable], Any] = {}
+        # Each optimizer with its loaded state, and the variables that have taken theirs already.
+        self._unloaded: list[tuple[keras.Optimizer, dict[str, Any], list[keras.Variable]]] = []
+        self.changes = Changes()
+        self.has_met_workers = False
+
+    @property
+    def model(self) -> keras.Model:
+        return self._model()
+
+    @functools.cached_property
+    def replicas(self) -> Replicas:
+        strategy = strategy_of(self.model) or tf_private.default_strategy()
+        weights = [weight.value for weight in self.model.weights if weight.dtype != "int32"]
+        return Replicas.of(strategy, getattr(weights[0], "device", "") if weights else "")
+
+    @property
+    def team(self) -> Team:
+        return Team(self.replicas.worker_count, self.replicas.worker_index, self.options.timeout)
+
+    @property
+    def has_peers(self) -> bool:
+        return self.replicas.worker_count > 1
+
+    @functools.cached_property
+    def step_generator(self) -> keras.random.SeedGenerator:
+        with tf.init_scope(), self.replicas.scope():
+            return seeds.make_step_generator()
+
+    @property
+    def runs_eagerly(self) -> bool:
+        return bool(self.model.run_eagerly) or tf.config.functions_run_eagerly()
+
+    @property
+    def has_stock_train_step(self) -> bool:
+        """Whether only Keras and the mixin define `train_step`."""
+        return sum("train_step" in vars(base) for base in type(self.model).__mro__) <= 2
+
+    def configure(self, mode: JitCompile, options: Options | None = None) -> None:
+        self.mode, self.options = mode, options or self.options
+        let_optimizers_build_alone(self.model)
+        self.forget_traces()
+
+    def start_afresh(self, has_auto_steps: bool) -> None:
+        """Follows `compile`."""
+        self.auto_steps = AutoSteps() if has_auto_steps and not self.has_peers else None
+        self.has_met_workers = False
+        self.forget_optimizer_states()
+
+    def note_meeting(self) -> None:
+        self.has_met_workers = True
+
+    def effective_mode(self) -> JitCompile:
+        return checks.mode_in_force(self.mode, self.notices)
+
+    def config(self, for_xla: bool, **more: Any) -> StepConfig:
+        written_for = (
+            WrittenFor.SCALED_LOSS if self.options.loss_is_scaled else WrittenFor.ONE_DEVICE
+        )
+        draw, routes = self.step_generator.next, self.routes
+        return StepConfig(
+            self.replicas, self.options, written_for, draw, for_xla, routes=routes, **more
+        )
+
+    def traces(self, kind: str, variant: Hashable, make: Callable[[], T]) -> T:
+        """Returns what holds the traces of one kind of step, made on first use."""
+        known = self._traces.get((kind, variant))
+        return known or self._traces.setdefault((kind, variant), make())
+
+    def forget_traces(self, kind: str | None = None) -> None:
+        for key in list(self._traces):
+            if kind in (None, key[0]):
+                self._traces.pop(key, None)
+
+    def build_optimizer(self) -> None:
+        optimizer = self.model.optimizer
+        if optimizer is not None and not optimizer.built:
+            with self.replicas.scope():
+                optimizer.build(self.model.trainable_variables)
+
+    def keep_optimizer_state(self, optimizer: keras.Optimizer, state: dict[str, Any]) -> None:
+        """Holds loaded state until a trace has built its optimizer."""
+        # The step count and the learning rate exist already, and may be read or set meanwhile. A
+        # wrapper's come with those of the optimizer inside it.
+        early = []
+        for index, variable in enumerate([] if optimizers_of(optimizer) else optimizer.variables):
+            if variable.shape == state[str(index)].shape:
+                variable.assign(state[str(index)])
+                early.append(variable)
+        self._unloaded.append((optimizer, state, early))
+        self.forget_traces("train")
+
+    @property
+    def holds_optimizer_state(self) -> bool:
+        return bool(self._unloaded)
+
+    def restore_optimizers(self) -> None:
+        ready = [entry for entry in self._unloaded if entry[0].built]
+        with tf.init_scope():
+            newer = [(variable, variable.numpy()) for *_, early in ready for variable in early]
+            for optimizer, state, _ in ready:
+                optimizer.load_own_variables(state)
+            for variable, value in newer:
+                variable.assign(value)
+        self._unloaded = [entry for entry in self._unloaded if not entry[0].built]
+
+    def forget_optimizer_states(self) -> None:
+        self._unloaded = []

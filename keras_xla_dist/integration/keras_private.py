@@ -1,0 +1,71 @@
+"""Every private Keras name that this package relies on."""
+
+from keras_xla_dist.core.private.names import Field, Member, PrivateNames
+
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+_OPTIMIZER = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
+_BASE_OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer"
+_ADAPTERS = "keras.src.trainers.data_adapters"
+_ARRAYS = f"{_ADAPTERS}.array_data_adapter:ArrayDataAdapter"
+_PY_DATASETS = f"{_ADAPTERS}.py_dataset_adapter:PyDatasetAdapter"
+_BACKUP = "keras.callbacks:BackupAndRestore"
+
+keras_private = PrivateNames(
+    # Models and layers
+    build_before_loop=Member("keras:Model._maybe_symbolic_build"),
+    compile_config=Field("keras.src.trainers.trainer:_compile_config"),
+    flatten_layers=Member("keras.layers:Layer._flatten_layers"),
+    initialize=Member("keras:Variable._initialize_with_initializer"),
+    initial_epoch=Field("keras.src.trainers.trainer:_initial_epoch"),
+    model_strategy=Field(f"{_TRAINER}:_distribute_strategy"),
+    model_supports_jit="keras.src.trainers.trainer:model_supports_jit",
+    resolve_auto_jit=Member("keras:Model._resolve_auto_jit_compile"),
+    rnn="keras.src.backend.tensorflow.rnn",
+    seed_generator="keras.src.random.seed_generator",
+    seed_generators=Field("keras.layers:Layer._seed_generators"),
+    variable_value=Field("keras.src.backend.common.variables:Variable._value"),
+    # Losses, metrics and optimizers
+    BaseOptimizer=_BASE_OPTIMIZER,
+    CompileLoss="keras.src.trainers.compile_utils:CompileLoss",
+    CompileMetrics="keras.src.trainers.compile_utils:CompileMetrics",
+    clip_gradients=Member(f"{_BASE_OPTIMIZER}._clip_gradients"),
+    accumulators=Field(f"{_BASE_OPTIMIZER}._accumulated_gradients"),
+    averages=Field(f"{_BASE_OPTIMIZER}._model_variables_moving_average"),
+    variable_index=Member(f"{_BASE_OPTIMIZER}._get_variable_index"),
+    iterations=Field(f"{_BASE_OPTIMIZER}._iterations"),
+    loss_settings=Field("keras.src.losses.losses:LossFunctionWrapper._fn_kwargs"),
+    optimized_variables=Field(f"{_BASE_OPTIMIZER}._trainable_variables"),
+    optimizer_strategy=Field(f"{_OPTIMIZER}._distribution_strategy"),
+    scale_loss=Member("keras.src.losses.loss:scale_loss_for_distribution"),
+    sum_gradients=Member(f"{_OPTIMIZER}._all_reduce_sum_gradients"),
+    unscale_loss=Member("keras.src.losses.loss:unscale_loss_for_distribution"),
+    # Data
+    ArrayDataAdapter=_ARRAYS,
+    EpochIterator=f"{_TRAINER}:TFEpochIterator",
+    TFDatasetAdapter=f"{_ADAPTERS}.tf_dataset_adapter:TFDatasetAdapter",
+    array_inputs=Field(f"{_ARRAYS}._inputs"),
+    array_rows=Field(f"{_ARRAYS}._num_samples"),
+    array_shuffle=Field(f"{_ARRAYS}._shuffle"),
+    batch_signature=Field(f"{_PY_DATASETS}._output_signature"),
+    class_weigher=f"{_ADAPTERS}.tf_dataset_adapter:make_class_weight_map_fn",
+    concatenate=f"{_TRAINER}:potentially_ragged_concat",
+    data_adapter=f"{_ADAPTERS}:get_data_adapter",
+    epoch_calls=Member(f"{_TRAINER}:TFEpochIterator._enumerate_iterator"),
+    epoch_length=Field("keras.src.trainers.epoch_iterator:_num_batches"),
+    new_pass=Member(f"{_TRAINER}:TFEpochIterator._get_iterator"),
+    sliceable=f"{_ADAPTERS}.array_slicing:convert_to_sliceable",
+    standardize_batch=Member(f"{_PY_DATASETS}._standardize_batch"),
+    # Files
+    ask_to_overwrite="keras.src.utils.io_utils:ask_to_proceed_with_overwrite",
+    backup_metadata=Field(f"{_BACKUP}._training_metadata_path"),
+    backup_weights=Field(f"{_BACKUP}._weights_path"),
+    batches_since_save=Field("keras.callbacks:ModelCheckpoint._batches_seen_since_last_saving"),
+    last_batch=Field("keras.callbacks:ModelCheckpoint._last_batch_seen"),
+    is_swapped=Field("keras.callbacks:SwapEMAWeights._ema_weights_in_model"),
+    file_utils="keras.src.utils.file_utils",
+    load_backup=Member(f"{_BACKUP}._load_model"),
+    print_message=Member("keras.src.utils.io_utils:print_msg"),
+    registered_object=Member("keras.src.saving.object_registration:get_registered_object"),
+    save_checkpoint=Member("keras.callbacks:ModelCheckpoint._save_model"),
+    save_backup=Member(f"{_BACKUP}._save_model"),
+)

@@ -1,0 +1,50 @@
+"""What a model holds beside its weights."""
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.integration.keras_private import keras_private
+
+LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
+_UPDATING = "update_step", "apply", "apply_gradients"
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    return vars(model).get(keras_private.model_strategy.name)
+
+
+def layers_of(model: keras.Model) -> list[keras.Layer]:
+    """Returns the model, and then its layers at every depth."""
+    return keras_private.flatten_layers.of(model)()
+
+
+def generators_of(model: keras.Model) -> list[keras.random.SeedGenerator]:
+    return [g for layer in layers_of(model) for g in keras_private.seed_generators.of(layer)]
+
+
+def optimizers_of(model: keras.Model | keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that a model or a wrapper holds, alone or in lists and dicts."""
+    found = {}
+    for value in list(vars(model).values()):
+        members = value.values() if isinstance(value, dict) else value
+        for member in members if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(member, keras.Optimizer):
+                found[id(member)] = member
+    return list(found.values())
+
+
+def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
+
+
+def trained_state(model: keras.Model) -> list[keras.Variable]:
+    return model.weights + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
+
+
+def takes_slices(optimizer: keras.Optimizer) -> bool:
+    """Whether its updates are not Keras's own, and may treat a table's unused rows differently."""
+    inner = innermost(optimizer)
+    if wrapped := optimizers_of(inner):
+        return any(map(takes_slices, wrapped))
+    owners = (base for base in type(inner).__mro__ if not base.__module__.startswith("keras."))
+    return any(name in vars(base) for base in owners for name in _UPDATING)

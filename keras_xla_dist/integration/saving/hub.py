@@ -1,0 +1,44 @@
+"""Puts this package's ways to save in front of keras-hub's, on the models that have those."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_xla_dist.integration.parts import layers_of
+from keras_xla_dist.integration.saving import adapters, models, presets
+
+
+class IfInherited:
+    """A method of the mixin that exists only if the model's class has it. keras-hub asks."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __set_name__(self, mixin: Any, name: str) -> None:
+        self._mixin, self._name = mixin, name
+
+    def __get__(self, model: Any, cls: Any) -> Any:
+        if cls is not self._mixin:
+            getattr(super(self._mixin, cls), self._name)
+        return self._method.__get__(model, cls)
+
+
+def cover_backbones(mixin: type, model: keras.Model) -> None:
+    """Users save a task's backbone through its own methods, and it does not have the mixin."""
+    methods: dict[str, Callable[..., Any]] = {
+        "save_to_preset": functools.partial(presets.save, mixin),
+        "save_lora_weights": adapters.save,
+        "load_lora_weights": adapters.load,
+        "export_to_transformers": lambda _, stock, path: models.whole(stock, path),
+    }
+    for part in layers_of(model):
+        if hasattr(part, "save_lora_weights") and not isinstance(part, mixin):
+            for name, method in methods.items():
+                if hasattr(part, name):
+                    vars(part).setdefault(name, _in_front(method, part, getattr(part, name)))
+
+
+def _in_front(method: Callable[..., Any], part: keras.Model, stock: Any) -> Any:
+    return functools.update_wrapper(functools.partial(method, part, stock), stock)

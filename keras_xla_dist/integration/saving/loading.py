@@ -1,0 +1,34 @@
+"""Loads weights and optimizer state under a strategy."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_xla_dist.core.private.hooks import hooked
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.keras_private import keras_private
+
+
+@contextlib.contextmanager
+def loading(engine: Engine | None) -> Iterator[None]:
+    """Keeps the saved state of optimizers that are not built yet, which Keras would drop."""
+    if engine is None:
+        yield
+        return
+
+    def load(original: Any, optimizer: Any, store: Any) -> None:
+        if not optimizer.built and len(store.keys()) > len(optimizer.variables):
+            if optimizer is engine.model.optimizer and engine.has_stock_train_step:
+                engine.build_optimizer()
+            else:  # Only the step knows which weights this optimizer is for.
+                state = {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118
+                engine.keep_optimizer_state(optimizer, state)
+                return
+        original(optimizer, store)
+
+    engine.forget_optimizer_states()
+    with hooked(keras_private.BaseOptimizer, "load_own_variables", load):
+        yield
+    engine.changes.note_load()

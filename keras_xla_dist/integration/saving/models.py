@@ -1,0 +1,102 @@
+"""Saves under a strategy, in Keras's own formats."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.private.hooks import hooked
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+from keras_xla_dist.integration.saving.files import appearing_whole, can_be_replaced, is_remote
+from keras_xla_dist.integration.state import accumulation, metrics, sharding
+
+
+@functools.cache
+def saved_as_stock(mixin: Any, stock: Any) -> type:
+    """Returns `stock` with a mixin. Keras saves objects by `__class__`, which stays `stock`."""
+    namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
+    return type(stock)(stock.__name__, (mixin, stock), namespace)
+
+
+def write(
+    engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
+) -> Any:
+    """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
+    joined = sharding.readable_alone(engine) if engine else contextlib.nullcontext()
+    with joined, read_alone(engine):
+        if engine is None or not can_be_replaced(path):
+            return save(path, overwrite)
+        if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
+            return None
+        return whole(lambda target: save(target, True), path)
+
+
+def export(engine: Engine | None, save: Callable[[Any], Any], path: Any) -> Any:
+    strategy = engine and strategy_of(engine.model)
+    # Each parameter server writes its own variables, and cannot see this machine's disk.
+    has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+    if engine is None or (has_servers and is_remote(str(path))):
+        return save(path)
+    return whole(save, path)
+
+
+def whole(save: Callable[[Any], Any], path: Any, obsolete: Collection[str] = ()) -> Any:
+    """Has `save(path)` write elsewhere first. What Keras says still names the user's path."""
+    if not can_be_replaced(path):
+        return save(path)
+    with appearing_whole(path, obsolete) as target:
+
+        def reworded(text: Any) -> Any:
+            return text.replace(target, str(path)) if isinstance(text, str) else text
+
+        def say(original: Any, message: Any, *args: Any, **kwargs: Any) -> None:
+            original(reworded(message), *args, **kwargs)
+
+        try:
+            with keras_private.print_message.hooked(say):
+                return save(target)
+        except (ValueError, AssertionError) as error:
+            error.args = tuple(map(reworded, error.args))
+            raise
+
+
+@contextlib.contextmanager
+def read_alone(engine: Engine | None) -> Iterator[None]:
+    """Lets a worker save the metrics and the accumulators without the others."""
+    with metrics.read_alone(engine), _as_of_the_last_update(engine):
+        yield
+
+
+def _as_of_the_last_update(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
+    """After an error between two updates, a worker has accumulated its own rows' gradients alone.
+
+    The others may be gone, so those steps are left out of what is saved. The model keeps them.
+    """
+    if not (engine and engine.has_peers and accumulation.unsettled(engine)):
+        return contextlib.nullcontext()
+    emptied: set[int] = set()
+    counts = {}
+    for optimizer in optimizers_of(engine.model):
+        if optimizer.built and (steps := optimizer.gradient_accumulation_steps):
+            emptied.update(map(id, keras_private.accumulators.of(optimizer)))
+            count = keras_private.iterations.of(optimizer)
+            counts[id(count)] = tf.constant(count.numpy() // steps * steps, count.dtype)
+
+    def read(original: Any, variable: keras.Variable) -> Any:
+        if id(variable) in emptied:
+            return tf.zeros(variable.shape, variable.dtype)
+        return counts[id(variable)] if id(variable) in counts else original(variable)
+
+    return hooked(keras.Variable, "value", read)
+
+
+def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    """All workers enter this together, and the chief can then save the whole state alone."""
+    accumulation.settle(engine)
+    return sharding.readable_alone(engine, keeps=engine.team.is_chief)

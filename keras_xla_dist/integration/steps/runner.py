@@ -1,0 +1,152 @@
+"""Takes batches through a model's train, test or predict step, to its logs or predictions."""
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.run.driver import Driver
+from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.core.run.shape_limit import give_up_on_shapes
+from keras_xla_dist.integration.data import batches
+from keras_xla_dist.integration.data.batches import Batch
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.state import accumulation
+from keras_xla_dist.integration.steps import eager
+from keras_xla_dist.integration.steps.log import StepLog, Variant
+from keras_xla_dist.integration.steps.traces import Traces
+
+
+def runner_for(engine: Engine, kind: str, log: StepLog | None = None) -> "Runner":
+    measures_norms = kind == "train" and log is not None and log.norms is not None
+    defers_sums = log.defers_sums if log else accumulation.can_defer(engine)
+    variant = Variant(measures_norms, defers_sums and kind == "train" and not measures_norms)
+    return engine.traces(kind, variant, lambda: Runner(engine, kind, variant))
+
+
+class Runner:
+    def __init__(self, engine: Engine, kind: str, variant: Variant) -> None:
+        self._engine = engine
+        self._kind = kind
+        self._can_loop = kind != "predict" and not engine.has_peers and not variant.measures_norms
+        self.traces = Traces(engine, kind, variant)
+        # A step takes all devices, and its collectives must not meet those of another thread's.
+        self._turn = threading.RLock()
+        self._previous: tuple[str, Any] = "", ()  # The last batch's structure and shapes.
+
+    def run(self, group: Sequence[Batch], log: StepLog, compares_workers: bool) -> Any:
+        """Runs a step for each batch. Returns the last logs, or all the predictions."""
+        results = []
+        with self._turn:
+            if self._engine.runs_eagerly:
+                for batch in group:
+                    results.append(eager.run_step(self._engine, self._kind, batch))
+                    self._count(None, batch, 1)
+            else:
+                if compares_workers:
+                    self.traces.agree_with_workers(group[0])
+                for _, alike in itertools.groupby(group, lambda batch: batch.key):
+                    results += self._run_alike(list(map(self.traces.fitted, alike)), log)
+        return batches.concatenate(results) if self._kind == "predict" else results[-1]
+
+    def _run_alike(self, group: list[Batch], log: StepLog) -> list[Any]:
+        replicas, results = self._engine.replicas, []
+        while group:
+            batch = group[0]
+            driver = self.traces.driver(batch)
+            program = driver.program
+            if program.why_not_compiled:
+                self._give_up_on_shapes(batch, log)
+            can_loop = self._can_loop and driver.can_loop(batch.key) and group[-1].key == batch.key
+            count = len(group) if can_loop else 1
+            tensors = [batches.step_tensors(member, replicas) for member in group[:count]]
+            if count > 1:
+                outputs = driver.run_many(tensors, log.notices)
+            else:
+                compiling = functools.partial(self._compiling, driver, batch, log)
+                outputs = driver.run(batch.key, tensors[0], log.notices, compiling)
+            if self.traces.has_outgrown_xla(driver):
+                self._give_up_on_shapes(batch, log)
+            if self._kind == "predict":
+                results.append(self._predictions(program, batch, outputs))
+            else:
+                results.append(_logs(program, outputs, log))
+            self._count(program, batch, count)
+            self._previous, group = (batch.structure, batch.shapes[0]), group[count:]
+        return results
+
+    def _compiling(self, driver: Driver, batch: Batch, log: StepLog) -> Any:
+        if not driver.program.jit_compile:
+            return contextlib.nullcontext()
+        self._engine.tally.compilations += 1
+        return log.compiling(self._kind, self._change(batch))
+
+    def _count(self, program: Program | None, batch: Batch, steps: int) -> None:
+        if self._kind == "train":
+            tally = self._engine.tally
+            tally.program = program
+            tally.steps += steps
+            tally.rows += steps * sum(batch.rows)
+
+    def _give_up_on_shapes(self, batch: Batch, log: StepLog) -> None:
+        subject = self.traces.past_the_limit
+        if mode := self._engine.effective_mode():
+            if not self.traces.sizes_change_inside and (change := self._change(batch)):
+                subject += f" ({change})"
+            give_up_on_shapes(mode, log.notices, subject, self._engine.options.max_shapes)
+
+    def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:
+        trace, engine = program.trace, self._engine
+        if engine.has_peers:
+            outputs = list(itertools.chain(*engine.team.gather_tensors(outputs, "predictions")))
+        width = len(trace.outputs)
+        shards = [
+            tf.nest.flatten(trace.pack(outputs[index * width : (index + 1) * width])[0])
+            for index, rows in enumerate(batch.rows)
+            if rows or (index == 0 and not any(batch.rows))
+        ]
+        joined = []
+        with tf.device("CPU:0"):
+            for varies, *column in zip(trace.varying_results, *shards, strict=True):
+                if varies and batch.padded_to:
+                    column = [x[:n] for x, n in zip(column, filter(None, batch.rows), strict=True)]
+                joined.append(batches.concatenate(column) if varies else column[0])
+        return tf.nest.pack_sequence_as(trace.result[0], joined)
+
+    def _change(self, batch: Batch) -> str | None:
+        """Names the input whose shape differs from that in the previous batch."""
+        structure, shapes = self._previous
+        if structure != batch.structure:
+            return None
+        pairs = zip(shapes, batch.shapes[0], strict=True)
+        for name, (old, new) in zip(_input_names(batch), pairs, strict=True):
+            if old != new:
+                return f"input {name} changed from {old[1]}{list(old[2])} to {new[1]}{list(new[2])}"
+        return f"the replicas' rows changed to {list(batch.rows)}"
+
+
+def _logs(program: Program, outputs: list[tf.Tensor], log: StepLog) -> Any:
+    logs, norms = program.trace.result
+    if type(logs) is dict and not norms and all(map(tf.is_symbolic_tensor, logs.values())):
+        # The usual case, for which `pack` takes a tenth of a small step.
+        return logs | dict(zip(sorted(logs), outputs, strict=True))
+    logs, norms = program.trace.pack(outputs)
+    if norms and log.norms is not None:
+        log.norms.append(norms)
+    return logs
+
+
+def _input_names(batch: Batch) -> list[str]:
+    data = batch.parts[0]
+    parts = data if isinstance(data, tuple) and len(data) <= 3 else (data,)
+    return [
+        name + "".join(f"[{key!r}]" for key in path)
+        for name, part in zip(("x", "y", "sample_weight"), parts, strict=False)
+        for path, leaf in keras.tree.flatten_with_path(part)
+        if leaf is not None
+    ]

@@ -1,0 +1,1 @@
+"""Keeps the worker processes of a job on the same model, data and weights."""

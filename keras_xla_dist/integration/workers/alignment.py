@@ -1,0 +1,220 @@
+"""Keeps the workers' weights and optimizer state equal, whatever one does to them between steps.
+
+Each worker notes what it writes. A digest of that rides in a message that they send anyway, and
+only if the digests differ do they compare those variables and take the chief's.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
+from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.comm.team import Team
+from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.record.trace import Trace
+from keras_xla_dist.core.replicas import distributed_variable
+from keras_xla_dist.core.variables import deferred_sums
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.errors import WorkerError
+from keras_xla_dist.integration import writes
+from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.parts import generators_of, optimizers_of
+
+# Sends flags to the other workers, and returns whether any worker has each.
+Send = Callable[[Sequence[bool]], list[bool]]
+# A worker that sends this alone meets the others' step, and all raise an error that quotes it.
+_TOPIC = (
+    "variables that only some workers have loaded or assigned just before a step (do that on all "
+    "workers, or in `on_train_batch_end` rather than `on_train_batch_begin`)"
+)
+_BITS = 32
+
+
+def ride_with(engine: Engine, send: Send, flags: Sequence[bool] = ()) -> list[bool]:
+    """Sends `flags`, and leaves the workers equal. All must call it."""
+    changes = engine.changes
+    digest = 0 if changes.doubts_all else changes.digest()
+    ones = [bool(digest >> bit & 1) for bit in range(_BITS)]
+    # The digests differ where one worker has a one and another a zero.
+    answers = send([*ones, *(not one for one in ones), changes.doubts_all, *flags])
+    differ = any(answers[bit] and answers[_BITS + bit] for bit in range(_BITS))
+    if differ or answers[2 * _BITS]:
+        align(engine)
+    changes.forget()
+    return answers[2 * _BITS + 1 :]
+
+
+def before_step(engine: Engine, trace: Callable[[], Any] | None = None) -> None:
+    """Covers what has been written since the last message. `trace` records a training step."""
+    changes = engine.changes
+    if changes.is_due or changes.has_news:
+        changes.survey(engine.model)
+        ride_with(engine, functools.partial(engine.team.any, topic=_TOPIC))
+    if trace and changes.awaits_trace:
+        trace()
+        align(engine, is_traced=True)
+
+
+def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
+    """Aligns the workers when the user's graph is first traced. Later it can only compare them.
+
+    Python that waited for the others inside a running graph would hold the thread which they need.
+    """
+    changes, team = engine.changes, engine.team
+    if not changes.has_step_in_graph:
+        changes.has_step_in_graph = changes.is_due = True
+        trace()
+        in_own_thread(lambda: before_step(engine, lambda: None))
+
+    def news() -> bytes:
+        return f"{_TOPIC}, with checksum {changes.digest()}".encode() if changes.has_news else b""
+
+    def forget() -> bool:
+        changes.forget()
+        return True
+
+    def compare() -> tf.Tensor:
+        roll_call = RollCall(team.size, team.index, engine.options.timeout)
+        with tf.control_dependencies([roll_call.begin(subject[None], tf.zeros([1], tf.int64))]):
+            ended = roll_call.end()
+        with tf.control_dependencies([ended]):
+            return tf.ensure_shape(tf.numpy_function(forget, [], tf.bool), [])
+
+    with tf.device(HOST):
+        subject = tf.ensure_shape(tf.numpy_function(news, [], tf.string), [])
+        return tf.cond(tf.equal(subject, ""), lambda: tf.constant(True), compare)
+
+
+def align(engine: Engine, is_traced: bool = False) -> None:
+    """Gives every worker the chief's value of each variable that any may have changed."""
+    changes, team = engine.changes, engine.team
+    changes.survey(engine.model)
+    unbuilt = not is_traced and not all(o.built for o in optimizers_of(engine.model))
+    own: dict[str, Any] = {
+        "sizes": changes.sizes,
+        "places": changes.places(),
+        "loaded": changes.has_loaded,
+        "doubts": changes.doubts_all,
+        "awaits": unbuilt or engine.holds_optimizer_state,
+    }
+    reports = team.gather_json(own, "changes")
+    team.require_same({"numbers of weights and optimizers": [own["sizes"][0], len(own["sizes"])]})
+    # An optimizer that only some have built must wait until the step has built it on all.
+    is_even = [len(set(sizes)) == 1 for sizes in zip(*(r["sizes"] for r in reports), strict=True)]
+    doubts_all = any(report["doubts"] for report in reports)
+    changed = {tuple(place) for report in reports for place in report["places"]}
+    if changes.awaits_trace:
+        changed |= {place for place in changes.variables if place[0]}
+    chosen = {
+        place: variable
+        for place, variable in changes.variables.items()
+        if is_even[place[0]] and (doubts_all or place in changed)
+    }
+    # What the chief has assigned replaces the others' shares of a sum, and is not added to them.
+    deferred_sums.forget(chosen[p] for p in map(tuple, reports[0]["places"]) if p in chosen)
+    deferred_sums.settle(chosen.values())
+    variables = [*chosen.values(), *(_seeds(engine) if doubts_all else ())]
+    sums = team.gather_json(list(map(writes.checksum, variables)), "checksums")
+    differ = [len(set(column)) > 1 for column in zip(*sums, strict=True)]
+    unequal = [place for place, differs in zip(chosen, differ, strict=False) if differs]
+    _object_to_lost_changes(engine, reports, unequal)
+    for variable, differs in zip(variables, differ, strict=True):
+        if isinstance(variable, ShardedVariable):
+            (variable.align if differs else variable.forget_assignment)()
+        elif differs:
+            for copy, value in zip(
+                variable.values, chiefs(engine, variable.values[0]), strict=True
+            ):
+                copy.assign(value)
+    changes.awaits_trace = not all(is_even) or any(report["awaits"] for report in reports)
+    changes.forget()
+
+
+class FirstComparison:
+    """Refuses a custom loop's first step on weights that differ between the workers.
+
+    It cannot take the chief's, because it does not know what else belongs to the model.
+    """
+
+    def __init__(self) -> None:
+        self._compared: set[int] = set()
+
+    def check(self, trace: Trace) -> None:
+        replicas = trace.config.replicas
+        if replicas.worker_count == 1:
+            return
+        weights = [weight for weight in _trained_by(trace) if id(weight) not in self._compared]
+        if not weights:
+            return
+        team = Team(replicas.worker_count, replicas.worker_index, trace.config.options.timeout)
+        sums = in_own_thread(lambda: team.gather_json(list(map(writes.checksum, weights)), "sums"))
+        for weight, column in zip(weights, zip(*sums, strict=False), strict=False):
+            if len(set(column)) > 1:
+                raise WorkerError(
+                    f"The workers' values of '{weight.name}' differ before the first step that "
+                    "trains it. Load or assign the same weights on all workers."
+                )
+        self._compared.update(map(id, weights))
+
+
+def _trained_by(trace: Trace) -> list[Any]:
+    operations = trace.graph.get_operations()
+    written = {id(handle) for op in operations for handle in tf_private.resource_accesses(op)[1]}
+    handles = (outer for outer, inner in trace.graph.captures if id(inner) in written)
+    variables = (distributed_variable(handle) for handle in handles)
+    return [variable for variable in variables if variable is not None and variable.trainable]
+
+
+def share_learning_rates(engine: Engine) -> None:
+    """Keeps a rate that was loaded, or assigned on the chief, from counting as another set-up."""
+    changes = engine.changes
+    variables = (v for optimizer in optimizers_of(engine.model) for v in optimizer.variables)
+    rates = [variable for variable in variables if variable.name == "learning_rate"]
+    own = changes.has_loaded, [(float(rate.numpy()), changes.has_written(rate)) for rate in rates]
+    loaded, everyones = zip(*engine.team.gather_json(own, "learning rates"), strict=True)
+    for rate, (value, is_written) in zip(rates, everyones[0], strict=False):
+        if (is_written or any(loaded)) and not engine.team.is_chief:
+            rate.assign(value)
+
+
+def chiefs(engine: Engine, tensor: Any) -> list[tf.Tensor]:
+    """Returns the chief's tensor for each local replica. The others pass one of its kind."""
+    # The chief's first replica adds its value, and all the others add zero.
+    wire = tf.float64 if tensor.dtype == tf.float64 else tf.float32
+    value = tf.cast(tensor, wire if tensor.dtype.is_floating else tf.int64)
+    parts = [tf.zeros_like(value)] * len(engine.replicas.devices)
+    if engine.team.is_chief:
+        parts[0] = value
+    totals = Transport(engine.replicas, engine.options).sum(parts)
+    return [tf.cast(total, tensor.dtype) for total in totals]
+
+
+def _seeds(engine: Engine) -> list[Any]:
+    generators: list[keras.random.SeedGenerator] = generators_of(engine.model)
+    values = (generator.state.value for generator in (engine.step_generator, *generators))
+    return [value for value in values if isinstance(value, tf_private.DistributedVariable)]
+
+
+def _object_to_lost_changes(engine: Engine, reports: list[Any], unequal: list[Any]) -> None:
+    """Speaks up before the chief's untouched values replace what another worker was given."""
+    chief, own = reports[0], reports[engine.team.index]
+    if chief["loaded"]:
+        return
+    if unequal and (loaders := [i for i, report in enumerate(reports) if report["loaded"]]):
+        raise WorkerError(
+            f"Worker {loaders[0]} has loaded weights that the chief has not, and the chief's "
+            "would replace them. Call `load_weights` on all workers, or on the chief alone."
+        )
+    lost = set(unequal) & set(map(tuple, own["places"])) - set(map(tuple, chief["places"]))
+    # An optimizer's variables count as written when they are new.
+    if lost := {place for place in lost if not (place[0] and engine.changes.awaits_trace)}:
+        engine.notices.warn(
+            f"'{engine.changes.variables[min(lost)].name}' was assigned on this worker but not on "
+            "the chief, whose value replaces it. Assign it on all workers, or on the chief alone.",
+            UserWarning,
+        )

@@ -43,8 +43,9 @@ class XLAMonitor(_EngineCallback):
 
     Each epoch's logs get `step_time_ms` (the median, leaving out steps that compile),
     `examples_per_second`, `bytes_exchanged` (received by one replica in a step) and
-    `compilations` (so far: one for each kind of step and shape of batch). Where TensorFlow
-    reports it, as on GPUs, `peak_memory_0` and so on are each replica's most bytes so far.
+    `compilations` (so far: one for each kind of step and shape of batch, and for each later step
+    that meets a new branch or size). Where TensorFlow reports it, as on GPUs, `peak_memory_0`
+    and so on are each replica's most bytes so far.
 
     Args:
         patience: Seconds between reminders that a compilation is still under way.
@@ -56,7 +57,6 @@ class XLAMonitor(_EngineCallback):
             raise ValueError(f"`patience` must be positive. Received: patience={patience!r}")
         self._patience = patience
         self._has_reported = False
-        self._compiled = threading.Event()
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._tally = self.engine.tally
@@ -101,7 +101,8 @@ class XLAMonitor(_EngineCallback):
         logs["compilations"] = tally.compilations
 
     def _on_compile(self, kind: str, change: str | None, done: threading.Event) -> None:
-        self._say(f"compiling the {kind} step{f' again: {change}' if change else ''}.")
+        verb = "compiled" if done.is_set() else "compiling"
+        self._say(f"{verb} the {kind} step{f' again: {change}' if change else ''}.")
 
         def remind() -> None:
             start = time.perf_counter()

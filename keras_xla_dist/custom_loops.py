@@ -10,12 +10,14 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.config import StepConfig, WrittenFor
+from keras_xla_dist.core.graph.structures import flat_tensors
+from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.private.hooks import without_autograph
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record import recorder
+from keras_xla_dist.core.record.record import record_until_built
 from keras_xla_dist.core.record.recorder import Recorder, eagerly
 from keras_xla_dist.core.record.tf_hooks import with_autograph
-from keras_xla_dist.core.record.trace import Trace, flat_tensors, trace_step
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.replica_call import ReplicaCall, Rows
@@ -41,8 +43,12 @@ class Function:
         self._options = options
         self._notices = Notices()
         # Not `_call`: a `tf.function` around this copies its attributes over its own methods.
-        self._dispatch = ReplicaCall(self._trace_to_run, self._notices, options.max_shapes)
-        self._comparison = FirstComparison()
+        self._dispatch = ReplicaCall(
+            self._record,
+            self._notices,
+            options.max_shapes,
+            before_first_run=FirstComparison().check,
+        )
         self._generators: dict[tf.distribute.Strategy, keras.random.SeedGenerator] = {}
         self._last_strategy: tf.distribute.Strategy | None = None
         without_autograph(self)
@@ -81,17 +87,14 @@ class Function:
             strategy = self._last_strategy or _strategy_of(self._step, args, kwargs) or strategy
         notices = Notices()  # Neither these nor the traces are shared with the real calls.
         mode = checks.mode_in_force(self._jit_compile, notices)
-        call = ReplicaCall(self._trace, notices, self._options.max_shapes)
+        call = ReplicaCall(self._record, notices, self._options.max_shapes)
         program = call.program(strategy, (args, kwargs), mode)
         program.rehearse()
         return report_on(program, self._name)
 
-    def _trace_to_run(self, replicas: Replicas, specs: Any, rows: Rows, for_xla: bool) -> Trace:
-        trace = self._trace(replicas, specs, rows, for_xla)
-        self._comparison.check(trace)
-        return trace
-
-    def _trace(self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool) -> Trace:
+    def _record(
+        self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool
+    ) -> tuple[Recording, StepConfig]:
         def run(trace: Recorder, arguments: Any) -> Any:
             with keras_hooks(trace, Variant()):
                 return with_autograph(self._step)(*arguments[0], **arguments[1])
@@ -107,7 +110,7 @@ class Function:
         config = StepConfig(
             replicas, self._options, WrittenFor.REPLICA, draw_seed, for_xla, typical_rows
         )
-        return trace_step(run, specs, config)
+        return record_until_built(run, specs, config), config
 
 
 def function(

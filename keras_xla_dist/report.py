@@ -1,20 +1,19 @@
 """What `explain` returns: a step's regions, cuts and routes, as text, a picture or a dict."""
 
+import collections
 import dataclasses
 import html
 import textwrap
 from typing import Any
 
-import tensorflow as tf
-
 from keras_xla_dist.core.config import NormChoice, Route
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.diagnostics.findings import Finding
-from keras_xla_dist.core.graph import markers, op_facts
-from keras_xla_dist.core.plan import placement
-from keras_xla_dist.core.plan.flow import Node
+from keras_xla_dist.core.graph import marks
+from keras_xla_dist.core.graph.flow import Node
+from keras_xla_dist.core.passes.packing import bytes_sent
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Control, Exchange, Region, Step
+from keras_xla_dist.core.plan.plan import Control, Region, Round, Step
 from keras_xla_dist.core.run import gathers
 from keras_xla_dist.core.run.gathers import Gather
 from keras_xla_dist.core.run.program import Program
@@ -22,7 +21,7 @@ from keras_xla_dist.integration.state.memory import Memory
 from keras_xla_dist.integration.state.memory import size_in_words as _size
 
 _WIDTH = 100
-_OF_UPDATES = markers.ACCUMULATED, markers.UPDATES
+_OF_UPDATES = {marks.ACCUMULATED, marks.UPDATES}
 _MOST_NAMES = 6
 _OVERLAPPED = ", while the backward pass goes on"
 _COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
@@ -160,6 +159,8 @@ class Report:
 def report_on(program: Program, name: str, memory: Memory | None = None) -> Report:
     replicas = program.replicas
     parts = tuple(_parts(program, program.plan.steps, 0))
+    regions = (step for step in program.steps() if isinstance(step, Region))
+    nodes = (inner for region in regions for node in region.nodes for inner in node.within())
     return Report(
         name=name,
         strategy=type(replicas.strategy).__name__ if replicas.has_strategy else "no strategy",
@@ -167,10 +168,10 @@ def report_on(program: Program, name: str, memory: Memory | None = None) -> Repo
         device_type=replicas.device_type,
         jit_compile=program.jit_compile,
         parts=parts,
-        gradients=program.trace.routes,
+        gradients=tuple(program.trace.recording.routes.values()),
         fallbacks=tuple(program.fallbacks()),
         bytes_per_step=bytes_per_step(program),
-        rewrites=program.trace.rewrites,
+        rewrites=tuple(sorted({n.mark.how for n in nodes if isinstance(n.mark, marks.Respelled)})),
         advice=(*_advice(program, parts), *(memory.advice if memory else ())),
         memory=memory,
         batch_norm=program.trace.norm,
@@ -183,25 +184,27 @@ def bytes_per_step(program: Program) -> int:
     # How often a ring passes on a replica's contribution, in whole.
     passes = {"sum": 2, "blocks": 2, "scatter": 1, "stack": count}
     moved = sum(
-        passes.get(node.exchange, 0)
+        passes.get(mark.kind, 0)
         * _known_bytes(node, count)
-        // (trace.steps_per_update if markers.label_of(node.definition) in _OF_UPDATES else 1)
+        // (trace.recording.steps_per_update if set(mark.labels) <= _OF_UPDATES else 1)
         for step in program.steps()
-        if isinstance(step, Exchange)
-        for node in step.nodes
+        if isinstance(step, Round)
+        for node, mark in zip(step.nodes, step.exchanges, strict=True)
     )
-    slices = sum(route.gather_bytes or 0 for route in trace.routes if route.route == "gather")
+    slices = sum(
+        route.gather_bytes or 0
+        for route in trace.recording.routes.values()
+        if route.route == "gather"
+    )
     rows = sum(gather.bytes for gather in gathers.gathers_in(program.steps(), trace))
     return (moved + rows) * (count - 1) // count + slices
 
 
 def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
     parts = []
-    scopes = program.trace.layer_scopes
-    exchanges = (step for step in steps if isinstance(step, Exchange))
-    staged = [
-        s for s in exchanges if any(markers.turn_of(n.definition) is not None for n in s.nodes)
-    ]
+    scopes = program.trace.recording.layer_scopes
+    rounds = (step for step in steps if isinstance(step, Round))
+    staged = [step for step in rounds if any(mark.turn is not None for mark in step.exchanges)]
     overlapped = staged[:-1] if not program.transport.shares_memory else []
     for step in program.outermost(steps):
         if isinstance(step, Control):
@@ -210,25 +213,21 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
             parts += [
                 part for body in step.bodies for part in _parts(program, body.steps, depth + 1)
             ]
-        elif isinstance(step, Exchange):
-            labels = (markers.label_of(node.definition).split(", ") for node in step.nodes)
-            summary = ", ".join(dict.fromkeys(tf.nest.flatten(list(labels))))
+        elif isinstance(step, Round):
+            summary = ", ".join(dict.fromkeys(x for mark in step.exchanges for x in mark.labels))
             if step in overlapped:
                 summary += _OVERLAPPED
             size = sum(_known_bytes(node, program.replicas.count) for node in step.nodes)
             rows = tuple(gathers.gathers_in([step], program.trace))
             parts.append(Part("exchange", depth, summary, {}, bytes=size, gathers=rows))
-        elif isinstance(step, Region):
+        elif step.lane is Lane.XLA or any(node.type != "ReadVariableOp" for node in step.nodes):
             parts.append(_region_part(step, depth, scopes))
     return parts
 
 
 def _region_part(region: Region, depth: int, scopes: Any) -> Part:
-    operations: dict[str, int] = {}
-    for node in region.nodes:
-        for definition in placement.definitions_within(node):
-            operations[definition.op] = operations.get(definition.op, 0) + 1
-    layers = dict.fromkeys(findings.layer_of(node.op.name, scopes) for node in region.nodes)
+    operations = dict(collections.Counter(i.type for node in region.nodes for i in node.within()))
+    layers = dict.fromkeys(findings.layer_of(node.op, scopes) for node in region.nodes)
     written = {id(handle) for node in region.nodes for handle in node.writes}
     summary = _plural(sum(operations.values()), "operation")
     return Part(
@@ -242,12 +241,12 @@ def _region_part(region: Region, depth: int, scopes: Any) -> Part:
 
 
 def _known_bytes(node: Node, replicas: int) -> int:
-    size = sum(map(op_facts.byte_size, markers.sent_by(node.op)))
-    return size // replicas if node.exchange == "blocks" else size
+    is_listed = node.exchange is not None and node.exchange.kind == "blocks"
+    return bytes_sent(node) // (replicas if is_listed else 1)
 
 
 def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
-    advice = list(program.trace.warnings)
+    advice = list(program.trace.recording.warnings)
     if not program.jit_compile and not program.why_not_compiled:
         advice.append('XLA is off. Use `jit_compile="auto"`, without `run_eagerly`, to turn it on.')
     for finding in program.fallbacks():
@@ -256,7 +255,7 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
                 "`use_cudnn=False` lets XLA compile an RNN. cuDNN is often faster: time both."
             )
         advice += [text for reason, text in _ADVICE.items() if reason in finding.reason]
-    for route in program.trace.routes:
+    for route in program.trace.recording.routes.values():
         if route.sparse and program.replicas.count > 1:
             costs = {"gather": route.gather_bytes or 0, "dense": route.dense_bytes}
             if costs[route.route] > 2 * min(costs.values()):
@@ -264,7 +263,7 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
                     f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.'
                 )
     waits = (p for p in parts if p.kind == "exchange" and not p.summary.endswith(_OVERLAPPED))
-    if sum(markers.UPDATES not in part.summary for part in waits) > 4:
+    if sum(marks.UPDATES not in part.summary for part in waits) > 4:
         advice.append(
             "Every exchange makes the replicas wait for each other. Batch norm of the global batch "
             "needs some in each layer. That of a replica's own rows, and layer norm, need none."

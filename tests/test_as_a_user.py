@@ -65,8 +65,8 @@ def test_check_fails_when_the_exchange_is_wrong():
     script = """
 import sys
 from keras_xla_dist.cli import check
-from keras_xla_dist.core.plan import buckets
-buckets._mark_sums = lambda buffers, **_: buffers
+from keras_xla_dist.core.passes import packing
+packing._sums = lambda parts, *_: [+part for part in parts]
 check._TRIALS = check._TRIALS[:1]
 sys.exit(check.check(as_json=False))
 """

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Exchange, Region
+from keras_xla_dist.core.plan.plan import Region, Round
 from tests.support import assert_close, mirrored
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_xla_dist.FallbackWarning")
@@ -189,6 +189,6 @@ def test_regions_hold_no_obstacle_and_exchanges_do_not_depend_on_xla(program):
                     "Assert",
                     "AsString",
                 }
-            elif isinstance(part, Exchange):
+            elif isinstance(part, Round):
                 assert all(node.exchange for node in part.nodes)
     assert signatures[0] == signatures[1]

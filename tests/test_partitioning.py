@@ -11,9 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.plan import placement
-from keras_xla_dist.core.plan.plan import Region
+from keras_xla_dist.core.plan.plan import Region, Round
 from keras_xla_dist.integration.data.batches import make_batch
 from keras_xla_dist.integration.steps.runner import runner_for
 from tests import families, matrix, support
@@ -71,9 +69,9 @@ def test_no_marker_is_left_for_a_region_to_run(name):
     engine = model._xla_engine
     program = runner_for(engine, "train").traces.preview(make_batch((X, Y), engine.replicas))
     nodes = [node for step in program.steps() if isinstance(step, Region) for node in step.nodes]
-    assert any(markers.exchange_of(op.node_def) for op in program.trace.graph.get_operations())
-    for definition in (inner for node in nodes for inner in placement.definitions_within(node)):
-        assert not {"_kxd_exchange", "_kxd_note"} & set(definition.attr), definition.name
+    assert any(isinstance(step, Round) for step in program.steps())
+    for inner in (inner for node in nodes for inner in node.within()):
+        assert not inner.exchange and "_kxd_note" not in inner.definition.attr, inner.op.name
 
 
 class Mixes(Wrapped):

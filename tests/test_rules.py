@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
 from keras_xla_dist.core.partition.rules import RULES, arithmetic
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record.trace import trace_step
+from keras_xla_dist.core.record.record import record_until_built
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run import gathers
 from keras_xla_dist.core.run.program import Program
@@ -294,9 +294,8 @@ def traced(function, may_fix_rows, pairs=PAIRS):
         replicas, Options(), WrittenFor.ONE_DEVICE, None, False, N, may_fix_rows, some_idle=True
     )
     specs = [tf.TensorSpec([None, N, N])] * 2
-    return trace_step(
-        lambda recorder, data: in_all_placements(function, *data, pairs), specs, config
-    )
+    step = lambda recorder, data: in_all_placements(function, *data, pairs)  # noqa: E731
+    return Program(record_until_built(step, specs, config), specs, config, False)
 
 
 def parameters():
@@ -327,7 +326,7 @@ def run(program, least_held=1):
 @pytest.mark.parametrize(("name", "may_fix_rows"), list(parameters()))
 def test_a_rule_gives_what_the_unsplit_operation_gives(name, may_fix_rows):
     expected = in_all_placements(CASES[name], *map(tf.constant, DATA))
-    program = Program(traced(CASES[name], may_fix_rows), False)
+    program = traced(CASES[name], may_fix_rows)
     for outputs in run(program):
         for placements, tensors in program.trace.pack(outputs).items():
             for index, pair in enumerate(zip(tensors, expected[placements], strict=True)):
@@ -353,11 +352,14 @@ def test_padding_changes_no_result_or_is_refused(name):
         replicas, Options(), WrittenFor.ONE_DEVICE, None, False, N, may_pad_rows=True
     )
     specs = [tf.TensorSpec([None, N, N])] * 2
-    trace = trace_step(lambda _, data: summed_over_rows(CASES[name], *data), specs, config)
+    recording = record_until_built(
+        lambda _, data: summed_over_rows(CASES[name], *data), specs, config
+    )
+    trace = (program := Program(recording, specs, config, False)).trace
     assert trace.pads_rows == (name in BY_ROW and name not in NEED_OWN_SHAPE)
     if trace.pads_rows:
         expected = summed_over_rows(CASES[name], *map(tf.constant, DATA))
-        for outputs in run(Program(trace, False), least_held=5):
+        for outputs in run(program, least_held=5):
             np.testing.assert_allclose(outputs, expected, 1e-5, 1e-5)
 
 
@@ -375,7 +377,7 @@ def test_every_rule_is_tested_and_keeps_rows_apart():
 
     with mock.patch.dict(RULES, {op_type: counted(rule) for op_type, rule in RULES.items()}):
         for name, function in CASES.items():
-            program = Program(traced(function, False, [("rows", "rows")]), False)
+            program = traced(function, False, [("rows", "rows")])
             gathering[name] = [
                 g.operation for g in gathers.gathers_in(program.steps(), program.trace)
             ]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.run.shape_limit import ShapeLimit
+from keras_xla_dist.core.run.cache import ProgramCache
 from keras_xla_dist.model import engine_of
 from tests import support
 from tests.support import assert_close, mirrored, pair, state_of
@@ -149,5 +149,5 @@ def test_a_length_that_keeps_coming_ends_up_compiled():
 
 
 def test_shapes_that_are_all_rare_are_not_compiled():
-    limit, shapes = ShapeLimit(2), np.random.default_rng(0).integers(0, 500, 20_000)
+    limit, shapes = ProgramCache(2), np.random.default_rng(0).integers(0, 500, 20_000)
     assert {shape for shape in shapes if limit.admits(shape)} == set(shapes[:2])

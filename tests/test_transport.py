@@ -11,7 +11,7 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from keras_xla_dist.core.comm import collectives, watchdog
 from keras_xla_dist.core.comm.transport import Transport
-from keras_xla_dist.core.plan import buckets
+from keras_xla_dist.core.graph import buckets
 from keras_xla_dist.core.replicas import Replicas
 from tests import support
 
@@ -149,14 +149,16 @@ def test_the_gpu_like_set_up_sums_with_collectives_and_reuses_their_keys():
 @pytest.mark.parametrize(
     ("packing", "sizes"),
     [
-        (buckets.Packing(2**22), [2**20, 2**18 + 3, 2**19]),
-        (buckets.Packing(2**22, shares_memory=True), [2**18] * 5 + [3, 2**19]),
-        (buckets.Packing(0), [2**18] * 5 + [1, 2, 2**19]),
+        ((2**22, False), [2**20, 2**18 + 3, 2**19]),
+        ((2**22, True), [2**18] * 5 + [3, 2**19]),
+        ((0, False), [2**18] * 5 + [1, 2, 2**19]),
     ],
 )
 def test_tensors_are_packed_only_where_the_copy_pays(packing, sizes):
     parts, moved = [tf.random.normal([size]) for size in [2**18] * 5 + [1, 2, 2**19]], []
-    results = buckets.through_buckets(parts, packing, lambda flat: moved.extend(flat) or flat)
+    results = buckets.through(
+        buckets.fill(parts, *packing), parts, lambda flat: moved.extend(flat) or flat
+    )
     assert list(map(len, moved)) == sizes
     support.assert_close(results, parts, 0)
 

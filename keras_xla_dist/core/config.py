@@ -1,8 +1,8 @@
-"""What recording and partitioning a step both start from."""
+"""What each stage is told about the step, its batch and its replicas."""
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
     replica_id: Any
     first_row: Any  # In the global batch.
-    rows: Any  # 0 on an idle replica, which runs on a filler row and contributes nothing.
+    rows: Any  # 0 on an idle replica, which runs on filler alone and contributes nothing.
     total_rows: Any
     busy_replicas: Any
     held: Any  # The rows that it computes on: its own, and then any filler.
@@ -102,3 +102,27 @@ class StepConfig:
     @property
     def has_few_rows(self) -> bool:
         return self.fewest_rows < ENOUGH_ROWS
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What the passes and the planner know from outside the graph."""
+
+    config: StepConfig
+    overlaps: bool = False  # Whether gradients leave in stages.
+    # Eager handles, by the id of their placeholder.
+    resources: Mapping[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    equal_variables: frozenset[int] = frozenset()  # The ids of those whose copies never differ.
+    ragged_inputs: Sequence[tf.Tensor] = ()  # Those whose size depends on the data.
+
+    @property
+    def replicas(self) -> Replicas:
+        return self.config.replicas
+
+    @property
+    def compiles_for_cpus(self) -> bool:
+        return self.config.for_xla and self.replicas.device_type == "CPU"
+
+    @property
+    def inside_a_body(self) -> "Target":
+        return dataclasses.replace(self, overlaps=False, ragged_inputs=())

@@ -8,9 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.channel import packed, summed_as
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.partition import slices
-from keras_xla_dist.core.plan import buckets
+from keras_xla_dist.core.graph import buckets, marks, slices
 from keras_xla_dist.horovod import world
 from keras_xla_dist.horovod.world import global_process_set
 from keras_xla_dist.options import Options
@@ -90,7 +88,7 @@ def allgather(
     def gathered(part: tf.Tensor) -> Any:
         rows = job.gather(part)
         if not tf.executing_eagerly():
-            rows = markers.mark_bucketed(rows)
+            rows = marks.bucketed(rows)
 
         def own_rows(upstream: tf.Tensor) -> tf.Tensor:
             length = tf.shape(part, tf.int64)[0]
@@ -210,7 +208,7 @@ def _sum(
         return job.sum(buffers, f"{purpose}\n{packed(sharing)}")
 
     sent = [tf.cast(tensor, sent_as(tensor.dtype)) for tensor in tensors]
-    totals = buckets.through_buckets(sent, buckets.Packing(Options.bucket_bytes), move)
+    totals = buckets.through(buckets.fill(sent, Options.bucket_bytes), sent, move)
     return [tf.cast(total, tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
 
 

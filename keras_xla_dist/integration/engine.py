@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.config import StepConfig, WrittenFor
+from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.notices import Notices
@@ -122,7 +123,7 @@ class Engine:
     def build_optimizer(self) -> None:
         optimizer = self.model.optimizer
         if optimizer is not None and not optimizer.built:
-            with self.replicas.scope():
+            with phase("building the optimizer"), self.replicas.scope():
                 optimizer.build(self.model.trainable_variables)
 
     def keep_optimizer_state(self, optimizer: keras.Optimizer, state: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ _BACKUP = "keras.callbacks:BackupAndRestore"
 keras_private = PrivateNames(
     # Models and layers
     build_before_loop=Member("keras:Model._maybe_symbolic_build"),
+    compute_loss=Member("keras:Model._compute_loss"),
     compile_config=Field("keras.src.trainers.trainer:_compile_config"),
     flatten_layers=Member("keras.layers:Layer._flatten_layers"),
     initialize=Member("keras:Variable._initialize_with_initializer"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.graph import marks
 from keras_xla_dist.core.plan import placement
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region, Step
@@ -37,7 +37,7 @@ def place(layer: str | None, source: str | None) -> str:
 
 def place_of(ops: Sequence[tf.Operation], layer_scopes: Mapping[str, str]) -> str:
     """Takes an operation, and then those in whose bodies it lies."""
-    layers = (layer_of(op.name, layer_scopes) for op in ops)
+    layers = (layer_of(op, layer_scopes) for op in ops)
     return place(next(filter(None, layers), None), next(filter(None, map(user_source, ops)), None))
 
 
@@ -50,7 +50,7 @@ def findings_of(steps: Iterable[Step], layer_scopes: Mapping[str, str]) -> list[
             place = step.places[node]
             if place.lane is Lane.XLA or not place.is_cause:
                 continue
-            key = place.culprit, place.reason, layer_of(node.op.name, layer_scopes)
+            key = place.culprit, place.reason, layer_of(node.op, layer_scopes)
             is_arithmetic = placement.is_arithmetic(node)
             if key not in found or (is_arithmetic and not found[key].is_arithmetic):
                 found[key] = Finding(*key, user_source(node.op), is_arithmetic)
@@ -64,9 +64,9 @@ def describe_fallbacks(fallbacks: list[Finding]) -> str:
     return "\n".join(lines)
 
 
-def layer_of(op_name: str, layer_scopes: Mapping[str, str]) -> str | None:
+def layer_of(op: tf.Operation, layer_scopes: Mapping[str, str]) -> str | None:
     """Returns the innermost layer that made an operation, or whose gradient it computes."""
-    scope = op_name.removeprefix("gradient_tape/")
+    scope = op.name.removeprefix("gradient_tape/")
     while "/" in scope:
         scope = scope.rsplit("/", 1)[0]
         if scope in layer_scopes:
@@ -75,7 +75,7 @@ def layer_of(op_name: str, layer_scopes: Mapping[str, str]) -> str | None:
 
 
 def user_source(op: tf.Operation) -> str | None:
-    for frame in reversed(list(markers.origin_of(op).traceback or ())):
+    for frame in reversed(list(marks.origin_of(op).traceback or ())):
         is_library = _LIBRARIES.search(frame.filename) or frame.filename.startswith(_THIS_PACKAGE)
         if not is_library and not frame.filename.endswith("contextlib.py"):
             return f"{frame.filename}:{frame.lineno}"

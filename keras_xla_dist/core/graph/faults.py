@@ -7,11 +7,11 @@ looked. So the host need not wait for each step.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import indices
+from keras_xla_dist.core.graph import indices, marks
 from keras_xla_dist.core.private.hooks import without_autograph
 
 SPEC = tf.TensorSpec([3], tf.int64)
@@ -22,13 +22,10 @@ _STEPS_BETWEEN_LOOKS = 64
 class Guard:
     """What the partitioner has found so far."""
 
-    is_expected: bool = False
     # For each number, the recorded operation and then those around it.
     lookups: list[tuple[tf.Operation, ...]] = dataclasses.field(default_factory=list)
     own: tf.Tensor | None = None  # This replica's first fault, in the graph at hand.
     common: tf.Tensor | None = None  # The first that all replicas find for themselves.
-    # A variable's handle for each write, and any boolean that can be made to hold it back.
-    writes: list[tuple[tf.Tensor, tf.Tensor | None]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +62,30 @@ class Lookup:
         return tf.errors.InvalidArgumentError(None, None, f"{before}{index}{between}{size}{after}")
 
 
+class OwnFault(marks.Mark):
+    """Passes on a fault that only one replica may have found, and that replica's id."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict(marks.Mark):
+    """Passes on the step's first fault, or that of an earlier step."""
+
+    lookups: Sequence[Lookup]
+
+
 def none() -> tf.Tensor:
     return tf.zeros(SPEC.shape, SPEC.dtype)
 
 
-def found(number: int, values: tf.Tensor, is_outside: tf.Tensor, limit: Any) -> tf.Tensor:
+def found(
+    number: int,
+    tensor: tf.Tensor,
+    within: indices.Range,
+    that_count: Callable[[tf.Tensor], tf.Tensor] = lambda flags: flags,
+) -> tf.Tensor:
+    """Tests a tensor of indices. `that_count` clears the flags of filler."""
+    values, limit = indices.column_of(tensor, within), within.limit
+    is_outside = that_count(indices.outside(values, within))
     worst = tf.reduce_max(tf.where(is_outside, values, tf.constant(values.dtype.min, values.dtype)))
     is_bad = tf.cast(tf.reduce_any(is_outside), tf.int64)
     return tf.stack([is_bad * number, tf.cast(worst, tf.int64), tf.cast(limit, tf.int64)])

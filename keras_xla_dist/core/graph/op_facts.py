@@ -47,6 +47,10 @@ def is_static(tensor: tf.Tensor) -> bool:
     return tensor.shape.is_fully_defined()
 
 
+def is_collective(op_type: str) -> bool:
+    return op_type.startswith(("Collective", "Nccl"))
+
+
 def is_real(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_complex
 
@@ -117,6 +121,13 @@ def known_dimension(size: tf.Tensor) -> int | None:
     if index is None:
         index = tf_private.evaluate_constant(op.inputs[1])  # Slower, but it does arithmetic.
     return None if index is None or shape.rank is None else shape[int(index[0])]
+
+
+@functools.cache
+def is_stateful(op_type: str) -> bool:
+    """Asks once, since an operation's `op_def` is parsed anew on each use."""
+    definition = tf_private.op_def(op_type)
+    return definition is None or definition.is_stateful
 
 
 @functools.cache

@@ -6,19 +6,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.config import Layout, Lengths, NormChoice, StepConfig
-from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.config import Layout, Lengths, NormChoice, StepConfig, WrittenFor
+from keras_xla_dist.core.graph import marks
 from keras_xla_dist.core.graph.faults import Guard
 from keras_xla_dist.core.partition import sizes
+from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import (
     Blocks,
     NeedsEqualLengths,
-    NeedsRows,
     Padding,
     Source,
     Split,
     Value,
+    Variable,
+    WrongAssumption,
 )
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable, block_width
@@ -28,46 +30,46 @@ Rule = Callable[["Builder", tf.Operation, list[Value]], Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Recording:
-    """A step as one device would run it."""
+class Assumptions:
+    """What a run of the pass takes for granted, until the step shows otherwise."""
 
-    graph: Any
-    notes: Sequence[Rule]  # For the operations that `markers.mark_note` made.
-    scaled_ops: frozenset[tf.Operation]  # Those under the tapes of `loss_is_scaled`.
-    backward_ops: frozenset[tf.Operation]  # Those that compute gradients.
-    private_variables: frozenset[int]  # The ids of handles of state that each replica owns.
-    averaged_variables: frozenset[int]  # Likewise, of accumulators whose sums are deferred.
-    seeds: frozenset[int]  # Likewise, of random state, which a failed step may as well advance.
+    fixes_rows: bool  # Whether the trace is for one size of batch.
+    norm: NormChoice
+    splits_lists: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Where in the recording the pass is."""
+
+    is_verbatim: bool  # Operations are only copied.
+    op: tf.Operation | None = None
+    around: tuple[tf.Operation, ...] = ()  # The calls, branches and loops, the innermost first.
+    is_backward: bool = False  # The operation computes a gradient.
+    is_on_shards: bool = False  # It works on blocks of sharded state.
+    paths_differ: bool = False  # It lies in control flow that each replica decides for itself.
 
 
 class Builder:
     """A replica's graph under construction."""
 
     def __init__(
-        self,
-        config: StepConfig,
-        recording: Recording,
-        layout: Layout,
-        fixes_rows: bool,
-        splits_lists: bool,
-        norm: NormChoice,
+        self, config: StepConfig, recording: Recording, layout: Layout, assumed: Assumptions
     ) -> None:
         self.config = config
         self.replicas = config.replicas
         self.recording = recording
         self.layout = layout
-        self.fixes_rows = fixes_rows
-        self.splits_lists = splits_lists
-        self.norm = norm
-        # What batch norm has made of each replica's own rows, and the gradients of that.
-        self.normalised: list[tf.Tensor] = []
-        self.norms_upstream: list[tf.Tensor] = []
+        self.assumed = assumed
         self.graph = tf.compat.v1.get_default_graph()
-        pads = config.may_pad_rows and config.is_like_one_device
-        pads &= not (fixes_rows or config.some_idle or config.scales_its_loss)
+        pads = config.may_pad_rows and config.written_for is WrittenFor.ONE_DEVICE
+        pads &= not (assumed.fixes_rows or config.some_idle)
+        # A single replica has its rows split too, if that lets a short batch be padded.
+        self.splits_rows = config.is_like_one_device or pads
+        self.at = Position(is_verbatim=not self.splits_rows)
         self.rows = Blocks(
             config.typical_rows
-            if fixes_rows
+            if assumed.fixes_rows
             else sizes.unknown(lambda: layout.total_rows, config.typical_rows, least=1),
             lambda: layout.first_row,
             lambda: layout.held,
@@ -82,24 +84,36 @@ class Builder:
         blocks = {total: self._blocks_of_state(total) for total in sorted(totals)}
         # How the step's sharded variables of each shape are split.
         self.shards: dict[Any, Split] = {s: Split(a, blocks[s[a]]) for s, a in sharded.items()}
-        self.is_on_shards = False  # The operation at hand works on such blocks.
         self.partition_body: Callable[[Any, Sequence[Value]], list[Value]]
-        self.op: tf.Operation | None = None  # The recorded operation at hand.
-        self.enclosing: list[tf.Operation] = []  # The calls, branches and loops around it.
-        self.is_verbatim = not config.is_like_one_device  # Operations are only copied.
-        self.is_backward = False  # The operation at hand computes a gradient.
-        self.paths_differ = False  # Within control flow that each replica decides for itself.
-        self.handles: dict[Value, tf.Tensor] = {}
-        self.captured: dict[int, tf.Tensor] = {}  # The same, by the id of the new placeholder.
-        self.diverged: dict[Value, None] = {}  # Handles of variables whose copies differ.
-        self.pooled: dict[Value, None] = {}
-        self.memory: dict[Hashable, Any] = {}  # What one rule leaves for another.
-        self.row_updates: dict[int, Any] = {}
+        self._made: dict[Hashable, tf.Tensor] = {}
+
+        # What the pass collects, for the checks and the reports that follow it.
+        self.variables: list[Variable] = []
+        self.guard = Guard()
         self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
-        self.rewrites: set[str] = set()
+        # What batch norm has made of each replica's own rows, and the gradients of that.
+        self.normalised: list[tf.Tensor] = []
+        self.norms_upstream: list[tf.Tensor] = []
         # Under uneven lengths, tensors that are taken to be the same on all replicas.
         self.must_agree: list[tuple[tf.Tensor, tf.Operation | None]] = []
-        self.guard = Guard()
+
+    @property
+    def fixes_rows(self) -> bool:
+        return self.assumed.fixes_rows
+
+    def is_first(self) -> tf.Tensor:
+        return tf.equal(self.layout.replica_id, 0)
+
+    def once(self, key: Hashable, graph: tf.Graph, make: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Returns what `make` adds to `graph` the first time that `key` is asked for there."""
+        if (key, graph) not in self._made:
+            self._made[key, graph] = sizes.within(graph, make)
+        return self._made[key, graph]
+
+    def check_padding(self) -> None:
+        """A single replica that cannot be padded after all is better off with the step as it is."""
+        if self.replicas.count == 1 and self.splits_rows and not self.rows.is_padded:
+            raise WrongAssumption
 
     @property
     def lengths_differ(self) -> bool:
@@ -110,12 +124,12 @@ class Builder:
     @property
     def has_local_sizes(self) -> bool:
         """Whether the step's integers count a replica's own rows, as `loss_is_scaled` asks."""
-        return self.config.scales_its_loss and not self.is_on_shards
+        return self.config.scales_its_loss and not self.at.is_on_shards
 
     def ask_for_rows(self) -> None:
         """Starts again with the batch size as a number, if that is possible and new."""
         if self.config.may_fix_rows and not self.fixes_rows and not self.has_local_sizes:
-            raise NeedsRows
+            raise WrongAssumption(fixes_rows=True)
 
     def is_divided(self, size: Size) -> bool:
         """Whether `size` counts things of which each replica has its own number."""
@@ -137,15 +151,11 @@ class Builder:
 
         def add_up() -> tf.Tensor:
             own = tf.cast(self.layout.rows, tf.int64) * sizes.as_tensor(each, tf.int64)
-            return markers.mark_exchange([own], "sum", "batch sizes")[0]
+            return marks.exchange([own], "sum", "batch sizes")[0]
 
-        if ("total", each) not in self.memory:
-            if self.is_divided(each) or any(
-                u.graph is not self.graph for u in sizes.unknowns(each)
-            ):
-                raise NeedsEqualLengths(self.op)
-            self.memory["total", each] = sizes.within(self.graph, add_up)
-        return tf.cast(self.memory["total", each], dtype)
+        if self.is_divided(each) or any(u.graph is not self.graph for u in sizes.unknowns(each)):
+            raise NeedsEqualLengths(self.at.op)
+        return tf.cast(self.once(each, self.graph, add_up), dtype)
 
     def has_own_length(self, *shape: Size) -> bool:
         """Whether one of these sizes may differ between the replicas."""
@@ -157,7 +167,7 @@ class Builder:
     def require_agreement(self, tensor: tf.Tensor) -> tf.Tensor:
         """Returns `tensor`, which must not follow from a replica's own lengths."""
         if self.lengths_differ:
-            self.must_agree.append((tensor, self.op))
+            self.must_agree.append((tensor, self.at.op))
         return tensor
 
     def split_of(self, shape: Sequence[Size | None] | None) -> Split | None:
@@ -177,7 +187,7 @@ class Builder:
     def natural_split(self, value: Value) -> Split | None:
         """Returns how to share out costly work on a value that every replica has whole."""
         is_in_body = tf.compat.v1.get_default_graph() is not self.graph
-        if is_in_body and not self.splits_lists:
+        if is_in_body and not self.assumed.splits_lists:
             return None
         if (split := self.split_of(value.shape)) or value.source < Source.BATCH or not value.shape:
             return split
@@ -196,7 +206,7 @@ class Builder:
         self, inputs: Sequence[Value], result: tf.Tensor, is_whole: bool, products: int = 0
     ) -> None:
         """Notes, roughly, the work that an operation does on rows."""
-        if not self.is_on_shards and any(
+        if not self.at.is_on_shards and any(
             value.split or value.source is Source.REPEATED_WORK for value in inputs
         ):
             work = max(products, *(value.typical_size for value in inputs))

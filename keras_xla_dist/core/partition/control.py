@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import faults, markers, op_facts
-from keras_xla_dist.core.partition import copying, emitting, forms, moves, ranges, sizes
+from keras_xla_dist.core.graph import bodies, copying, faults, marks, op_facts
+from keras_xla_dist.core.partition import emitting, forms, moves, ranges, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.forms import Form
 from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, Source, Split, Value
 from keras_xla_dist.core.private.hooks import without_autograph
-from keras_xla_dist.core.private.tf_private import tf_private
 
 T = TypeVar("T")
 
@@ -28,11 +27,10 @@ def partition(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
         return _retrying(builder, _Loop(builder, op, inputs).build)
     if op.type in op_facts.BRANCHES:
         return _retrying(builder, _Branches(builder, op, inputs).build)
-    return inline(builder, op, inputs, op.get_attr("f").name)
+    return inline(builder, op, inputs, *bodies.of(op))
 
 
-def inline(builder: Builder, op: tf.Operation, inputs: list[Value], function: str) -> list[Value]:
-    body = tf_private.body_graph(op, [tensor.shape for tensor in op.inputs], function)
+def inline(builder: Builder, op: tf.Operation, inputs: list[Value], body: Any) -> list[Value]:
     with tf.compat.v1.get_default_graph().name_scope(op.name):
         return builder.partition_body(body, inputs)
 
@@ -61,24 +59,14 @@ def _retrying(builder: Builder, build: Callable[[], T]) -> T:
 @contextlib.contextmanager
 def _inside(builder: Builder, paths_differ: bool) -> Iterator[None]:
     """Where replicas may take different paths, nothing can be exchanged."""
-    before = builder.paths_differ, builder.is_verbatim
-    builder.paths_differ, builder.is_verbatim = (flag or paths_differ for flag in before)
+    before = builder.at
+    if paths_differ:
+        builder.at = dataclasses.replace(before, paths_differ=True, is_verbatim=True)
     try:
         with tf.compat.v1.get_default_graph().name_scope(None), ranges.apart(builder):
             yield
     finally:
-        builder.paths_differ, builder.is_verbatim = before
-
-
-def _body(op: tf.Operation, attribute: str, cached: str, index: int | None = None) -> Any:
-    """Returns a body's graph: the one that was recorded, if there is one, for its source lines."""
-    if (graph := getattr(op, cached, None)) is not None:
-        return graph
-    function = op.get_attr(attribute) if index is None else op.get_attr(attribute)[index]
-    inputs = op.inputs[1:] if op.type in op_facts.BRANCHES else op.inputs
-    graph = tf_private.body_graph(op, [tensor.shape for tensor in inputs], function.name)
-    setattr(op, cached, graph)
-    return graph
+        builder.at = before
 
 
 class _Fault:
@@ -119,17 +107,7 @@ class _Branches:
         self._builder, self._op = builder, op
         self._choice, *self._arguments = inputs
         self._graph = tf.compat.v1.get_default_graph()
-        if op.type.endswith("If"):
-            self._bodies = [
-                _body(op, "then_branch", tf_private.recorded_then.name),
-                _body(op, "else_branch", tf_private.recorded_else.name),
-            ]
-        else:
-            count = len(op.get_attr("branches"))
-            self._bodies = [
-                _body(op, "branches", tf_private.recorded_branch.name + str(i), i)
-                for i in range(count)
-            ]
+        self._bodies = bodies.of(op)
         self._paths_differ = _is_own(builder, self._choice)
         self._agreed: list[Form] | None = None
         self._results: list[list[Value]] = []
@@ -146,7 +124,7 @@ class _Branches:
             outputs = tf.switch_case(choice, branches, name=op.name)
         assert self._agreed is not None
         outputs = tf.nest.flatten(outputs)
-        markers.mark_origin(op_facts.behind_identities(outputs[0]).op, op)
+        marks.set_origin(op_facts.behind_identities(outputs[0]).op, op)
         outputs = self._fault.taken_from(outputs)
         values = []
         for index, (form, recorded) in enumerate(zip(self._agreed, op.outputs, strict=True)):
@@ -191,17 +169,20 @@ def _join_all(own: Sequence[Form]) -> Form:
     return functools.reduce(forms.join, map(forms.visible, own))
 
 
+def _count_diverged(builder: Builder) -> int:
+    return sum(variable.has_diverged for variable in builder.variables)
+
+
 class _Loop:
     def __init__(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> None:
         self._runs_whole = not (
-            builder.splits_lists or builder.is_verbatim or builder.has_local_sizes
+            builder.assumed.splits_lists or builder.at.is_verbatim or builder.has_local_sizes
         )
         if self._runs_whole:
             inputs = [moves.placed(builder, v, REPLICATED) if v.split else v for v in inputs]
         self._builder, self._op, self._inputs = builder, op, inputs
         self._graph = tf.compat.v1.get_default_graph()
-        self._condition = _body(op, "cond", tf_private.recorded_condition.name)
-        self._step = _body(op, "body", tf_private.recorded_body.name)
+        self._condition, self._step = bodies.of(op)
         pairs = zip(self._step.inputs, self._step.outputs, strict=True)
         self._forms = {
             index: self._first_guess(inputs[index])
@@ -229,7 +210,7 @@ class _Loop:
             name=self._op.name,
         )
         outputs = tf.nest.flatten(outputs)
-        markers.mark_origin(op_facts.behind_identities(outputs[0]).op, self._op)
+        marks.set_origin(op_facts.behind_identities(outputs[0]).op, self._op)
         values = self._values(self._fault.taken_from(outputs), self._op.outputs, self._source)
         self._test_condition(values)
         return [emitting.with_rows(builder, value) for value in values]
@@ -245,7 +226,7 @@ class _Loop:
             return forms.form_of(value)
         if _is_own(builder, value):
             return Form(LOCAL, None)
-        if builder.is_verbatim:
+        if builder.at.is_verbatim:
             return Form(LOCAL if value.split else REPLICATED, None, source=value.source)
         if value.remake and not self._runs_whole and (split := builder.split_of(value.shape)):
             return dataclasses.replace(form, placement=split)
@@ -277,7 +258,7 @@ class _Loop:
             return moves.whole(builder, answer)
 
     def _once(self, shapes: list[tf.TensorShape], *tensors: tf.Tensor) -> list[tf.Tensor]:
-        builder, diverged = self._builder, len(self._builder.diverged)
+        builder, diverged = self._builder, _count_diverged(self._builder)
         with _inside(builder, self._paths_differ):
             values = self._values(tensors, self._step.inputs, Source.VARIABLES)
             self._test_condition(values)
@@ -288,7 +269,7 @@ class _Loop:
             for of_lists in (False, True):
                 places = [i for i in self._forms if (values[i].dtype == tf.variant) == of_lists]
                 holds = [self._update(i, values[i], results[i]) for i in places]
-                if not all(holds) or len(builder.diverged) > diverged:
+                if not all(holds) or _count_diverged(builder) > diverged:
                     raise _Retry
             ends = [
                 moves.move(builder, results[i], form.placement) for i, form in self._forms.items()
@@ -309,7 +290,7 @@ class _Loop:
         if not old.is_blank:
             return new == old
         first = self._inputs[index]
-        is_unread = ("read", start) not in builder.memory
+        is_unread = not start.was_read
         return new == old or (
             is_unread and moves.move(builder, first, new.placement) is first.tensor
         )

@@ -5,16 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.partition import (
-    copying,
-    cpu_rewrites,
-    folding,
-    gates,
-    moves,
-    row_updates,
-    sizes,
-)
+from keras_xla_dist.core.graph import copying
+from keras_xla_dist.core.partition import folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import (
@@ -39,17 +31,7 @@ def emit(
     tensors: Sequence[tf.Tensor],
     changes: Mapping[str, Any] | None = None,
 ) -> list[tf.Tensor]:
-    """Repeats `op` on `tensors`, in a quicker spelling if there is one."""
-    if (result := cpu_rewrites.respelled(builder, op, tensors)) is not None:
-        return [result]
-    gate = gates.gate_for(builder, op, tensors)
-    if op.type in op_facts.VARIABLE_ASSIGNMENTS and row_updates.write(
-        builder, op.type, tensors, gate
-    ):
-        return []
-    copy = copying.copy_op(op, tensors if gate is None else gates.gated(op, tensors, gate), changes)
-    result = row_updates.follow(builder, copy) if builder.row_updates else None
-    return list(copy.outputs) if result is None else [result]
+    return list(copying.copy_op(op, tensors, changes).outputs)
 
 
 def describe(
@@ -135,7 +117,7 @@ def run_locally(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list
 
 def with_rows(builder: Builder, value: Value) -> Value:
     """Takes a first axis of unknown size for the rows, under `loss_is_scaled`."""
-    if not builder.has_local_sizes or builder.is_verbatim or value.placement is not LOCAL:
+    if not builder.has_local_sizes or builder.at.is_verbatim or value.placement is not LOCAL:
         return value
     shape = value.tensor.shape
     if not shape.rank or shape[0] is not None or value.dtype in (tf.variant, tf.resource):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.graph import marks
 from keras_xla_dist.core.partition.builder import Builder
 
 IsReal = Callable[[], tf.Tensor] | None
@@ -51,19 +51,18 @@ def stack_replicas(
 
 def from_first(builder: Builder, tensor: tf.Tensor, label: str) -> tf.Tensor:
     """Returns the first replica's tensor, whatever the shapes of the others'."""
-    is_first = lambda: tf.equal(builder.layout.replica_id, 0)  # noqa: E731
-    flat = all_gather(builder, tf.reshape(tensor, [-1]), label, 0, is_first)
+    flat = all_gather(builder, tf.reshape(tensor, [-1]), label, 0, builder.is_first)
     shape = tensor.shape
     if not shape.is_fully_defined():
-        shape = all_gather(builder, tf.shape(tensor), label, 0, is_first)
+        shape = all_gather(builder, tf.shape(tensor), label, 0, builder.is_first)
     return tf.ensure_shape(tf.reshape(flat, shape), tensor.shape)
 
 
 def agree(builder: Builder, tensor: tf.Tensor, label: str) -> tf.Tensor:
     """Returns the mean of the replicas' floats, weighted by rows, or else the first's value."""
     if not tensor.dtype.is_floating:
-        return stack_replicas(builder, tensor, label, builder.rows.is_real)[0]
-    share = only_if(builder.rows.is_real, tensor * row_fraction(builder, tensor.dtype))
+        return stack_replicas(builder, tensor, label, builder.rows.refuse_padding())[0]
+    share = only_if(builder.rows.refuse_padding(), tensor * row_fraction(builder, tensor.dtype))
     return all_sum(builder, [share], label)[0]
 
 
@@ -73,7 +72,7 @@ def row_fraction(builder: Builder, dtype: tf.DType) -> tf.Tensor:
 
 
 def busy_replicas(builder: Builder, dtype: tf.DType) -> tf.Tensor:
-    if builder.rows.is_real:
+    if builder.rows.refuse_padding():
         return tf.cast(builder.layout.busy_replicas, dtype)
     return tf.constant(builder.replicas.count, dtype)
 
@@ -92,11 +91,9 @@ def wire_dtype(dtype: tf.DType) -> tf.DType:
     return tf.int64 if dtype.is_integer or dtype.is_bool else dtype
 
 
-def _through(
-    tensors: Sequence[tf.Tensor], exchange: markers.Exchange, label: str
-) -> list[tf.Tensor]:
+def _through(tensors: Sequence[tf.Tensor], kind: marks.Kind, label: str) -> list[tf.Tensor]:
     sent = [tf.cast(tensor, wire_dtype(tensor.dtype)) for tensor in tensors]
-    received = markers.mark_exchange(sent, exchange, label)
+    received = marks.exchange(sent, kind, label)
     return [tf.cast(new, old.dtype) for new, old in zip(received, tensors, strict=True)]
 
 

@@ -31,7 +31,7 @@ def compare(
         return None
     data, axes, extreme = map(find, (*forward.inputs, forward.outputs[0]))
     placement = data.placement
-    if builder.is_verbatim and data.split:
+    if builder.at.is_verbatim and data.split:
         placement = LOCAL
     elif isinstance(placement, Partial) or (data.split and extreme.placement is REPLICATED):
         return None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.partition import exchange, sizes
+from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import Blocks, Reduction, Split, Value
 
@@ -19,10 +19,7 @@ def masked(builder: Builder, value: Value, reduction: Reduction = "sum") -> tf.T
     def select() -> tf.Tensor:
         return tf.where(_real_rows(builder, value, split), value.tensor, neutral(value, reduction))
 
-    key = "masked", value.tensor.ref(), reduction
-    if key not in builder.memory:
-        builder.memory[key] = sizes.within(value.graph, select)
-    return builder.memory[key]
+    return builder.once((value.tensor.ref(), reduction), value.graph, select)
 
 
 def to_mask(blocks: Blocks, operands: Sequence[tuple[int, Value]]) -> list[int]:
@@ -43,11 +40,9 @@ def without_idle(blocks: Blocks, term: tf.Tensor, reduction: Reduction = "sum") 
 
 def without_filler(blocks: Blocks, term: tf.Tensor, reduction: Reduction = "sum") -> tf.Tensor:
     """Makes the term of a replica that holds only filler count for nothing."""
-    if blocks.is_real is None:
+    if (is_busy := blocks.refuse_padding()) is None:
         return term
-    if reduction in ("max", "min"):
-        return tf.where(blocks.is_real(), term, neutral(term, reduction))
-    return exchange.only_if(blocks.is_real, term, int(reduction in ("prod", "all")))
+    return tf.where(is_busy(), term, neutral(term, reduction))
 
 
 def neutral(like: Value | tf.Tensor, reduction: Reduction) -> tf.Tensor:
@@ -61,12 +56,15 @@ def neutral(like: Value | tf.Tensor, reduction: Reduction) -> tf.Tensor:
 def _real_rows(builder: Builder, value: Value, split: Split) -> tf.Tensor:
     """Returns booleans that broadcast to the block, and are false at its padding."""
     inner, later_axes = split.inner(value.dims[split.axis]), value.rank - split.axis - 1
-    assert inner is not None and split.blocks.padding is not None
-    key = "real rows", value.graph, split.outer, inner, later_axes
-    if key not in builder.memory:
-        is_real = tf.range(split.blocks.held()) < split.blocks.padding.real
+    blocks = split.blocks
+    assert inner is not None and blocks.padding is not None
+    real = sizes.as_tensor(blocks.total) if blocks.is_private else blocks.padding.real
+
+    def make() -> tf.Tensor:
+        is_real = tf.range(blocks.held()) < real
         if (split.outer, inner) != (1, 1):
             repeats = [sizes.as_tensor(split.outer), 1, sizes.as_tensor(inner)]
             is_real = tf.tile(is_real[None, :, None], repeats)
-        builder.memory[key] = tf.reshape(is_real, [-1] + [1] * later_axes)
-    return builder.memory[key]
+        return tf.reshape(is_real, [-1] + [1] * later_axes)
+
+    return builder.once((blocks, split.outer, inner, later_axes), value.graph, make)

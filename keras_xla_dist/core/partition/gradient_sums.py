@@ -1,13 +1,15 @@
 """The rules for notes on gradients, which say how each is added up over the replicas."""
 
+import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from keras_xla_dist.core.config import WrittenFor
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.partition import emitting, exchange, filler, moves, shards, slices
+from keras_xla_dist.core.graph import marks, slices
+from keras_xla_dist.core.partition import emitting, exchange, filler, moves, shards
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
     LOCAL,
@@ -20,7 +22,7 @@ from keras_xla_dist.core.partition.values import (
     value_of,
 )
 
-_LABEL = "gradients"
+_LABEL, _SPARSE = "gradients", "sparse gradients"
 _FLOAT16_HEADROOM = 2.0**15
 
 
@@ -42,7 +44,7 @@ def sum_dense(
     # In the order of the recording, which is the same on all workers whether they compile or not.
     position = {recorded: place for place, recorded in enumerate(op.graph.get_operations())}
     turns = [position[op.inputs[index].op] for index in terms]
-    label = markers.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
+    label = marks.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
     totals = _add_up(builder, list(terms.values()), turns, label, [None] * len(terms))
     results = list(inputs)
     for index, turn, total in zip(terms, turns, totals, strict=True):
@@ -50,8 +52,7 @@ def sum_dense(
         results[index] = emitting.describe(
             total, op.outputs[index], REPLICATED, Source.BATCH, old.shape
         )
-        builder.memory["term", results[index]] = terms[index]
-        builder.memory["turn", results[index]] = turn
+        results[index].term, results[index].turn = terms[index], turn
         if old.placement == SUM:
             old.forms[REPLICATED] = results[index].tensor
     return [moves.placed(builder, value, REPLICATED) for value in results]
@@ -62,10 +63,10 @@ def to_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
 
     The sums of the whole gradients are dropped, unless the step uses those too.
     """
-    chosen = [v for v in inputs if v.shape in builder.shards and ("turn", v) in builder.memory]
+    chosen = [v for v in inputs if v.shape in builder.shards and v.turn is not None]
     splits = [builder.shards[value.shape] for value in chosen]
-    terms = [tf.ensure_shape(builder.memory["term", v], v.shape) for v in chosen]
-    blocks = _add_up(builder, terms, [builder.memory["turn", v] for v in chosen], _LABEL, splits)
+    terms = [tf.ensure_shape(v.term, v.shape) for v in chosen]
+    blocks = _add_up(builder, terms, [v.turn or 0 for v in chosen], _LABEL, splits)
     results = {
         value: value_of(
             emitting.with_unknown_size(block, split.axis), split, value.source, value.shape
@@ -78,8 +79,8 @@ def to_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
 def defer(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """Goes back from sums to their terms, which an accumulator can take as they are."""
     return [
-        value_of(builder.memory["term", value], SUM, value.source, value.shape)
-        if ("term", value) in builder.memory
+        value_of(value.term, SUM, value.source, value.shape)
+        if value.term is not None
         else moves.placed(builder, value, SUM)
         for value in inputs
     ]
@@ -94,12 +95,9 @@ def sum_slices(
         own = _joined(_whole_slices(builder, pairs))
     else:
         own = _joined([_own_slices(origin, builder, *pair) for pair in pairs])
-    results = _described(own if is_summed else slices.gather_slices(builder, own), op)
+    results = _described(own if is_summed else _gathered(builder, own), op)
     if not is_summed:
-        builder.memory["term", results[0]], builder.memory["term", results[1]] = (
-            own.values,
-            own.indices,
-        )
+        results[0].term, results[1].term = own.values, own.indices
     return results + inputs[2:]
 
 
@@ -118,9 +116,21 @@ def sum_distinct_slices(
             for (_, indices), (_, value) in zip(own, pairs, strict=True)
         ]
         total = slices.distinct(_joined(own), tf.concat(used, 0))
-        (values,) = exchange.all_sum(builder, [total.values], slices.LABEL)
+        (values,) = exchange.all_sum(builder, [total.values], _SPARSE)
         total = tf.IndexedSlices(values, total.indices)
     return _described(total, op) + inputs[2:]
+
+
+def from_slices(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Takes a dense gradient, and the values and indices that it is made of."""
+    dense, values, indices = (moves.whole(builder, value) for value in inputs)
+    # The lookup has noted any that are out of range, and its step will change nothing.
+    indices, shape = tf.clip_by_value(indices, 0, dense.shape[0] - 1), inputs[0].shape
+    if split := builder.shards.get(shape):
+        block = shards.block_of_slices(values, indices, split, inputs[0].integer_shape)
+        return [value_of(block, split, Source.BATCH, shape), *inputs[1:]]
+    dense = marks.passed_through([dense, values, indices], marks.FromSlices())[0]
+    return [dataclasses.replace(inputs[0], make=lambda: dense, forms={}, remake=None), *inputs[1:]]
 
 
 def take_largest(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -128,7 +138,7 @@ def take_largest(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
     (value,) = inputs
     if value.placement is not LOCAL:
         return inputs
-    stacked = exchange.stack_replicas(builder, value.tensor, _LABEL, builder.rows.is_real)
+    stacked = exchange.stack_replicas(builder, value.tensor, _LABEL, builder.rows.refuse_padding())
     return [value_of(tf.reduce_max(stacked, 0), REPLICATED, Source.BATCH)]
 
 
@@ -141,7 +151,7 @@ def own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
     """Goes back from sums to what this replica gave to them."""
     results = []
     for value in inputs:
-        term = builder.memory.get(("term", value))
+        term = value.term
         if term is None and value.placement is not LOCAL and value.dtype.is_floating:
             term = moves.move(builder, value, SUM)
         results.append(local(moves.whole(builder, value) if term is None else term))
@@ -158,7 +168,7 @@ def _term(origin: Origin, builder: Builder, value: Value) -> tf.Tensor | None:
     if origin is Origin.ACCUMULATOR:
         return None
     if value.placement is LOCAL:
-        return exchange.only_if(builder.rows.is_real, value.tensor)
+        return exchange.only_if(builder.rows.refuse_padding(), value.tensor)
     if value.placement is not REPLICATED:
         return None
     is_share = {
@@ -167,7 +177,7 @@ def _term(origin: Origin, builder: Builder, value: Value) -> tf.Tensor | None:
         Origin.ALL_REDUCE: written_for is WrittenFor.REPLICA or value.source < Source.BATCH,
     }[origin]
     if is_share:
-        return exchange.only_if(builder.rows.is_real, value.tensor)
+        return exchange.only_if(builder.rows.refuse_padding(), value.tensor)
     may_differ = value.source is Source.REPEATED_WORK and not builder.replicas.scatters_in_order
     return moves.move(builder, value, SUM) if may_differ else None
 
@@ -184,13 +194,21 @@ def _joined(parts: list[Sequence[tf.Tensor]]) -> tf.IndexedSlices:
     return tf.IndexedSlices(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
 
 
+def _gathered(builder: Builder, own: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Returns the slices of all replicas. Like one device's, they may repeat an index."""
+    gather = functools.partial(exchange.all_gather, builder, label=_SPARSE)
+    if builder.replicas.count > 1 and not builder.replicas.scatters_in_order:
+        return slices.combine(own, gather, builder.replicas.count)
+    return tf.IndexedSlices(gather(own.values), gather(own.indices))
+
+
 def _described(total: tf.IndexedSlices, op: tf.Operation) -> list[Value]:
     pairs = zip((total.values, total.indices), op.outputs, strict=False)
     return [emitting.describe(*pair, REPLICATED, Source.BATCH) for pair in pairs]
 
 
 def _is_real(builder: Builder, indices: Value) -> exchange.IsReal:
-    return (indices.split.blocks if indices.split else builder.rows).is_real
+    return (indices.split.blocks if indices.split else builder.rows).refuse_padding()
 
 
 def _own_slices(
@@ -226,11 +244,11 @@ def _add_up(
     for index, (term, turn, split) in enumerate(zip(terms, turns, splits, strict=True)):
         sent = term * scales[index] if index in scales else term
         sent = tf.cast(sent, compression) if index in compressed else sent
-        with markers.in_turn(turn):
+        with marks.exchanges_with(turn=turn):
             if split:
                 total = shards.scatter_sum(builder, sent, split, label)
             elif index in compressed:
-                (total,) = markers.mark_exchange([sent], "sum", label)
+                (total,) = marks.exchange([sent], "sum", label)
             else:
                 (total,) = exchange.all_sum(builder, [sent], label)
         total = tf.cast(total, term.dtype)

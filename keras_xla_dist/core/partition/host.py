@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.partition import copying, emitting, exchange, moves
+from keras_xla_dist.core.graph import copying, marks, op_facts
+from keras_xla_dist.core.partition import emitting, exchange, moves
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import REPLICATED, Source, Value
 from keras_xla_dist.core.private.hooks import without_autograph
@@ -17,7 +17,9 @@ _CHANGE_A_RESOURCE = (
 
 def is_effect(op: tf.Operation) -> bool:
     has_resource = any(tensor.dtype == tf.resource for tensor in op.inputs)
-    return op.op_def.is_stateful and (not has_resource or op.type.startswith(_CHANGE_A_RESOURCE))
+    return op_facts.is_stateful(op.type) and (
+        not has_resource or op.type.startswith(_CHANGE_A_RESOURCE)
+    )
 
 
 def run_once(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -32,7 +34,7 @@ def run_once(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
             tensors = list(map(builder.require_agreement, tensors))
         copy = copying.copy_op(op, tensors)
         if len(builder.replicas.devices) > 1:
-            markers.mark_once(copy)
+            marks.attach(copy, marks.Once())
         pairs = zip(copy.outputs, op.outputs, strict=True)
         values = [emitting.describe(*pair, REPLICATED, Source.BATCH) for pair in pairs]
     # Python may answer each process differently, and one device would have one answer.
@@ -56,6 +58,4 @@ def _on_first_replica(builder: Builder, op: tf.Operation, tensors: list[tf.Tenso
         with tf.control_dependencies([copying.copy_op(op, tensors)]):
             return tf.constant(True)
 
-    tf.cond(
-        tf.equal(builder.layout.replica_id, 0), without_autograph(write), lambda: tf.constant(False)
-    )
+    tf.cond(builder.is_first(), without_autograph(write), lambda: tf.constant(False))

@@ -29,7 +29,7 @@ _SIZES = "batch sizes"
 def arguments(builder: Builder, index: int, spec: Any, tensors: Sequence[tf.Tensor]) -> list[Value]:
     """Describes the tensors that make up one leaf of the step's argument."""
     config = builder.config
-    if config.replicas.count == 1 or index in config.whole_inputs:
+    if (config.replicas.count == 1 and not builder.splits_rows) or index in config.whole_inputs:
         return [value_of(tensor, REPLICATED, Source.BATCH) for tensor in tensors]
     if not spec.shape.rank and config.written_for is WrittenFor.ONE_DEVICE:
         return [_common_scalar(builder, tensor) for tensor in tensors]
@@ -54,7 +54,7 @@ def results(builder: Builder, values: Sequence[Value]) -> tuple[list[tf.Tensor],
     keeps_rows = config.returns_rows and (any if builder.has_local_sizes else all)(is_own)
     if keeps_rows and all(value.split for value in values):  # The caller cuts off any padding.
         return [value.tensor for value in values], any(is_own)
-    if keeps_rows or not config.is_like_one_device:
+    if keeps_rows or not builder.splits_rows:
         builder.rows.refuse_padding()
         return [moves.move(builder, value, LOCAL) for value in values], any(is_own)
     finished = [emitting.one_device_sizes(builder, emitting.with_rows(builder, v)) for v in values]
@@ -64,7 +64,9 @@ def results(builder: Builder, values: Sequence[Value]) -> tuple[list[tf.Tensor],
 
 def _blocks_of(builder: Builder, tensor: tf.Tensor) -> Blocks:
     typical = builder.config.typical_rows * 8
-    blocks = counted_blocks(builder, lambda: tf.shape(tensor)[0], typical, builder.rows.is_real)
+    blocks = counted_blocks(
+        builder, lambda: tf.shape(tensor)[0], typical, builder.rows.refuse_padding()
+    )
     builder.blocks[tensor.ref()] = blocks
     return blocks
 
@@ -94,7 +96,7 @@ def _common_scalar(builder: Builder, tensor: tf.Tensor) -> Value:
 
 def _assert_equal(builder: Builder, tensor: tf.Tensor, message: str) -> tf.Tensor:
     """Returns the value that all replicas with rows have."""
-    everyones = exchange.stack_replicas(builder, tensor, "inputs", builder.rows.is_real)
+    everyones = exchange.stack_replicas(builder, tensor, "inputs", builder.rows.refuse_padding())
     holds = tf.reduce_all(tf.equal(everyones, everyones[0]))
     tf.raw_ops.Assert(condition=holds, data=[message, everyones], summarize=8)
     return tf.ensure_shape(everyones[0], tensor.shape)
@@ -104,7 +106,7 @@ def _row_splits(builder: Builder, splits: tf.Tensor, rows: Size | None) -> Value
     if builder.has_local_sizes:
         return local(splits)
     lengths = exchange.all_gather(
-        builder, splits[1:] - splits[:-1], _SIZES, 0, builder.rows.is_real
+        builder, splits[1:] - splits[:-1], _SIZES, 0, builder.rows.refuse_padding()
     )
     whole = tf.pad(tf.cumsum(lengths), [[1, 0]])
     return value_of(whole, REPLICATED, Source.BATCH, [None if rows is None else rows + 1])

@@ -4,7 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.graph import marks
 from keras_xla_dist.core.partition import exchange, shards, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
@@ -63,7 +63,7 @@ def source_after(value: Value, placement: Placement) -> Source:
 def own_positions(builder: Builder, split: Split, inner: sizes.Size) -> tf.Tensor:
     """Returns the indices of this replica's block along the axis."""
     if builder.has_own_length(inner, split.outer):
-        raise NeedsEqualLengths(builder.op)
+        raise NeedsEqualLengths(builder.at.op)
     blocks, width = split.blocks, sizes.as_tensor(inner)
     if blocks.padding:
         blocks.padding.stays_copy = False
@@ -86,7 +86,7 @@ def _moved(builder: Builder, value: Value, placement: Placement) -> tf.Tensor:
     )
     if placement is REPLICATED:
         if has_own_shape:
-            raise NeedsEqualLengths(builder.op)
+            raise NeedsEqualLengths(builder.at.op)
         return _gathered(builder, value) if value.split else _combined(builder, value)
     if placement is LOCAL:
         builder.rows.refuse_padding()
@@ -99,9 +99,9 @@ def _moved(builder: Builder, value: Value, placement: Placement) -> tf.Tensor:
         builder.require_agreement(tensor)
     if builder.config.options.clip == "before_sum" and tensor.dtype.is_floating:
         return exchange.only_if(
-            builder.rows.is_real, tensor / exchange.busy_replicas(builder, tensor.dtype)
+            builder.rows.refuse_padding(), tensor / exchange.busy_replicas(builder, tensor.dtype)
         )
-    return exchange.only_if(lambda: tf.equal(builder.layout.replica_id, 0), tensor)
+    return exchange.only_if(builder.is_first, tensor)
 
 
 def _combined(builder: Builder, value: Value) -> tf.Tensor:
@@ -120,6 +120,9 @@ def _combined(builder: Builder, value: Value) -> tf.Tensor:
 def _gathered(builder: Builder, value: Value) -> tf.Tensor:
     split, tensor, graph = value.split, value.tensor, tf.compat.v1.get_default_graph()
     assert split is not None
+    if split.blocks.is_private:
+        split.blocks.refuse_padding()
+        return tensor
     if shards.is_plain(value, split):
         return shards.gather(builder, tensor, split, value.integer_shape)
     axis, size = split.axis, value.dims[split.axis]
@@ -129,20 +132,20 @@ def _gathered(builder: Builder, value: Value) -> tf.Tensor:
         after = shape[len(shape) - (value.rank - axis - 1) :]
         return tf.reshape(tensor, [*shape[:axis], *middle, *after])
 
-    def blame(marker: tf.Operation) -> None:
-        if builder.op is not None:
-            markers.mark_origin(marker, builder.op)
-            markers.mark_cause(marker, builder.op, value.typical_bytes)
-
-    with markers.watching(blame), graph.name_scope("gather"):
+    cause = marks.Cause(builder.at.op, value.typical_bytes) if builder.at.op else None
+    with marks.exchanges_with(cause=cause), graph.name_scope("gather"):
         if split.outer == 1:
-            result = exchange.all_gather(builder, tensor, "rows", axis, split.blocks.is_real)
+            result = exchange.all_gather(
+                builder, tensor, "rows", axis, split.blocks.refuse_padding()
+            )
         else:
             inner = split.inner(size)
             assert inner is not None
             own = split.blocks.held() * sizes.as_tensor(inner)
             tensor = reshaped(tensor, sizes.as_tensor(split.outer), own)
-            result = exchange.all_gather(builder, tensor, "rows", axis + 1, split.blocks.is_real)
+            result = exchange.all_gather(
+                builder, tensor, "rows", axis + 1, split.blocks.refuse_padding()
+            )
             result = reshaped(result, sizes.as_tensor(size))
     shape = [size if isinstance(size, int) else None for size in value.dims]
     if shape[axis] is not None:

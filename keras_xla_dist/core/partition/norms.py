@@ -3,11 +3,10 @@
 import tensorflow as tf
 
 from keras_xla_dist.core.config import ENOUGH_ROWS, NormChoice, StepConfig
-from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.graph import bodies, op_facts
 from keras_xla_dist.core.partition import emitting, exchange, moves, per_replica
 from keras_xla_dist.core.partition.builder import Builder
-from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NeedsGlobalNorm, Source, Value
-from keras_xla_dist.core.plan.flow import exchanges_within
+from keras_xla_dist.core.partition.values import REPLICATED, Source, Value, WrongAssumption
 
 
 def choose(config: StepConfig) -> NormChoice:
@@ -23,41 +22,39 @@ class Norm(per_replica.Scope):
     """One call of a layer. Where the choice is global, its operations are like any others."""
 
     def __init__(self, corrects_itself: bool) -> None:
-        super().__init__()
+        super().__init__(has_state=corrects_itself)
         self.corrects_itself = corrects_itself  # By its moving statistics, as `renorm` does.
 
     def open(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        if self.corrects_itself and not builder.norm.is_global and _is_our_choice(builder):
-            raise NeedsGlobalNorm("a layer has `renorm`")
-        if builder.norm.is_global:
+        if builder.assumed.norm.is_global:
             self._split = None
             return inputs
+        if self.corrects_itself and _is_our_choice(builder):
+            raise WrongAssumption(norm=NormChoice(True, "a layer has `renorm`"))
         return super().open(builder, op, inputs)
 
     def leave(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         results = super().leave(builder, op, inputs)
-        if self._split and not builder.is_backward:
+        if self._split and not builder.at.is_backward:
             builder.normalised += [value.tensor for value in results]
         return results
 
     def enter(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         results = super().enter(builder, op, inputs)
-        if self._split and builder.is_backward:
+        if self._split and builder.at.is_backward:
             builder.norms_upstream += [value.tensor for value in results]
         return results
 
     def pool(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         """Takes a mean and a variance, each times a factor, and how many values they are of."""
-        if inputs[0].placement is not LOCAL:
+        if self._split is None:
             return inputs
-        assert self._split is not None
         # Squares of the means would cancel in float32.
         mean, variance, count, factor = (
-            tf.cast(moves.move(builder, value, LOCAL), tf.float64) for value in inputs
+            tf.cast(moves.whole(builder, v), "float64") for v in inputs
         )
         squares = variance + tf.math.divide_no_nan(mean**2, factor)
-        terms = [count * mean, count * squares, count]
-        terms = [exchange.only_if(self._split.blocks.is_real, term) for term in terms]
+        terms = [self._if_busy(builder, term) for term in (count * mean, count * squares, count)]
         *totals, count = exchange.all_sum(builder, terms, "moving statistics")
         mean, squares = (tf.math.divide_no_nan(total, count) for total in totals)
         pooled = mean, tf.maximum(squares - tf.math.divide_no_nan(mean**2, factor), 0)
@@ -69,8 +66,8 @@ class Norm(per_replica.Scope):
 
 def check(builder: Builder) -> None:
     """Follows the pass."""
-    if _is_our_choice(builder) and _do_rows_meet(builder):
-        raise NeedsGlobalNorm("rows meet in the loss")
+    if builder.normalised and _is_our_choice(builder) and _do_rows_meet(builder):
+        raise WrongAssumption(norm=NormChoice(True, "rows meet in the loss"))
 
 
 def _is_our_choice(builder: Builder) -> bool:
@@ -92,7 +89,7 @@ def _do_rows_meet(builder: Builder) -> bool:
     exchanged = [
         source
         for tensor in op_facts.ancestors(builder.norms_upstream, has_values)
-        if exchanges_within(tensor.op)
+        if bodies.has_exchange(tensor.op)
         for source in tensor.op.inputs
     ]
     return any(id(tensor) in normalised for tensor in op_facts.ancestors(exchanged, has_values))

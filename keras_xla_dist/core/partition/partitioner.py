@@ -12,10 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.graph import bodies, copying, marks, op_facts
 from keras_xla_dist.core.partition import (
     control,
-    copying,
     emitting,
     extremes,
     folding,
@@ -27,7 +26,7 @@ from keras_xla_dist.core.partition import (
     state,
     uneven,
 )
-from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.builder import Builder, Position
 from keras_xla_dist.core.partition.rules import RULES, lists, special
 from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NoRule, Source, Value, value_of
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -38,12 +37,10 @@ _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithD
 def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
     """Builds a replica's step in the current graph, and returns the recorded step's outputs."""
     recorded = builder.recording.graph
-    builder.guard.is_expected = ranges.will_test(builder.recording)
     builder.partition_body = functools.partial(_partition_body, builder)
     values = dict(zip(map(id, recorded.inputs), arguments, strict=False))
     for outer, inner in recorded.captures:
-        values[id(inner)] = value = _captured(functools.partial(_capture, builder, outer), inner)
-        builder.handles[value] = outer
+        values[id(inner)] = _captured(builder, outer, inner)
     late = zip(
         recorded.deferred_external_captures, recorded.deferred_internal_captures, strict=True
     )
@@ -55,16 +52,12 @@ def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
     return _visit_all(builder, recorded, values)
 
 
-def _capture(builder: Builder, outer: tf.Tensor) -> tf.Tensor:
-    inner = builder.graph.capture(outer)
-    builder.captured[id(inner)] = outer
-    return inner
-
-
-def _captured(make: Any, inner: tf.Tensor) -> Value:
+def _captured(builder: Builder, outer: tf.Tensor, inner: tf.Tensor) -> Value:
     shape = tuple(inner.shape) if op_facts.is_static(inner) else None
     source = Source.VARIABLES if inner.dtype == tf.resource else Source.CONSTANTS
-    return Value(sizes.deferred(make), REPLICATED, shape, inner.dtype, source)
+    make = sizes.deferred(lambda: builder.graph.capture(outer))
+    variable = state.variable_of(builder, outer, make)
+    return Value(make, REPLICATED, shape, inner.dtype, source, variable=variable)
 
 
 def _partition_body(builder: Builder, graph: Any, arguments: Sequence[Value]) -> list[Value]:
@@ -72,44 +65,44 @@ def _partition_body(builder: Builder, graph: Any, arguments: Sequence[Value]) ->
 
 
 def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[Value]:
-    outer = builder.op, builder.is_verbatim, builder.is_on_shards, builder.is_backward
-    builder.enclosing += [builder.op] if builder.op else []
+    outer, recording = builder.at, builder.recording
+    around = (outer.op, *outer.around) if outer.op else ()
     try:
         for op in _in_order(graph):
             if op.outputs and id(op.outputs[0]) in values:
                 continue
-            builder.op, builder.is_verbatim = op, outer[1] or op in builder.recording.scaled_ops
-            builder.is_backward = outer[3] or op in builder.recording.backward_ops
+            is_verbatim = outer.is_verbatim or op in recording.scaled_ops
+            is_backward = outer.is_backward or op in recording.backward_ops
+            builder.at = Position(is_verbatim, op, around, is_backward, False, outer.paths_differ)
             inputs = [values[id(tensor)] for tensor in op.inputs]
-            builder.is_on_shards = False
             if builder.shards and any(value.is_shard for value in inputs):
                 inputs = _with_shards(builder, op, inputs)
-            if builder.recording.scaled_ops:
+            if recording.scaled_ops:
                 inputs = [emitting.with_rows(builder, value) for value in inputs]
             results: Sequence[Value] | None = None
             if op.type == "Equal":
                 results = extremes.compare(builder, op, lambda tensor: values[id(tensor)])
             results = results or _visit(builder, op, inputs)
-            if builder.recording.scaled_ops:
+            if recording.scaled_ops:
                 results = [_noting_shares(builder, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
+            builder.check_padding()
     finally:
-        builder.op, builder.is_verbatim, builder.is_on_shards, builder.is_backward = outer
-        builder.enclosing = builder.enclosing[:-1]
+        builder.at = outer
     return [values[id(tensor)] for tensor in graph.outputs]
 
 
 def _with_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     """Gathers blocks of sharded state for an operation that would take them for own rows."""
-    builder.is_on_shards = not (
-        builder.is_verbatim
-        or markers.note_of(op) is not None
+    if not (
+        builder.at.is_verbatim
+        or builder.recording.noted_rule(op)
         or any(
             v.placement is LOCAL or (v.split and not v.is_shard) or emitting.counts_rows(builder, v)
             for v in inputs
         )
-    )
-    if builder.is_on_shards:
+    ):
+        builder.at = dataclasses.replace(builder.at, is_on_shards=True)
         return inputs
     return [moves.placed(builder, v, REPLICATED) if v.is_shard else v for v in inputs]
 
@@ -145,23 +138,24 @@ def _visit(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[
     if kind == "NoOp":
         return []
     if kind in _ALIASES:
-        if (note := markers.note_of(op)) is not None:
-            return builder.recording.notes[note](builder, op, inputs)
-        if not markers.is_bucketed(op.node_def):
+        if noted := builder.recording.noted_rule(op):
+            return noted(builder, op, inputs)
+        if not marks.mark_of(op):
             return list(map(emitting.refined, inputs, op.outputs))
     if kind == "FakeParam":
         return control.stand_in(builder, op, inputs)
     if kind in op_facts.CONTROL_FLOW:
-        is_check = "AssertGuard" in op.name.rpartition("/")[2]
-        return (special.check if is_check else control.partition)(builder, op, inputs)
+        return (special.check if bodies.is_assertion(op) else control.partition)(
+            builder, op, inputs
+        )
     if tf_private.get_function.of(op.graph)(kind) is not None:  # As TensorFlow 1 calls, in CTC.
-        return control.inline(builder, op, inputs, kind)
+        return control.inline(builder, op, inputs, bodies.called(op, kind))
     if randomness.is_draw(op):
         return randomness.draw(builder, op, inputs)
     inputs = ranges.tested(builder, op, inputs)
     if inputs and (results := state.use(builder, op, inputs)) is not None:
         return results
-    if builder.is_verbatim or any(value.placement is LOCAL for value in inputs):
+    if builder.at.is_verbatim or any(value.placement is LOCAL for value in inputs):
         return emitting.run_locally(builder, op, inputs)
     if (results := folding.fold(builder, op, inputs)) is not None:
         return results
@@ -193,7 +187,7 @@ def _constant(builder: Builder, op: tf.Operation) -> Value:
     shape = tuple(recorded.shape)
     make = sizes.deferred(lambda: copying.copy_op(op, []).outputs[0])
     value = Value(make, REPLICATED, shape, recorded.dtype)
-    if builder.config.is_like_one_device and folding.is_small_integer(recorded.dtype, shape):
+    if builder.splits_rows and folding.is_small_integer(recorded.dtype, shape):
         value.entries = folding.as_entries(tf.make_ndarray(op.get_attr("value")))
     return value
 
@@ -203,7 +197,7 @@ def _noting_shares(builder: Builder, op: tf.Operation, inputs: list[Value], valu
     if value.placement is not LOCAL or value in inputs or value.tensor.shape.rank != 0:
         return value
     reduces_rows = (
-        builder.is_verbatim
+        builder.at.is_verbatim
         and value.dtype.is_floating
         and any(
             (v.split or v.placement is LOCAL) and not op_facts.is_static(v.tensor) for v in inputs

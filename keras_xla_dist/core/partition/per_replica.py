@@ -3,6 +3,8 @@
 Each class serves one place in a step: what its forward rule finds decides its backward rule.
 """
 
+import dataclasses
+
 import tensorflow as tf
 
 from keras_xla_dist.core.partition import emitting, exchange, filler, moves, sizes
@@ -12,6 +14,7 @@ from keras_xla_dist.core.partition.values import (
     LOCAL,
     REPLICATED,
     SUM,
+    Blocks,
     Source,
     Split,
     Value,
@@ -21,10 +24,16 @@ from keras_xla_dist.core.partition.values import (
 
 
 class Scope:
-    """A stretch of the step that sees only a replica's own rows, like `shard_map` in JAX."""
+    """A stretch of the step that sees only a replica's own rows, like `shard_map` in JAX.
 
-    def __init__(self) -> None:
+    Its values are local. Padded rows stay split instead, in private blocks, so that the rules keep
+    the filler out of what the stretch reduces.
+    """
+
+    def __init__(self, has_state: bool = True) -> None:
+        self._has_state = has_state
         self._split: Split | None = None
+        self._private: Split | None = None
         self._rows: Size = 0
 
     def open(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -32,39 +41,66 @@ class Scope:
         first = inputs[0]
         split = builder.natural_split(first) if first.placement is REPLICATED else first.split
         is_by_row = split and split.axis == 0 and not split.blocks.may_be_empty
-        self._split = split if is_by_row and not builder.is_verbatim else None
-        self._rows = first.dims[0] if self._split else 0
+        self._split = split if is_by_row and not builder.at.is_verbatim else None
+        self._rows, self._private = first.dims[0] if self._split else 0, None
+        is_outermost = tf.compat.v1.get_default_graph() is builder.graph
+        if self._split and self._split.blocks.is_padded and is_outermost and not self._has_state:
+            self._private = Split(0, _own_rows(builder), self._split.outer)
         return self.enter(builder, op, inputs)
 
     def enter(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         if self._split is None:
             return inputs
-        return [local(moves.move(builder, value, self._split), value.source) for value in inputs]
+        blocks = [moves.move(builder, value, self._split) for value in inputs]
+        if self._private is None:
+            return [local(block, v.source) for block, v in zip(blocks, inputs, strict=True)]
+        each = sizes.quotient(self._rows, self._split.blocks.total)
+        rows = each and each * self._private.blocks.total
+        return [
+            value_of(block, self._private, v.source, v.shape and [rows, *v.shape[1:]])
+            for block, v in zip(blocks, inputs, strict=True)
+        ]
 
     def leave(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        rows = self._rows if sizes.is_visible(self._rows) else None
-        return [
-            emitting.describe(
-                v.tensor, recorded, self._split, v.source, [rows, *recorded.shape[1:]]
-            )
-            if self._split and v.placement is LOCAL
-            else v
-            for v, recorded in zip(inputs, op.outputs, strict=True)
-        ]
+        (value,), recorded = inputs, op.outputs[0]
+        if not self._is_own(value):
+            return inputs
+        assert self._split is not None
+        block = moves.move(builder, value, self._private or LOCAL)
+        shape = [self._rows if sizes.is_visible(self._rows) else None]
+        shape += (value.shape or recorded.shape)[1:]
+        return [emitting.describe(block, recorded, self._split, value.source, shape)]
 
     def own_copies(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
         """For state that the scope updates. The replicas agree on it when the step ends."""
-        return [
-            local(moves.move(builder, v, LOCAL), v.source) if self._split else v for v in inputs
-        ]
+        if self._split is None:
+            return inputs
+        return [local(moves.move(builder, value, LOCAL), value.source) for value in inputs]
 
     def add_gradients(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        return [
-            value_of(filler.without_filler(self._split.blocks, v.tensor), SUM, v.source)
-            if self._split and v.placement is LOCAL
-            else v
-            for v in inputs
-        ]
+        (value,) = inputs
+        if not self._is_own(value):
+            return inputs
+        return [value_of(self._if_busy(builder, value.tensor), SUM, value.source)]
+
+    def _is_own(self, value: Value) -> bool:
+        return bool(self._split and (self._private or value.placement is LOCAL))
+
+    def _if_busy(self, builder: Builder, term: tf.Tensor) -> tf.Tensor:
+        assert self._split is not None
+        if self._private:
+            return exchange.only_if(lambda: builder.layout.rows > 0, term)
+        return filler.without_filler(self._split.blocks, term)
+
+
+def _own_rows(builder: Builder) -> Blocks:
+    """A replica without rows takes its first filler row for one, so that nothing overflows."""
+    if "own rows" not in builder.blocks:
+        total = sizes.unknown(lambda: tf.maximum(builder.layout.rows, 1), least=1)
+        builder.blocks["own rows"] = dataclasses.replace(
+            builder.rows, total=total, start=lambda: tf.constant(0), is_private=True
+        )
+    return builder.blocks["own rows"]
 
 
 class AllReduce:
@@ -88,7 +124,7 @@ class AllReduce:
         if self._input is None:
             return inputs
         if (
-            builder.is_verbatim
+            builder.at.is_verbatim
             or upstream.placement is LOCAL
             or self._input.placement is REPLICATED
         ):
@@ -100,7 +136,7 @@ class AllReduce:
         term = moves.move(builder, value, LOCAL)
         if is_own:
             (total,) = exchange.all_sum(
-                builder, [exchange.only_if(builder.rows.is_real, term)], "all_reduce"
+                builder, [exchange.only_if(builder.rows.refuse_padding(), term)], "all_reduce"
             )
         else:
             total = term * exchange.busy_replicas(builder, term.dtype)
@@ -122,7 +158,7 @@ class AllGather:
         (value,), axis = inputs, self._axis
         self._input = value
         own = moves.move(builder, value, LOCAL)
-        whole = exchange.all_gather(builder, own, "all_gather", axis, builder.rows.is_real)
+        whole = exchange.all_gather(builder, own, "all_gather", axis, builder.rows.refuse_padding())
         return [emitting.describe(whole, op.outputs[0], REPLICATED, Source.REPEATED_WORK)]
 
     def backward(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -130,20 +166,20 @@ class AllGather:
         value, axis = self._input, self._axis
         total = moves.whole(builder, upstream)
         if upstream.placement is LOCAL:
-            term = exchange.only_if(builder.rows.is_real, total)
+            term = exchange.only_if(builder.rows.refuse_padding(), total)
             (total,) = exchange.all_sum(builder, [term], "gradient of all_gather")
-        elif builder.is_verbatim:
+        elif builder.at.is_verbatim:
             total *= exchange.busy_replicas(builder, total.dtype)
         length, replica_id = shape.tensor[axis], builder.layout.replica_id
         owners = tf.fill([length], replica_id)
         owners = exchange.all_gather(
-            builder, owners, "lengths of all_gather", 0, builder.rows.is_real
+            builder, owners, "lengths of all_gather", 0, builder.rows.refuse_padding()
         )
         start = tf.reduce_sum(tf.cast(owners < replica_id, tf.int32))
         # An idle replica's filler row may lie past the end.
         positions = tf.minimum(start + tf.range(length), tf.shape(total)[axis] - 1)
         own = tf.gather(total, positions, axis=axis)
-        if builder.is_verbatim or value.placement is LOCAL:
+        if builder.at.is_verbatim or value.placement is LOCAL:
             return [
                 emitting.with_rows(
                     builder, emitting.describe(own, op.outputs[0], LOCAL, Source.BATCH)
@@ -151,7 +187,7 @@ class AllGather:
                 shape,
             ]
         placement = value.split or SUM
-        own = own if value.split else exchange.only_if(builder.rows.is_real, own)
+        own = own if value.split else exchange.only_if(builder.rows.refuse_padding(), own)
         return [emitting.describe(own, op.outputs[0], placement, Source.BATCH, value.shape), shape]
 
 

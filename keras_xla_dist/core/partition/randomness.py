@@ -65,10 +65,10 @@ def draw(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]
     seed_index = _seed_index(op)
     # A fixed seed makes a constant, of which each replica must get the right rows.
     is_constant = seed_index is not None and inputs[seed_index].source is Source.CONSTANTS
-    is_local = any(v.placement is LOCAL or (builder.is_verbatim and v.split) for v in inputs)
+    is_local = any(v.placement is LOCAL or (builder.at.is_verbatim and v.split) for v in inputs)
     placement: Placement = REPLICATED
     shape = None
-    if is_local or (builder.is_verbatim and not is_constant):
+    if is_local or (builder.at.is_verbatim and not is_constant):
         placement = LOCAL if builder.replicas.count > 1 else REPLICATED
         tensors = [moves.move(builder, value, LOCAL) for value in inputs]
     else:

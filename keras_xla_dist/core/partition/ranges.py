@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import faults, indices, markers
+from keras_xla_dist.core.diagnostics import findings
+from keras_xla_dist.core.graph import faults, indices, marks
 from keras_xla_dist.core.graph.indices import Range
 from keras_xla_dist.core.partition import exchange, filler, moves, sizes
-from keras_xla_dist.core.partition.builder import Builder, Recording
+from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
     LOCAL,
     REPLICATED,
@@ -22,19 +23,7 @@ from keras_xla_dist.core.partition.values import (
     Value,
     value_of,
 )
-from keras_xla_dist.core.plan.flow import exchanges_within
-from keras_xla_dist.core.replicas import held_by, is_variable
-
-# A fault travels with the gradients, as float32 digits of this base, which are exact.
-_BASE, _DIGITS = 2**22, 3
-
-
-def will_test(recording: Recording) -> bool:
-    """Foresees most tests. One that it does not only makes earlier writes dearer to undo."""
-    return any(
-        indices.place_of_indices(op) is not None and op not in recording.backward_ops
-        for op in recording.graph.get_operations()
-    )
+from keras_xla_dist.core.replicas import held_by
 
 
 def tested(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -55,7 +44,7 @@ def tested(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
     ):
         given = moves.placed(builder, given, REPLICATED)
     # A gradient scatters to where its gather has read.
-    if not builder.is_backward or op.type in indices.GATHERS:
+    if not builder.at.is_backward or op.type in indices.GATHERS:
         _test(builder, op, given, ranges)
     if op.type == "StridedSlice":
         return inputs
@@ -82,37 +71,41 @@ def apart(builder: Builder) -> Iterator[None]:
         builder.guard.own = outer
 
 
-def first_fault(builder: Builder) -> tf.Tensor | None:
-    """Ends the pass. Returns the step's first fault, of any replica that has to know of it."""
-    guard, own = builder.guard, builder.guard.own
-    if own is not None and _must_tell_the_others(builder):
-        own = _from_any_replica(builder, own)
-    return faults.first(own, guard.common)
+def verdict(builder: Builder) -> tuple[list[faults.Lookup], list[tf.Tensor], list[tf.Tensor]]:
+    """Ends the pass. Returns the lookups, the input for an earlier fault, and the first fault."""
+    guard, own, scopes = builder.guard, builder.guard.own, builder.recording.layer_scopes
+    if own is None and guard.common is None:
+        return [], [], []
+    if own is not None:
+        own = marks.passed_through([own, builder.layout.replica_id], faults.OwnFault())[0]
+    lookups = [faults.Lookup.of(ops[0], findings.place_of(ops, scopes)) for ops in guard.lookups]
+    earlier = tf.compat.v1.placeholder(faults.SPEC.dtype, faults.SPEC.shape)
+    fault = faults.first(earlier, faults.first(own, guard.common))
+    return lookups, [earlier], marks.passed_through([fault], faults.Verdict(lookups))
 
 
 def _is_safe(builder: Builder, op: tf.Operation, given: Value) -> bool:
     if op.type in indices.LIST_ITEMS:  # Loops count their way through lists.
-        return builder.is_backward or given.source < Source.BATCH
+        return builder.at.is_backward or given.source < Source.BATCH
     # TensorFlow's own arithmetic on shapes.
-    return builder.is_backward and op.type in indices.GATHERS and op.outputs[0].dtype.is_integer
+    return builder.at.is_backward and op.type in indices.GATHERS and op.outputs[0].dtype.is_integer
 
 
 def _size(builder: Builder, table: Value, axis: Any) -> Any:
-    outer = builder.handles.get(table)
-    if outer is not None and is_variable(outer):
-        shape = tf.TensorShape(held_by(outer).shape)
+    if table.variable:
+        shape = tf.TensorShape(held_by(table.variable.handle).shape)
         if shape.rank and shape[axis] is not None:
             return shape[axis]
     if table.dtype in (tf.variant, tf.resource):
         return indices.size_of(table.tensor, axis)
-    if builder.is_verbatim or table.shape is None or not isinstance(axis, int):
+    if builder.at.is_verbatim or table.shape is None or not isinstance(axis, int):
         return indices.size_of(_argument(builder, table), axis)
     size = table.dims[axis]
     return size if isinstance(size, int) else builder.size_tensor(size)
 
 
 def _argument(builder: Builder, value: Value) -> tf.Tensor:
-    return moves.move(builder, value, LOCAL if builder.is_verbatim else REPLICATED)
+    return moves.move(builder, value, LOCAL if builder.at.is_verbatim else REPLICATED)
 
 
 def _are_within(constant: Any, ranges: list[Range]) -> bool:
@@ -124,7 +117,7 @@ def _are_within(constant: Any, ranges: list[Range]) -> bool:
 
 def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range]) -> None:
     guard = builder.guard
-    guard.lookups.append((op, *reversed(builder.enclosing)))
+    guard.lookups.append((op, *builder.at.around))
     split = given.split
     if given.placement is REPLICATED and given.remake and (split := builder.split_of(given.shape)):
         tensor = moves.move(
@@ -133,14 +126,11 @@ def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range])
     else:
         tensor = given.tensor
     for within in ranges:
-        values = indices.column_of(tensor, within)
-        is_outside = indices.outside(values, within)
-        if split:
-            is_outside = _in_real_rows(builder, given, split, is_outside, within)
-        elif given.placement is LOCAL:
-            is_outside = exchange.only_if(builder.rows.is_real, is_outside)
-        fault = faults.found(len(guard.lookups), values, is_outside, within.limit)
-        is_own = split or given.placement is LOCAL or builder.is_verbatim or builder.has_local_sizes
+        that_count = functools.partial(_in_real_rows, builder, given, split, within)
+        fault = faults.found(len(guard.lookups), tensor, within, that_count)
+        is_own = (
+            split or given.placement is LOCAL or builder.at.is_verbatim or builder.has_local_sizes
+        )
         if (
             is_own
             or builder.lengths_differ
@@ -152,26 +142,14 @@ def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range])
 
 
 def _in_real_rows(
-    builder: Builder, given: Value, split: Split, flags: tf.Tensor, within: Range
-) -> Any:
+    builder: Builder, given: Value, split: Split | None, within: Range, flags: tf.Tensor
+) -> tf.Tensor:
+    if split is None:
+        return (
+            exchange.only_if(builder.rows.refuse_padding(), flags)
+            if given.placement is LOCAL
+            else flags
+        )
     shape = given.dims if within.column is None else given.dims[:-1]
     value = value_of(flags, split, given.source, shape)
     return filler.without_idle(split.blocks, filler.masked(builder, value, "any"), "any")
-
-
-def _must_tell_the_others(builder: Builder) -> bool:
-    """Workers must raise together, if they wait for each other at all."""
-    if builder.replicas.worker_count == 1:
-        return builder.replicas.count > 1 and bool(builder.guard.writes)
-    return builder.config.is_like_one_device or any(
-        map(exchanges_within, builder.graph.get_operations())
-    )
-
-
-def _from_any_replica(builder: Builder, fault: tf.Tensor) -> tf.Tensor:
-    powers = tf.constant([_BASE**power for power in range(_DIGITS)], tf.int64)
-    digits = tf.cast(tf.truncatemod(tf.truncatediv(fault[:, None], powers), _BASE), tf.float32)
-    is_own = tf.equal(tf.range(builder.replicas.count), builder.layout.replica_id)
-    table = markers.mark_rider(tf.where(is_own[:, None, None], digits, 0.0), "index check")
-    everyones = tf.reduce_sum(tf.cast(table, tf.int64) * powers, -1)
-    return tf.gather(everyones, tf.argmax(tf.sign(everyones[:, 0])))

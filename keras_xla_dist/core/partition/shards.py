@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
+from keras_xla_dist.core.graph import marks
 from keras_xla_dist.core.partition import exchange
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import Split, Value
@@ -28,27 +28,38 @@ def own_block(tensor: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tenso
     return tf.compat.v1.placeholder_with_default(block, _along(split, shape, None))
 
 
+def block_of_slices(
+    values: tf.Tensor, indices: tf.Tensor, split: Split, shape: list[int]
+) -> tf.Tensor:
+    """Adds up the slices that fall into this replica's block of a table."""
+    if split.axis:
+        return own_block(tf.math.unsorted_segment_sum(values, indices, shape[0]), split, shape)
+    own, held = tf.cast(indices, tf.int32) - split.blocks.start(), split.blocks.held()
+    block = tf.math.unsorted_segment_sum(values, tf.where(own < held, own, -1), held)
+    return tf.compat.v1.placeholder_with_default(block, [None, *shape[1:]])
+
+
 def scatter_sum(builder: Builder, term: tf.Tensor, split: Split, label: str) -> tf.Tensor:
     """Returns this replica's block of the sum of all replicas' terms."""
     count, shape = builder.replicas.count, term.shape.as_list()
     if builder.config.shares_memory:
-        terms = markers.mark_exchange([term] * count, "blocks", label)
+        terms = marks.exchange([term] * count, "blocks", label)
         blocks = (tf.cast(own_block(t, split, shape), exchange.wire_dtype(t.dtype)) for t in terms)
         return tf.cast(functools.reduce(tf.add, blocks), term.dtype)
     table = tf.reshape(_widened(term, split, shape, count), [count, -1])
-    (row,) = markers.mark_exchange([table], "scatter", label)
+    (row,) = marks.exchange([table], "scatter", label)
     return _narrowed(row, split, shape, 1, split.blocks.held())
 
 
 def gather(builder: Builder, block: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tensor:
     count = builder.replicas.count
     if builder.config.shares_memory:
-        blocks = markers.mark_exchange([block] * count, "blocks", markers.UPDATES)
+        blocks = marks.exchange([block] * count, "blocks", marks.UPDATES)
         return tf.reshape(tf.concat(blocks, split.axis), shape)
     length = math.prod(_along(split, shape, split.blocks.width))
     row = tf.reshape(_widened(block, split, shape, 1), [1, length])
     sent = tf.cast(row, exchange.wire_dtype(row.dtype))
-    (rows,) = markers.mark_exchange([sent], "stack", markers.UPDATES)
+    (rows,) = marks.exchange([sent], "stack", marks.UPDATES)
     return _narrowed(tf.cast(rows, row.dtype), split, shape, count, shape[split.axis])
 
 

@@ -152,7 +152,7 @@ class _Use:
                     builder.ask_for_rows()
             else:
                 assert signature.reduction is not None
-                placement = Partial(signature.reduction)
+                placement = division.blocks.reduced(signature.reduction)
                 result = filler.without_idle(division.blocks, result, signature.reduction)
             values.append(
                 emitting.describe(result, recorded, placement, max(source, Source.BATCH), shape)

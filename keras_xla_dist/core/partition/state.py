@@ -1,66 +1,79 @@
 """Keeps variables equal on all replicas, and metrics equal to one device's."""
 
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from keras_xla_dist.core.config import WrittenFor
-from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.graph import marks, op_facts
 from keras_xla_dist.core.partition import emitting, exchange, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
     LOCAL,
     REPLICATED,
     SUM,
+    Holding,
     Source,
     Value,
+    Variable,
     highest_source,
     local,
     value_of,
 )
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.replicas import distributed_variable, is_variable
+from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 
 _METRICS = "metrics"
 _STATE = "per-replica state"
 
 
+def variable_of(
+    builder: Builder, handle: tf.Tensor, inner: Callable[[], tf.Tensor]
+) -> Variable | None:
+    """Describes a captured tensor, if it is the handle of a variable."""
+    if not is_variable(handle):
+        return None
+    distributed = distributed_variable(handle)
+    holding = builder.recording.holdings.get(id(handle), Holding.EQUAL)
+    if isinstance(distributed, ShardedVariable):
+        holding = Holding.BLOCKS
+    elif isinstance(distributed, tf_private.SyncOnReadVariable):
+        holding = Holding.SUM if distributed.aggregation == tf.VariableAggregation.SUM else holding
+    builder.variables.append(Variable(handle, inner, distributed, holding))
+    return builder.variables[-1]
+
+
 def use(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
     """Partitions an operation on a variable. Returns None for a read that is like any other."""
-    handle = inputs[0]
-    outer = builder.handles.get(handle)
-    if outer is None or builder.replicas.count == 1 or not is_variable(outer):
+    variable, is_like_one_device = inputs[0].variable, builder.config.is_like_one_device
+    if variable is None or builder.replicas.count == 1:
         return None
-    variable = distributed_variable(outer)
-    if isinstance(variable, ShardedVariable):
+    if variable.holding is Holding.BLOCKS:
         return _use_block(builder, op, inputs, variable)
-    if id(outer) in builder.recording.averaged_variables:
+    if variable.holding is Holding.MEAN:
         return _use_own_share(builder, op, inputs, variable)
-    is_metric = _is_summed_on_read(variable)
-    if is_metric and builder.config.is_like_one_device:
-        _pool(builder, handle)
-    elif is_metric or id(outer) in builder.recording.private_variables:
-        builder.diverged[handle] = None
+    if variable.holding is Holding.SUM and is_like_one_device:
+        _pool(builder, variable)
+    elif variable.holding is not Holding.EQUAL:
+        variable.has_diverged = True
     if op.type in op_facts.VARIABLE_READS:
-        return _read(builder, op, inputs) if handle in builder.diverged else None
+        return _read(builder, op, inputs, variable) if variable.has_diverged else None
 
     arguments = [emitting.one_device_sizes(builder, value) for value in inputs[1:]]
     is_local = any(value.placement is LOCAL for value in arguments)
-    is_common = builder.config.is_like_one_device and (is_metric or builder.replicas.share(outer))
-    if (
-        is_local
-        and is_common
-        and op.type in op_facts.VARIABLE_ASSIGNMENTS
-        and not builder.paths_differ
-    ):
-        before = _own_copy(handle, arguments[0].dtype) if op.type == "AssignVariableOp" else None
+    is_common = variable.is_pooled or (
+        is_like_one_device and builder.replicas.share(variable.handle)
+    )
+    paths_differ = builder.at.paths_differ
+    if is_local and is_common and op.type in op_facts.VARIABLE_ASSIGNMENTS and not paths_differ:
+        before = _own_copy(variable) if op.type == "AssignVariableOp" else None
         arguments = [settled(builder, arguments[0], _METRICS, before)]
-    elif is_local or builder.paths_differ:
-        builder.diverged[handle] = None
+    elif is_local or paths_differ:
+        variable.has_diverged = True
     tensors = [builder.require_agreement(moves.whole(builder, value)) for value in arguments]
-    results = emitting.emit(builder, op, [handle.tensor, *tensors])
-    placement = LOCAL if handle in builder.diverged else REPLICATED
+    results = emitting.emit(builder, op, [variable.inner(), *tensors])
+    placement = LOCAL if variable.has_diverged else REPLICATED
     pairs = zip(results, op.outputs, strict=True)
     return [emitting.describe(*pair, placement, highest_source(inputs)) for pair in pairs]
 
@@ -70,85 +83,77 @@ def settled(builder: Builder, value: Value, label: str, before: tf.Tensor | None
     if not value.is_share:
         return value_of(exchange.agree(builder, value.tensor, label), REPLICATED, Source.BATCH)
     change = value.tensor if before is None else value.tensor - before
-    (total,) = exchange.all_sum(builder, [exchange.only_if(builder.rows.is_real, change)], label)
+    (total,) = exchange.all_sum(
+        builder, [exchange.only_if(builder.rows.refuse_padding(), change)], label
+    )
     return value_of(total if before is None else before + total, REPLICATED, Source.BATCH)
 
 
 def finish(builder: Builder) -> None:
     """Ends the step with the writes that make the replicas agree again."""
-    for handle in builder.diverged:
-        outer = builder.handles[handle]
-        variable = distributed_variable(outer)
-        is_own = not builder.config.is_like_one_device and _is_summed_on_read(variable)
-        if (
-            variable is not None
-            and not is_own
-            and id(outer) not in builder.recording.private_variables
-        ):
-            _write(
-                builder, handle, exchange.agree(builder, _own_copy(handle, variable.dtype), _STATE)
-            )
-    is_first = lambda: tf.equal(builder.layout.replica_id, 0)  # noqa: E731
-    for handle in builder.pooled:
-        dtype = distributed_variable(builder.handles[handle]).dtype
-        _write(builder, handle, exchange.only_if(is_first, _own_copy(handle, dtype)))
+    for variable in builder.variables:
+        must_agree = variable.holding is Holding.EQUAL or variable.is_pooled
+        if variable.has_diverged and must_agree and variable.distributed is not None:
+            _write(variable, exchange.agree(builder, _own_copy(variable), _STATE))
+        if variable.is_pooled:
+            _write(variable, exchange.only_if(builder.is_first, _own_copy(variable)))
 
 
 def _use_block(
-    builder: Builder, op: tf.Operation, inputs: list[Value], variable: ShardedVariable
+    builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
 ) -> list[Value]:
-    shape, (handle, *arguments) = tuple(variable.shape), inputs
-    is_local = builder.paths_differ or any(value.placement is LOCAL for value in arguments)
+    shape, arguments = tuple(variable.distributed.shape), inputs[1:]
+    is_local = builder.at.paths_differ or any(value.placement is LOCAL for value in arguments)
     if is_local or op.type not in {"ReadVariableOp", *op_facts.VARIABLE_ASSIGNMENTS}:
         use = "in a way that differs between replicas" if is_local else f"through {op.type}"
         raise ValueError(
-            f"The optimizer cannot be sharded, because the step uses '{variable.name}' {use}. "
-            "Compile with `Options(shard=None)`."
+            f"The optimizer cannot be sharded, because the step uses '{variable.distributed.name}' "
+            f"{use}. Compile with `Options(shard=None)`."
         )
     split = builder.shards[shape]
     blocks = [moves.move(builder, value, split) for value in arguments]
     return [
         emitting.describe(result, op.outputs[0], split, Source.VARIABLES, shape)
-        for result in emitting.emit(builder, op, [handle.tensor, *blocks])
+        for result in emitting.emit(builder, op, [variable.inner(), *blocks])
     ]
 
 
 def _use_own_share(
-    builder: Builder, op: tf.Operation, inputs: list[Value], variable: Any
+    builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
 ) -> list[Value]:
-    """For a variable that stands for the mean of its copies."""
-    (handle, *arguments), count = inputs, builder.replicas.count
+    count = builder.replicas.count
     if op.type == "ReadVariableOp":
-        # A branch's function forgets its variables' shapes, which packing needs.
-        term = tf.ensure_shape(_own_copy(handle, variable.dtype), variable.shape) / count
-        return [emitting.describe(term, op.outputs[0], SUM, Source.VARIABLES)]
-    if op.type in op_facts.VARIABLE_ASSIGNMENTS and arguments[0].placement == SUM:
-        return emitting.emit(builder, op, [handle.tensor, arguments[0].tensor * count])
+        return [
+            emitting.describe(_own_copy(variable) / count, op.outputs[0], SUM, Source.VARIABLES)
+        ]
+    if op.type in op_facts.VARIABLE_ASSIGNMENTS and inputs[1].placement == SUM:
+        return emitting.emit(builder, op, [variable.inner(), inputs[1].tensor * count])
     if op.type != "AssignVariableOp":
-        term = _own_copy(handle, variable.dtype) / count
-        _write(builder, handle, exchange.all_sum(builder, [term], markers.ACCUMULATED)[0])
+        term = _own_copy(variable) / count
+        _write(variable, exchange.all_sum(builder, [term], marks.ACCUMULATED)[0])
     return emitting.run_whole(builder, op, inputs)
 
 
-def _read(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def _read(
+    builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
+) -> list[Value]:
     """Reads a variable whose copies differ."""
-    handle, dtype = inputs[0], op.outputs[0].dtype
-    is_private = id(builder.handles[handle]) in builder.recording.private_variables
     (own,) = emitting.emit(builder, op, [moves.move(builder, value, LOCAL) for value in inputs])
     if op.type == "VariableShape":
         return [emitting.describe(own, op.outputs[0], REPLICATED, Source.VARIABLES)]
     own.set_shape(op.outputs[0].shape if op.type == "ReadVariableOp" else None)
-    if is_private or builder.is_verbatim or builder.config.written_for is WrittenFor.REPLICA:
+    is_for_replicas = builder.at.is_verbatim or builder.config.written_for is WrittenFor.REPLICA
+    if variable.holding is Holding.OWN or is_for_replicas:
         return [local(own)]
     if op.type != "ReadVariableOp":
-        _write(builder, handle, exchange.agree(builder, _own_copy(handle, dtype), _STATE))
+        _write(variable, exchange.agree(builder, _own_copy(variable), _STATE))
         return emitting.run_whole(builder, op, inputs)
     value = value_of(exchange.agree(builder, own, _STATE), REPLICATED, Source.VARIABLES)
     value.forms[LOCAL] = own
     return [value]
 
 
-def _pool(builder: Builder, handle: Value) -> None:
+def _pool(builder: Builder, variable: Variable) -> None:
     """Gives every replica a metric's whole state for the length of the step.
 
     Outside a step TensorFlow reads the sum of the copies, so `finish` leaves the state with the
@@ -156,25 +161,19 @@ def _pool(builder: Builder, handle: Value) -> None:
     """
 
     def add_up() -> None:
-        own = _own_copy(handle, distributed_variable(builder.handles[handle]).dtype)
-        _write(builder, handle, exchange.all_sum(builder, [own], _METRICS)[0])
+        _write(variable, exchange.all_sum(builder, [_own_copy(variable)], _METRICS)[0])
 
-    if handle not in builder.pooled:
-        builder.pooled[handle] = None
+    if not variable.is_pooled:
+        variable.is_pooled = True
         sizes.within(builder.graph, add_up)
 
 
-def _own_copy(handle: Value, dtype: tf.DType) -> tf.Tensor:
-    return tf.raw_ops.ReadVariableOp(resource=handle.tensor, dtype=dtype)
+def _own_copy(variable: Variable) -> tf.Tensor:
+    held = held_by(variable.handle)
+    value = tf.raw_ops.ReadVariableOp(resource=variable.inner(), dtype=held.dtype)
+    value.set_shape(held.shape)
+    return value
 
 
-def _write(builder: Builder, handle: Value, tensor: tf.Tensor) -> None:
-    builder.guard.writes.append((handle.tensor, None))
-    tf.raw_ops.AssignVariableOp(resource=handle.tensor, value=tensor)
-
-
-def _is_summed_on_read(variable: Any) -> bool:
-    return (
-        isinstance(variable, tf_private.SyncOnReadVariable)
-        and variable.aggregation == tf.VariableAggregation.SUM
-    )
+def _write(variable: Variable, tensor: tf.Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=variable.inner(), value=tensor)

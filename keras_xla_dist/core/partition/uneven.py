@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.graph import bodies, marks, op_facts
 from keras_xla_dist.core.partition import emitting, moves
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import SUM, NeedsEqualLengths, Value, highest_source
-from keras_xla_dist.core.plan.flow import exchanges_within
 from keras_xla_dist.core.private.tf_private import tf_private
 
 PAD_ALIKE = (
@@ -28,7 +27,7 @@ def on_own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
     """
     if (
         not builder.lengths_differ
-        or not builder.is_backward
+        or not builder.at.is_backward
         or any(value.split for value in inputs)
     ):
         return None
@@ -53,10 +52,10 @@ def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:
     if not builder.lengths_differ:
         return
     paths = [
-        (tensor, markers.origin_of(op))
+        (tensor, marks.origin_of(op))
         for op in builder.graph.get_operations()
         if op.type in op_facts.CONTROL_FLOW
-        and (exchanges_within(op) or tf_private.resource_accesses(op)[1])
+        and (bodies.has_exchange(op) or tf_private.resource_accesses(op)[1])
         for tensor in (op.inputs if op.type in op_facts.LOOPS else op.inputs[:1])
         if tensor.shape.rank == 0 and (tensor.dtype.is_integer or tensor.dtype.is_bool)
     ]
@@ -75,5 +74,5 @@ def _sources(builder: Builder, tensor: tf.Tensor) -> list[tf.Tensor]:
     op = tensor.op
     if op.type == "Placeholder" and op.graph is not builder.graph:
         return [outer for outer, inner in op.graph.captures if inner is tensor]
-    is_exchanged = op.type == "IdentityN" and exchanges_within(op)
+    is_exchanged = isinstance(marks.mark_of(op), marks.Exchange)
     return [] if is_exchanged or tensor.dtype == tf.resource else list(op.inputs)

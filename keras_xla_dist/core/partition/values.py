@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -14,26 +14,56 @@ from keras_xla_dist.core.partition.sizes import Size
 Reduction = Literal["sum", "max", "min", "prod", "any", "all"]
 Shape = tuple[Size, ...]
 _TYPICAL_STRING_BYTES = 16
+_ON_READ = tf.VariableSynchronization.ON_READ
 
 
 class NoRule(Exception):
     """A rule does not cover this use of its operation, which therefore runs whole."""
 
 
-class NeedsRows(Exception):
-    """The step has the batch size as a constant, so the pass must know it too."""
+class WrongAssumption(Exception):
+    """The pass must start again, with other values for some of its `Assumptions`."""
+
+    def __init__(self, **instead: Any) -> None:
+        self.instead = instead
+
+
+class NeedsWholeLists(WrongAssumption):
+    """A tensor list would have to be gathered, so no list may be split."""
+
+    def __init__(self) -> None:
+        super().__init__(splits_lists=False)
 
 
 class NeedsEqualLengths(Exception):
     """The recorded operation given, or else a result, has no meaning for uneven lengths."""
 
 
-class NeedsGlobalNorm(Exception):
-    """Batch norm must not keep to each replica's own rows, for the reason given."""
+class Holding(enum.Enum):
+    """What the replicas' copies of a variable are to the variable of one device."""
+
+    EQUAL = enum.auto()
+    SUM = enum.auto()  # As of a metric.
+    MEAN = enum.auto()  # As of an accumulator whose sums are deferred.
+    BLOCKS = enum.auto()  # As of sharded state.
+    OWN = enum.auto()  # Nothing: each replica has state of its own.
 
 
-class NeedsWholeLists(Exception):
-    """A tensor list would have to be gathered, so no list may be split."""
+@dataclasses.dataclass(eq=False)
+class Variable:
+    """A variable, and what has become of its copies in the step so far."""
+
+    handle: tf.Tensor  # The first replica's, outside any graph.
+    inner: Callable[[], tf.Tensor]  # A replica's own, in its graph.
+    distributed: Any  # None if there is only one copy.
+    holding: Holding
+    has_diverged: bool = False
+    is_pooled: bool = False  # Each copy holds the whole sum, until the step ends.
+
+    @property
+    def stays_equal(self) -> bool:
+        is_mirrored = getattr(self.distributed, "synchronization", None) != _ON_READ
+        return self.holding is Holding.EQUAL and is_mirrored and not self.has_diverged
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,27 +82,26 @@ class Blocks:
     total: Size
     start: Callable[[], tf.Tensor]
     held: Callable[[], tf.Tensor]  # How many this replica computes on.
+    # False where all that a replica holds is filler. None if that is so on no replica.
     is_busy: Callable[[], tf.Tensor] | None = None
     may_be_empty: bool = True
     padding: Padding | None = None
     width: int | None = None  # For blocks of sharded state: the length of all but the last.
-
-    @property
-    def is_real(self) -> Callable[[], tf.Tensor] | None:
-        """False where all that a replica holds is filler. None if no replica has any.
-
-        Whoever asks takes a block for all real or all filler, so blocks are then never padded.
-        """
-        self.refuse_padding()
-        return self.is_busy
+    is_private: bool = False  # Each replica takes its own block for all that there is.
 
     @property
     def is_padded(self) -> bool:
         return self.padding is not None and self.padding.is_possible
 
-    def refuse_padding(self) -> None:
+    def refuse_padding(self) -> Callable[[], tf.Tensor] | None:
+        """Is for a caller that takes a block for all real or all filler. Returns `is_busy`."""
         if self.padding:
             self.padding.is_possible = False
+        return self.is_busy
+
+    def reduced(self, reduction: Reduction) -> "Placement":
+        """Returns the placement of what a replica gets from reducing its block."""
+        return REPLICATED if self.is_private else Partial(reduction)
 
     def own_size(self, size: Size) -> Size:
         """Returns this replica's share of a size that is a multiple of `total`."""
@@ -156,8 +185,14 @@ class Value:
     element_entries: np.ndarray | None = None
     is_blank: bool = False  # An empty list, or a stand-in for another branch's result.
     is_share: bool = False  # A local scalar that was reduced under `loss_is_scaled`.
+    variable: Variable | None = None  # If it is the handle of one.
     forms: dict[Placement, tf.Tensor] = dataclasses.field(default_factory=dict)
     graph: tf.Graph = dataclasses.field(default_factory=tf.compat.v1.get_default_graph)
+    # What one rule leaves for a later one. A copy of the value starts without.
+    term: tf.Tensor | None = dataclasses.field(default=None, init=False)  # Of a summed gradient.
+    turn: int | None = dataclasses.field(default=None, init=False)  # When that was ready.
+    sums_to: list[Size] | None = dataclasses.field(default=None, init=False)  # Of axes: the shape.
+    was_read: bool = dataclasses.field(default=False, init=False)  # Of a list.
 
     @property
     def tensor(self) -> tf.Tensor:

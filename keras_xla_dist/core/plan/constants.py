@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.plan.flow import Node
+from keras_xla_dist.core.graph.flow import Node
 
 _CONSTANT_INPUTS = op_facts.SIZE_INPUTS | {"Slice": (1, 2), "StridedSliceGrad": (0, 1, 2, 3)}
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers, op_facts
+from keras_xla_dist.core.config import Target
+from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan import constants, loops, xla_support
-from keras_xla_dist.core.plan.flow import Node, functions_called
 from keras_xla_dist.core.private.tf_private import COLOCATION
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
 
@@ -36,18 +37,8 @@ class Place:
     lockstep: bool = False  # For CONTROL: whether the replicas must take it together.
 
 
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
-    """What placement needs to know from outside a graph."""
-
-    replicas: Replicas
-    resources: Mapping[int, tf.Tensor]  # Eager handles, by the id of their placeholder.
-    ragged_inputs: Sequence[tf.Tensor]
-    compiles: bool
-
-
 def place_nodes(
-    nodes: Sequence[Node], around: Surroundings, refused: Mapping[Node, str]
+    nodes: Sequence[Node], around: Target, refused: Mapping[Node, str]
 ) -> dict[Node, Place]:
     """Returns each node's place. `refused` holds what failed when XLA tried it."""
     ragged = _ragged_tensors(nodes, around.ragged_inputs)
@@ -56,21 +47,21 @@ def place_nodes(
     for node in nodes:
         place = _own_place(node, around)
         if place.lane is Lane.XLA:
-            if not around.compiles:
+            if not around.config.for_xla:
                 place = Place(Lane.PLAIN, "XLA is off", is_cause=False)
             elif node in refused:
-                place = Place(Lane.PLAIN, refused[node], node.op.type)
+                place = Place(Lane.PLAIN, refused[node], node.type)
             elif any(id(tensor) in ragged for tensor in (*node.inputs, *node.op.outputs)):
-                place = Place(Lane.PLAIN, "its size depends on the data", node.op.type)
+                place = Place(Lane.PLAIN, "its size depends on the data", node.type)
             elif node in recompiling:
                 reason = "XLA would compile again for each value of its size or offset"
-                place = Place(Lane.PLAIN, reason, node.op.type)
+                place = Place(Lane.PLAIN, reason, node.type)
         places[node] = place
 
     # Preparation for a host operation would only make a region that computes nothing.
     prepares: set[Node] = set()
     for node in nodes:
-        reads = node.op.type in op_facts.VARIABLE_READS or node.writes or node.exchange
+        reads = node.type in op_facts.VARIABLE_READS or node.writes or node.exchange
         if not reads and not is_arithmetic(node) and prepares.issuperset(node.sources):
             prepares.add(node)
     for node in reversed(nodes):
@@ -80,18 +71,10 @@ def place_nodes(
     return places
 
 
-def definitions_within(node: Node) -> list[tf.compat.v1.NodeDef]:
-    """Returns the node's definition, and those in the functions that it calls."""
-    if node.op.type not in op_facts.CONTROL_FLOW:
-        return [node.definition]
-    functions = functions_called(node.op.graph, node.definition)
-    return [node.definition, *(inner for f in functions for inner in f.cached_definition.node_def)]
-
-
 def is_arithmetic(node: Node) -> bool:
-    if node.op.type == "Mul" and any(map(_is_mask, node.inputs)):
+    if node.type == "Mul" and any(map(_is_mask, node.inputs)):
         return False  # It only selects, as the gradient of a sharded lookup does.
-    return any(map(xla_support.is_arithmetic, definitions_within(node)))
+    return any(map(xla_support.is_arithmetic, node.within()))
 
 
 def _is_mask(tensor: tf.Tensor) -> bool:
@@ -100,39 +83,39 @@ def _is_mask(tensor: tf.Tensor) -> bool:
     return tensor.op.type == "Cast" and tensor.op.inputs[0].dtype == tf.bool
 
 
-def _own_place(node: Node, around: Surroundings) -> Place:
+def _own_place(node: Node, around: Target) -> Place:
     replicas, op = around.replicas, node.op
-    definitions = definitions_within(node)
+    within = list(node.within())
     is_control_flow = op.type in op_facts.CONTROL_FLOW
     written = [around.resources.get(id(tensor)) for tensor in node.writes]
     if any(h is not None and replicas.share(h) for h in written):
         lane = Lane.CONTROL if is_control_flow else Lane.ONCE
         return Place(lane, "it writes a variable that the replicas share", op.type, lockstep=True)
-    if is_control_flow and any(map(markers.exchange_of, definitions)):
+    if is_control_flow and any(inner.exchange for inner in within):
         return Place(Lane.CONTROL, "replicas exchange values inside it", op.type, lockstep=True)
 
-    obstacle = _obstacle(node, definitions, around)
-    if any(map(markers.is_once, definitions)):
+    obstacle = _obstacle(node, within, around)
+    if any(isinstance(inner.mark, marks.Once) for inner in within):
         reason, culprit = obstacle or ("it acts once for all replicas", op.type)
         return Place(Lane.CONTROL if is_control_flow else Lane.ONCE, reason, culprit, lockstep=True)
     if obstacle is None:
-        if is_control_flow and around.compiles and (resizing := loops.resizing_op(op)):
+        if is_control_flow and around.config.for_xla and (resizing := loops.resizing_node(node)):
             reason = f"XLA gets a loop wrong when sizes inside it change, as at its {resizing.type}"
             return Place(Lane.PLAIN, reason, op.type)
         return Place(Lane.XLA)
     has_lists = any(tensor.dtype == tf.variant for tensor in (*node.inputs, *op.outputs))
-    is_worth_cutting = is_control_flow and around.compiles and not has_lists and is_arithmetic(node)
+    is_worth_cutting = (
+        is_control_flow and around.config.for_xla and not has_lists and is_arithmetic(node)
+    )
     return Place(Lane.CONTROL if is_worth_cutting else Lane.PLAIN, *obstacle)
 
 
-def _obstacle(
-    node: Node, definitions: list[tf.compat.v1.NodeDef], around: Surroundings
-) -> tuple[str, str] | None:
+def _obstacle(node: Node, within: list[Node], around: Target) -> tuple[str, str] | None:
     """Returns why XLA should not run `node`, and the type of the operation to blame."""
     replicas, op = around.replicas, node.op
-    for definition in definitions:
-        if reason := xla_support.refusal(definition, replicas.device_type):
-            return reason, definition.op
+    for inner in within:
+        if reason := xla_support.refusal(inner, replicas.device_type):
+            return reason, inner.type
     if any(tensor.dtype == tf.string for tensor in (*node.inputs, *op.outputs)):
         return "it works on strings", op.type
     for tensor in node.inputs:
@@ -171,7 +154,7 @@ def _ragged_tensors(nodes: Sequence[Node], inputs: Sequence[tf.Tensor]) -> set[i
         )
         if op.type.startswith(_BACK_TO_ROWS) or op_facts.picks_known_dimensions(op):
             continue
-        if markers.is_bucketed(node.definition):
+        if isinstance(node.mark, marks.Bucketed):
             continue
         pairs = [(node.inputs, op.outputs)]
         if op.type in ("IdentityN", "ShapeN"):

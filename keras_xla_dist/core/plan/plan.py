@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.plan import buckets, flow, levels, overlap, placement
-from keras_xla_dist.core.plan.flow import Node
-from keras_xla_dist.core.plan.placement import Lane, Place, Surroundings
+from keras_xla_dist.core.config import Target
+from keras_xla_dist.core.graph import levels, marks
+from keras_xla_dist.core.graph.flow import Flow, Node
+from keras_xla_dist.core.plan import overlap, placement
+from keras_xla_dist.core.plan.placement import Lane, Place
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,14 +21,20 @@ class Region:
     places: Mapping[Node, Place]
     inputs: tuple[tf.Tensor, ...]
     outputs: tuple[tf.Tensor, ...]
-    around: Surroundings
+    around: Target
+    # Whether the first replica's device and variables can serve all replicas, in one compilation.
+    is_shared: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Exchange:
-    """Markers that can travel at the same time."""
+class Round:
+    """Exchanges that travel at the same time."""
 
     nodes: tuple[Node, ...]
+
+    @property
+    def exchanges(self) -> list[marks.Exchange]:
+        return [node.exchange for node in self.nodes if node.exchange]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +46,7 @@ class Control:
     bodies: tuple["Plan", ...]
 
 
-Step = Region | Exchange | Control
+Step = Region | Round | Control
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,24 +56,14 @@ class Plan:
     outputs: tuple[tf.Tensor, ...]
 
 
-def make_plan(
-    graph: Any,
-    inputs: Sequence[tf.Tensor],
-    outputs: Sequence[tf.Tensor],
-    around: Surroundings,
-    packing: buckets.Packing,
-) -> Plan:
-    aliases = buckets.pack(graph, outputs, packing)
-    nodes = flow.live_nodes(graph, outputs, aliases)
-    outputs = [flow.resolve(tensor, aliases) for tensor in outputs]
-    rounds = levels.group_by_exchange(nodes)
-    for index in reversed(range(1, len(rounds))) if packing.overlaps else ():
+def make_plan(flow: Flow, target: Target) -> Plan:
+    rounds = levels.group_by_exchange(flow.nodes)
+    for index in reversed(range(1, len(rounds))) if target.overlaps else ():
         work, exchanges = rounds[index - 1 : index + 1]
         if not work[0].exchange:
             rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
-    groups, places = _group(nodes, rounds, around, {})
-    steps = _steps(groups, places, outputs, around, dataclasses.replace(packing, overlaps=False))
-    return Plan(tuple(inputs), steps, tuple(outputs))
+    groups, places = _group(flow.nodes, rounds, target, {})
+    return Plan(flow.inputs, _steps(groups, places, flow.outputs, target), flow.outputs)
 
 
 def last_uses(plan: Plan) -> dict[int, Step]:
@@ -77,8 +73,8 @@ def last_uses(plan: Plan) -> dict[int, Step]:
         if isinstance(step, Region):
             tensors = [*step.inputs, *step.outputs]
         else:
-            nodes = step.nodes if isinstance(step, Exchange) else [step.node]
-            tensors = [tensor for node in nodes for tensor in (*node.inputs, *node.op.outputs)]
+            nodes = step.nodes if isinstance(step, Round) else [step.node]
+            tensors = [tensor for node in nodes for tensor in (*_needs(node), *node.op.outputs)]
         found.update(dict.fromkeys(map(id, tensors), step))
     for tensor in plan.outputs:
         found.pop(id(tensor), None)
@@ -88,13 +84,13 @@ def last_uses(plan: Plan) -> dict[int, Step]:
 def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:
     """Returns steps that do what `region` does, with the refused nodes outside XLA."""
     groups, places = _group(region.nodes, [list(region.nodes)], region.around, refused)
-    return _steps(groups, places, region.outputs, region.around, buckets.Packing(0))
+    return _steps(groups, places, region.outputs, region.around)
 
 
 def _group(
     nodes: Sequence[Node],
     rounds: Sequence[list[Node]],
-    around: Surroundings,
+    around: Target,
     refused: Mapping[Node, str],
 ) -> tuple[list[list[Node]], dict[Node, Place]]:
     places = placement.place_nodes(nodes, around, refused)
@@ -114,7 +110,7 @@ def _group(
                 places[node] = other_end  # The user has one thing to change, so name only that.
             else:
                 reason = next(iter(refused.values()), "its tensor list would leave XLA")
-                places[node] = Place(Lane.PLAIN, reason, node.op.type)
+                places[node] = Place(Lane.PLAIN, reason, node.type)
 
 
 def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> dict[Node, Place]:
@@ -136,8 +132,7 @@ def _steps(
     groups: list[list[Node]],
     places: Mapping[Node, Place],
     outputs: Sequence[tf.Tensor],
-    around: Surroundings,
-    packing: buckets.Packing,
+    around: Target,
 ) -> tuple[Step, ...]:
     merged: list[tuple[Lane | None, list[Node]]] = []
     for group in groups:
@@ -149,21 +144,29 @@ def _steps(
         else:
             merged.append((lane, list(group)))
     _repeat_reads(merged)
+    shared = [group for lane, group in merged if lane is Lane.XLA and _can_share(group, around)]
+    for group in shared:
+        if own_reads := [node for node in group if _uses_own_copy(node, around)]:
+            group[:] = [node for node in group if node not in own_reads]
+            merged.insert([g is group for _, g in merged].index(True), (Lane.PLAIN, own_reads))
 
     wanted = {id(tensor) for tensor in outputs}
     steps: list[Step] = []
     for lane, group in reversed(merged):
         ops = {node.op for node in group}
-        inputs = {id(t): t for node in group for t in node.inputs if t.op not in ops}
+        inputs = {id(t): t for node in group for t in _needs(node) if t.op not in ops}
         if lane is None:
-            steps.append(Exchange(tuple(group)))
+            steps.append(Round(tuple(group)))
         elif lane is Lane.CONTROL:
-            steps += [_control(node, places[node], around, packing) for node in reversed(group)]
+            for node in reversed(group):
+                bodies = tuple(make_plan(body, around.inside_a_body) for body in node.bodies)
+                steps.append(Control(node, places[node], bodies))
         else:
             results = tuple(t for node in group for t in node.op.outputs if id(t) in wanted)
             wanted -= set(map(id, results))
             arguments = tuple(t for t in inputs.values() if t.op.type != "Const")
-            steps.append(Region(lane, tuple(group), places, arguments, results, around))
+            is_shared = any(group is one for one in shared)
+            steps.append(Region(lane, tuple(group), places, arguments, results, around, is_shared))
         wanted.update(inputs)
     return tuple(reversed(steps))
 
@@ -174,7 +177,7 @@ def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
     for lane, group in groups:
         if lane is Lane.XLA:
             current = {read for reads in unchanged.values() for read in reads}
-            own_reads = [node for node in group if node.op.type == "ReadVariableOp"]
+            own_reads = [node for node in group if node.type == "ReadVariableOp"]
             group[:0] = dict.fromkeys(s for node in group for s in node.sources if s in current)
             for read in own_reads:
                 unchanged.setdefault(id(read.inputs[0]), []).append(read)
@@ -183,16 +186,18 @@ def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
                 unchanged.pop(id(handle), None)
 
 
-def _control(node: Node, place: Place, around: Surroundings, packing: buckets.Packing) -> Control:
-    op = node.op
-    arguments = node.inputs[1:] if op.type in op_facts.BRANCHES else node.inputs
-    bodies = []
-    for graph in flow.body_graphs(op):
-        resources = {
-            id(inner): around.resources[id(outer)]
-            for inner, outer in zip(graph.inputs, arguments, strict=True)
-            if id(outer) in around.resources
-        }
-        inside = dataclasses.replace(around, resources=resources, ragged_inputs=())
-        bodies.append(make_plan(graph, graph.inputs, graph.outputs, inside, packing))
-    return Control(node, place, tuple(bodies))
+def _can_share(nodes: list[Node], around: Target) -> bool:
+    """Each device compiles for itself. Logical CPUs need not, for work that changes no variable."""
+    if not (around.config.shares_memory and around.config.is_like_one_device):
+        return False
+    own = (node for node in nodes if _uses_own_copy(node, around))
+    return not any(node.writes for node in nodes) and all(n.type == "ReadVariableOp" for n in own)
+
+
+def _uses_own_copy(node: Node, around: Target) -> bool:
+    handles = (around.resources[id(t)] for t in node.inputs if t.dtype == tf.resource)
+    return any(id(handle) not in around.equal_variables for handle in handles)
+
+
+def _needs(node: Node) -> list[tf.Tensor]:
+    return [*node.inputs, *(node.exchange.not_before if node.exchange else ())]

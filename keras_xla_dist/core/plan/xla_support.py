@@ -1,9 +1,12 @@
 """What XLA can run, judged from an operation's definition alone."""
 
+import functools
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.graph.flow import Node
 
 # XLA has kernels for these, but they do something else.
 _OVERRIDES = {
@@ -20,24 +23,25 @@ _DATA_MOVEMENT = frozenset(
     PadV2 ParallelDynamicStitch PlaceholderWithDefault RaggedGather RaggedTensorToSparse
     RaggedTensorToTensor Reshape Select SelectV2 Slice SparseFillEmptyRows SparseReorder
     SparseToDense Split SplitV Squeeze StopGradient StridedSlice Tile Transpose Unpack ZerosLike
+    XlaDynamicSlice
     """.split()
 )
 
 
-def refusal(definition: tf.compat.v1.NodeDef, device_type: str) -> str | None:
+def refusal(node: Node, device_type: str) -> str | None:
     """Returns why an operation cannot be compiled, or None if it can."""
-    op_type = definition.op
-    if is_collective(definition):
+    op_type, definition = node.type, node.definition
+    if op_facts.is_collective(op_type):
         return "it communicates with other replicas"
     if op_type in _OVERRIDES:
         return _OVERRIDES[op_type]
-    if _GROWS in definition.attr and definition.attr[_GROWS].b:
+    if op_type == "TensorListSetItem" and definition.attr[_GROWS].b:
         return "XLA cannot grow a `TensorArray` that has `dynamic_size=True`"
     if op_type == "FakeParam" and definition.attr["dtype"].type == tf.variant:
         return "XLA cannot differentiate a loop inside a branch"
     if op_type in op_facts.PYTHON_CALLS:
         return "it calls Python"
-    if op_type in op_facts.CONTROL_FLOW or tf_private.op_def(op_type) is None:
+    if op_type in op_facts.CONTROL_FLOW:
         return None  # Judged by the functions that it calls.
     kernels = op_facts.xla_kernels(op_type, device_type)
     if not kernels:
@@ -48,36 +52,24 @@ def refusal(definition: tf.compat.v1.NodeDef, device_type: str) -> str | None:
     return "XLA has no kernel for it with these dtypes"
 
 
-def is_collective(definition: tf.compat.v1.NodeDef) -> bool:
-    return definition.op.startswith(("Collective", "Nccl"))
-
-
-def is_arithmetic(definition: tf.compat.v1.NodeDef) -> bool:
+def is_arithmetic(node: Node) -> bool:
     """Whether an operation computes floats from floats, as opposed to moving them."""
-    op_type = definition.op
-    signature = tf_private.op_def(op_type)
-    if (
-        signature is None
-        or op_type in _DATA_MOVEMENT
-        or op_type in op_facts.CONTROL_FLOW
-        or op_type.startswith(("TensorList", "Optional", "Lookup"))
-        or is_collective(definition)
-    ):
+    if not _may_compute(node.type) or not _any_real(node.op.outputs):
         return False
+    return node.type in op_facts.PYTHON_CALLS or _any_real(node.inputs)
 
-    def any_real(arguments: list) -> bool:
-        return any(
-            op_facts.is_real(tf.as_dtype(dtype))
-            for argument in arguments
-            for dtype in (
-                [argument.type]
-                if argument.type
-                else _dtypes(definition, argument.type_attr or argument.type_list_attr)
-            )
-        )
 
-    is_python = op_type in op_facts.PYTHON_CALLS
-    return any_real(signature.output_arg) and (is_python or any_real(signature.input_arg))
+@functools.cache
+def _may_compute(op_type: str) -> bool:
+    return not (
+        op_type in _DATA_MOVEMENT | op_facts.CONTROL_FLOW
+        or op_type.startswith(("TensorList", "Optional", "Lookup"))
+        or op_facts.is_collective(op_type)
+    )
+
+
+def _any_real(tensors: Sequence[tf.Tensor]) -> bool:
+    return any(op_facts.is_real(tensor.dtype) for tensor in tensors)
 
 
 def _dtypes(definition: tf.compat.v1.NodeDef, attribute: str) -> list[int]:

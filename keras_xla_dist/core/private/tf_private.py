@@ -11,24 +11,19 @@ _VALUES = f"{_DISTRIBUTE}.values"
 
 # Attributes of nodes and functions.
 COLOCATION, MUST_COMPILE, NO_INLINE = "_class", "_XlaMustCompile", "_noinline"
+READ_ONLY = "_read_only_resource_inputs"
+BODY_CACHES = {"cond": "_cond_graph", "body": "_body_graph"}  # Of a loop's Python operation.
 ABOUT_THE_GRAPH = frozenset({COLOCATION, "_output_shapes", "_gradient_op_type", "_XlaScope"})
 
 tf_private = PrivateNames(
     # Graphs and functions
-    add_control_input=Member(f"{_OPS}:Operation._add_control_input"),
     add_function=Member(f"{_OPS}:Graph._add_function_recursive"),
     call_flat=Member(f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat"),
     create_op=Member(f"{_OPS}:Graph._create_op_internal"),
     get_function=Member(f"{_OPS}:Graph._get_function"),
     handle_data=Field(f"{_ROOT}.ops.handle_data_util:_handle_data"),
-    recorded_body=Field(f"{_ROOT}.ops.while_v2:_body_graph"),
-    recorded_branch=Field(f"{_ROOT}.ops.cond_v2:_branch_graph_"),  # And its number.
-    recorded_condition=Field(f"{_ROOT}.ops.while_v2:_cond_graph"),
-    recorded_else=Field(f"{_ROOT}.ops.cond_v2:_false_graph"),
-    recorded_then=Field(f"{_ROOT}.ops.cond_v2:_true_graph"),
     set_attr=Member(f"{_OPS}:Operation._set_attr"),
     set_device=Member(f"{_OPS}:Operation._set_device"),
-    update_input=Member(f"{_OPS}:Operation._update_input"),
     uses_autograph=Field(f"{_FUNCTIONS}.polymorphic_function:Function._autograph"),
     # What a recording hooks
     batch_indices=Member(f"{_ROOT}.ops.array_grad:_GetBatchIndices"),
@@ -36,7 +31,6 @@ tf_private = PrivateNames(
     call_python=Member(f"{_ROOT}.ops.script_ops:_internal_py_func"),
     generators_replica=Member(f"{_ROOT}.ops.stateful_random_ops:get_replica_id"),
     graph_gradients=Member(f"{_ROOT}.ops.gradients_util:_GradientsHelper"),
-    join_slices=Member(f"{_ROOT}.eager.backprop_util:AggregateIndexedSlicesGradients"),
     loss_helpers_library=Member(f"{_ROOT}.ops.nn_impl_distribute:distribute_lib"),
     # The stages of a dataset
     DatasetFunction=f"{_ROOT}.data.ops.structured_function:StructuredFunctionWrapper",
@@ -77,6 +71,7 @@ tf_private = PrivateNames(
     anonymous_name=f"{_ROOT}.eager.context:anonymous_name",
     autograph=f"{_ROOT}.autograph.impl.api",
     body_graph=f"{_ROOT}.ops.control_flow_util_v2:get_func_graph",
+    branch_graphs=f"{_ROOT}.ops.cond_v2:get_func_graphs",
     context=f"{_ROOT}.eager.context:context",
     default_strategy=f"{_DISTRIBUTE}.distribute_lib:_get_default_strategy",
     evaluate_constant=f"{_ROOT}.framework.tensor_util:try_evaluate_constant",
@@ -86,6 +81,7 @@ tf_private = PrivateNames(
     kernels_for=f"{_ROOT}.framework.kernels:get_registered_kernels_for_op",
     lift_to_graph=f"{_ROOT}.eager.lift_to_graph:lift_to_graph",
     list_local_devices=f"{_ROOT}.client.device_lib:list_local_devices",
+    loop_graph=f"{_ROOT}.ops.while_v2:_get_graph",
     op_def=f"{_ROOT}.framework.op_def_registry:get",
     partitioned_call=f"{_FUNCTIONS}.atomic_function:partitioned_call_op",
     regroup=f"{_DISTRIBUTE}.distribute_utils:regroup",
@@ -94,4 +90,5 @@ tf_private = PrivateNames(
     tape_is_recording=f"{_ROOT}.eager.record:could_possibly_record",
     updated_replica=f"{_DISTRIBUTE}.distribute_lib:get_update_replica_id",
     value_as_shape=f"{_ROOT}.framework.tensor_util:constant_value_as_shape",
+    xla="tensorflow.compiler.tf2xla.python.xla",
 )

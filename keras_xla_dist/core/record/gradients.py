@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Route, WrittenFor
-from keras_xla_dist.core.graph import markers, op_facts
-from keras_xla_dist.core.partition import gradient_sums, row_updates, slices
+from keras_xla_dist.core.graph import op_facts, slices
+from keras_xla_dist.core.partition import gradient_sums
 from keras_xla_dist.core.partition.builder import Rule
 from keras_xla_dist.core.partition.emitting import with_unknown_size
 from keras_xla_dist.core.partition.gradient_sums import Origin
@@ -54,7 +54,7 @@ def summed(
         if gradient is None or id(gradient) in recorder.summed_gradients:
             continue
         if choose_route(recorder, gradient, source).route == "gather":
-            parts = [with_unknown_size(t, 0) for part in _parts(gradient) for t in part]
+            parts = [with_unknown_size(t, 0) for part in _parts(recorder, gradient) for t in part]
             is_sliced = _is_sliced(recorder, source)
             add_up = gradient_sums.sum_distinct_slices if is_sliced else gradient_sums.sum_slices
             values, indices, *_ = recorder.note(parts, functools.partial(add_up, origin))
@@ -62,7 +62,7 @@ def summed(
         elif getattr(source, "overwrite_with_gradient", False):
             (totals[index],) = recorder.note([gradient], gradient_sums.take_largest)
         else:
-            dense[index] = _densified(gradient)
+            dense[index] = _densified(recorder, gradient)
             if source is not None and source.shape.is_fully_defined():
                 dense[index].set_shape(source.shape)
     rule = functools.partial(gradient_sums.sum_dense, origin)
@@ -108,7 +108,7 @@ def as_dense(recorder: Recorder, gradient: tf.IndexedSlices, shape: tf.TensorSha
     with recorder.going_backward():
         dense = tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
     dense.set_shape(shape)
-    return recorder.note([dense, values, gradient.indices], row_updates.begin)[0]
+    return recorder.note([dense, values, gradient.indices], gradient_sums.from_slices)[0]
 
 
 def values_of(gradient: Any) -> Any:
@@ -160,20 +160,25 @@ def _name(recorder: Recorder, source: Any) -> str:
     return recorder.variable_names[key]
 
 
-def _parts(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """Takes apart the slices from several uses of a table, whose rows need not line up."""
+def _parts(recorder: Recorder, gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Takes apart the slices that a tape has joined from several uses of a table."""
     values, indices = (tf.convert_to_tensor(t) for t in (gradient.values, gradient.indices))
-    is_joined = values.op.type == indices.op.type == "ConcatV2"
-    if not is_joined or not markers.is_part_of(values.op, markers.JOINED_SLICES):
+    is_joined = len(values.op.inputs) == len(indices.op.inputs) and all(
+        op.type == "ConcatV2"
+        and op in recorder.backward_ops
+        and tf.get_static_value(op.inputs[-1]) == 0
+        for op in (values.op, indices.op)
+    )
+    if not is_joined:
         return [(values, indices)]
     pairs = zip(values.op.inputs[:-1], indices.op.inputs[:-1], strict=True)
-    return [part for pair in pairs for part in _parts(tf.IndexedSlices(*pair))]
+    return [part for pair in pairs for part in _parts(recorder, tf.IndexedSlices(*pair))]
 
 
-def _densified(gradient: Any) -> tf.Tensor:
+def _densified(recorder: Recorder, gradient: Any) -> tf.Tensor:
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.convert_to_tensor(gradient)
-    parts = (tf.IndexedSlices(*part, gradient.dense_shape) for part in _parts(gradient))
+    parts = (tf.IndexedSlices(*part, gradient.dense_shape) for part in _parts(recorder, gradient))
     return functools.reduce(tf.add, map(tf.convert_to_tensor, parts))
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record import gradients, python_calls, replica_context, variables
-from keras_xla_dist.core.record.recorder import Recorder
+from keras_xla_dist.core.record.recorder import Recorder, adding_to
 
 
 @contextlib.contextmanager
@@ -63,6 +62,10 @@ def recording(recorder: Recorder) -> Iterator[None]:
             return python_calls.call_with_own_tape(recorder, call, func, inp, Tout)
         return call(func, inp, Tout)
 
+    def batch_indices(original: Any, *args: Any) -> Any:
+        with adding_to(recorder.within_row_ops):
+            return original(*args)
+
     replicas = recorder.replicas
     with (
         recorder.active(),
@@ -73,19 +76,13 @@ def recording(recorder: Recorder) -> Iterator[None]:
         hooked(tf.GradientTape, "gradient", tape_gradient),
         tf_private.graph_gradients.hooked(graph_gradient),
         tf_private.call_python.hooked(call_python),
-        tf_private.batch_indices.hooked(functools.partial(_named, markers.BATCH_INDICES)),
-        tf_private.join_slices.hooked(functools.partial(_named, markers.JOINED_SLICES)),
+        tf_private.batch_indices.hooked(batch_indices),
         contextlib.ExitStack() as stack,
     ):
         if recorder.has_scaled_loss:
             stack.enter_context(hooked(tf.GradientTape, "__enter__", open_tape))
             stack.enter_context(hooked(tf.GradientTape, "__exit__", close_tape))
         yield
-
-
-def _named(scope: str, original: Any, *args: Any) -> Any:
-    with tf.name_scope(scope):
-        return original(*args)
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

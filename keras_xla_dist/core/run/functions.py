@@ -8,11 +8,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import bodies, op_facts
+from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan import placement
-from keras_xla_dist.core.plan.flow import functions_called
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region
-from keras_xla_dist.core.private.tf_private import COLOCATION, MUST_COMPILE, NO_INLINE, tf_private
+from keras_xla_dist.core.private.tf_private import (
+    COLOCATION,
+    MUST_COMPILE,
+    NO_INLINE,
+    READ_ONLY,
+    tf_private,
+)
 
 _serial_numbers = itertools.count()
 
@@ -23,25 +30,9 @@ class RegionFunction:
     def __init__(self, region: Region) -> None:
         self._region = region
         self._is_compiled = region.lane is Lane.XLA
-        definition = _function_definition(region)
-        children = [
-            function
-            for node in region.nodes
-            for function in functions_called(node.op.graph, node.definition)
-        ]
-        if self._is_compiled:
-            # XLA keeps compiled code under the name, also on disk for the next process.
-            identity = _digest([definition, *(child.cached_definition for child in children)])
-        else:  # Kernels may have state, which equal regions must not share.
-            identity = f"{next(_serial_numbers)}_{os.getpid()}"
-        self.name = definition.signature.name = f"kxd_{region.lane.name.lower()}_{identity}"
-        self.is_stateful = definition.signature.is_stateful
-        context = tf_private.context()
-        context.add_function_def(definition)
-        # The runtime forgets the definition when the last of these with its name goes.
-        self._function = tf_private.AtomicFunction(
-            self.name, context, tf_private.FunctionType([]), children
-        )
+        self._function = _function_of(region.nodes, region.inputs, region.outputs, region, True)
+        self.name = self._function.name.decode()
+        self.is_stateful = any(op_facts.is_stateful(node.type) for node in region.nodes)
 
     def __call__(self, arguments: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
         """Returns the results, and the operation that makes them when in a graph."""
@@ -60,6 +51,9 @@ class RegionFunction:
         )
         if self._is_compiled:
             tf_private.set_attr.of(op)("f", self._as_called_eagerly())
+        if self._region.is_shared:  # Or the graph would have the replicas take turns.
+            handles = [i for i, tensor in enumerate(arguments) if tensor.dtype == tf.resource]
+            tf_private.set_attr.of(op)(READ_ONLY, tf.compat.v1.AttrValue(list={"i": handles}))
         for result, traced in zip(op.outputs, outputs, strict=True):
             result.set_shape(traced.shape)
         return list(op.outputs), op
@@ -75,60 +69,69 @@ class RegionFunction:
         return reference
 
 
-def _digest(definitions: Sequence[Any]) -> str:
-    content = b"".join(one.SerializeToString(deterministic=True) for one in definitions)
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _function_definition(region: Region) -> Any:
+def _function_of(
+    nodes: Sequence[Node],
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    region: Region,
+    is_outermost: bool = False,
+) -> Any:
+    """Adds a function to the runtime, for a region or for a body within it."""
     definition = tf_private.FunctionDef()
-    signature = definition.signature
-    if region.lane is Lane.XLA:
-        definition.attr[MUST_COMPILE].b = True
-        definition.attr[NO_INLINE].b = True
-
-    names = {}
-    for index, tensor in enumerate(region.inputs):
+    signature, names, children = definition.signature, {}, []
+    if region.lane is Lane.XLA and is_outermost:
+        definition.attr[MUST_COMPILE].b = definition.attr[NO_INLINE].b = True
+    for index, tensor in enumerate(inputs):
         names[id(tensor)] = f"kxd_input_{index}"
         signature.input_arg.add(name=names[id(tensor)], type=tensor.dtype.as_datatype_enum)
-    constants = dict.fromkeys(
-        tensor.op for node in region.nodes for tensor in node.inputs if tensor.op.type == "Const"
-    )
-    for op in constants:
-        definition.node_def.add(name=op.name, op="Const", attr=_attributes(op.node_def))
-        names[id(op.outputs[0])] = f"{op.name}:output:0"
-    for node in region.nodes:
+    for tensor in (*(tensor for node in nodes for tensor in node.inputs), *outputs):
+        if id(tensor) not in names and tensor.op.type == "Const":
+            names[id(tensor)] = f"{_add(definition, tensor.op.node_def).name}:output:0"
+    for node in nodes:
         names.update(zip(map(id, node.op.outputs), _output_names(node.definition), strict=True))
 
-    members = set(region.nodes)
-    for node in region.nodes:
-        original = node.definition
-        copy = definition.node_def.add(
-            name=original.name, op=original.op, attr=_attributes(original)
-        )
+    members = set(nodes)
+    for node in nodes:
+        copy = _add(definition, node.definition)
         copy.input.extend(names[id(tensor)] for tensor in node.inputs)
         # Sorted, since their order follows addresses, and the name must be that of the last run.
         copy.input.extend(sorted({f"^{n.op.name}" for n in node.after if n in members}))
-        if placement.is_pinned(original, region.around.replicas):
-            copy.device = original.device
-        if original.HasField("experimental_type"):
-            copy.experimental_type.CopyFrom(original.experimental_type)
-        is_stateful = tf_private.op_def(original.op).is_stateful
+        if placement.is_pinned(node.definition, region.around.replicas):
+            copy.device = node.definition.device
+        if node.bodies:
+            for reference, body in zip(bodies.references(copy), node.bodies, strict=True):
+                children.append(_function_of(body.nodes, body.inputs, body.outputs, region))
+                reference.name = children[-1].name
+        else:
+            children += bodies.functions_called(node.op.graph, copy)
+        is_stateful = op_facts.is_stateful(node.type)
         signature.is_stateful |= is_stateful
         # Reads too: once the function is inlined, the next region waits for these alone.
         if node.has_effect or is_stateful:
-            signature.control_output.append(original.name)
-            definition.control_ret[original.name] = original.name
-
-    for index, tensor in enumerate(region.outputs):
+            signature.control_output.append(copy.name)
+            definition.control_ret[copy.name] = copy.name
+    for index, tensor in enumerate(outputs):
         signature.output_arg.add(name=f"kxd_output_{index}", type=tensor.dtype.as_datatype_enum)
         definition.ret[f"kxd_output_{index}"] = names[id(tensor)]
-    return definition
+
+    if region.lane is Lane.XLA:  # XLA keeps compiled code under the name, also on disk.
+        identity = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()[:32]
+    else:  # Kernels may have state, which equal regions must not share.
+        identity = f"{next(_serial_numbers)}_{os.getpid()}"
+    signature.name = f"kxd_{region.lane.name.lower() if is_outermost else 'body'}_{identity}"
+    context = tf_private.context()
+    context.add_function_def(definition)
+    # The runtime forgets the definition when the last of these with its name goes.
+    return tf_private.AtomicFunction(signature.name, context, tf_private.FunctionType([]), children)
 
 
-def _attributes(definition: tf.compat.v1.NodeDef) -> dict[str, Any]:
-    # Colocation names operations that may now be in another region.
-    return {name: value for name, value in definition.attr.items() if name != COLOCATION}
+def _add(function: Any, original: tf.compat.v1.NodeDef) -> tf.compat.v1.NodeDef:
+    function.node_def.append(original)
+    copy = function.node_def[-1]
+    for field in ("input", "device", "experimental_debug_info"):
+        copy.ClearField(field)
+    copy.attr.pop(COLOCATION, None)  # It names operations that may now be in another region.
+    return copy
 
 
 def _output_names(definition: tf.compat.v1.NodeDef) -> list[str]:

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from keras_xla_dist.core.diagnostics import findings
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.plan.plan import Exchange, Region, Step
-from keras_xla_dist.core.record.trace import Trace
+from keras_xla_dist.core.partition.trace import Trace
+from keras_xla_dist.core.plan.plan import Region, Round, Step
 
 _LARGE_SHARE = 0.25
 _WORTH_A_WARNING = 10**6  # Operations on numbers in a step. Less takes no time, wherever it runs.
@@ -27,15 +26,14 @@ class Gather:
 
 
 def gathers_in(steps: Iterable[Step], trace: Trace) -> list[Gather]:
-    found = {}
-    for node in (node for step in steps if isinstance(step, Exchange) for node in step.nodes):
-        if cause := markers.cause_of(node.definition):
-            operation, name, size = cause
-            layer = findings.layer_of(name, trace.layer_scopes)
-            # Strings and complex numbers take several exchanges, under one scope.
-            scope = node.op.graph, node.op.name.rpartition("/")[0]
-            found[scope] = Gather(operation, layer, findings.user_source(node.op), size)
-    return list(found.values())
+    rounds = (step for step in steps if isinstance(step, Round))
+    causes = dict.fromkeys(mark.cause for step in rounds for mark in step.exchanges)
+    scopes = trace.recording.layer_scopes
+    return [
+        Gather(c.op.type, findings.layer_of(c.op, scopes), findings.user_source(c.op), c.bytes)
+        for c in causes
+        if c
+    ]
 
 
 def repeated_work(steps: list[Step], trace: Trace) -> str | None:

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm.channel import Load, packed
 from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Control, Exchange, Plan, Region, Step
+from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
 from keras_xla_dist.core.run.regions import Regions
 
 
@@ -23,14 +24,15 @@ class Frame:
     device: str
     values: dict[int, tf.Tensor]
     previous: list[Any] = dataclasses.field(default_factory=list)  # Graph operations to wait for.
+    branches: Sequence[tf.Tensor] = ()  # The bits of those that it has taken.
+
+    def value(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.op.type == "Const":
+            return tf.constant(tf.get_static_value(tensor), tensor.dtype)
+        return self.values[id(tensor)]
 
     def read(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [
-            tf.constant(tf.get_static_value(tensor), tensor.dtype)
-            if tensor.op.type == "Const"
-            else self.values[id(tensor)]
-            for tensor in tensors
-        ]
+        return list(map(self.value, tensors))
 
     def write(self, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
         self.values.update(zip(map(id, tensors), values, strict=True))
@@ -42,16 +44,21 @@ class Interpreter:
     A region that fails to compile has done nothing, so it can be split and the step can go on.
     """
 
-    def __init__(self, regions: Regions, transport: Transport, writes_shared: bool) -> None:
+    def __init__(self, regions: Regions, transport: Transport, steps: Sequence[Step]) -> None:
         self._regions = regions
         self._transport = transport
-        self._writes_shared = writes_shared
+        self._writes_shared = _has_lane(steps, Lane.ONCE)
+        self.parts_tried = 0
+        # Each body with compiled code has a bit, and a run ends with those that it has entered.
+        bodies = [body for step in steps if isinstance(step, Control) for body in step.bodies]
+        compiled = (body for body in bodies if _has_lane(body.steps, Lane.XLA))
+        self.branch_bits = {body: 1 << index % 31 for index, body in enumerate(compiled)}
 
     def run(self, steps: Sequence[Step], frames: list[Frame]) -> None:
         for step in self._regions.current(steps):
             if isinstance(step, Region):
                 self._run_region(step, frames)
-            elif isinstance(step, Exchange):
+            elif isinstance(step, Round):
                 self._exchange(step, frames)
             else:
                 for group in [frames] if step.place.lockstep else [[frame] for frame in frames]:
@@ -63,21 +70,29 @@ class Interpreter:
 
     def _run_region(self, region: Region, frames: list[Frame]) -> None:
         function = self._regions.function(region)
+        first, before = frames[0], frames[0].previous
 
         def call(frame: Frame) -> None:
-            waits_for = frame.previous if function.is_stateful else []
-            with tf.device(frame.device), tf.control_dependencies(waits_for):
-                results, op = function(frame.read(region.inputs))
+            host = first if region.is_shared else frame
+            owners = (host if t.dtype == tf.resource else frame for t in region.inputs)
+            waits_for = before if host is first else frame.previous
+            with (
+                tf.device(host.device),
+                tf.control_dependencies(waits_for if function.is_stateful else []),
+            ):
+                results, op = function(list(map(Frame.value, owners, region.inputs)))
             frame.write(region.outputs, results)
             if function.is_stateful and op is not None:
-                frame.previous = [op]
+                host.previous = [op] if host is frame else [*host.previous, op]
 
         if region.lane is Lane.ONCE:
-            call(frames[0])
+            call(first)
             for frame in frames[1:]:
-                frame.write(region.outputs, frames[0].read(region.outputs))
+                frame.write(region.outputs, first.read(region.outputs))
         elif region.lane is Lane.XLA and tf.executing_eagerly():
-            self._try_region(region, frames, call)
+            self.parts_tried += 1
+            with phase(f"compiling part {self.parts_tried}"):
+                self._try_region(region, frames, call)
         else:
             for frame in frames:
                 call(frame)
@@ -94,23 +109,30 @@ class Interpreter:
             with self._regions.splitting(region, error) as steps:
                 self.run(steps, failed)
 
-    def _exchange(self, exchange: Exchange, frames: list[Frame]) -> None:
+    def _exchange(self, step: Round, frames: list[Frame]) -> None:
+        pairs = list(zip(step.nodes, step.exchanges, strict=True))
+
         def ends(kind: str) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-            nodes = [node for node in exchange.nodes if node.exchange == kind]
+            nodes = [node for node, mark in pairs if mark.kind == kind]
             return [t for n in nodes for t in n.inputs], [t for n in nodes for t in n.op.outputs]
 
-        for node in exchange.nodes:
-            if node.exchange == "blocks":
-                own = node.inputs[: len(node.inputs) // self._transport.replica_count]
-                everyones = self._transport.blocks([frame.read(own) for frame in frames])
-                for frame, blocks in zip(frames, everyones, strict=True):
-                    frame.write(node.op.outputs, blocks)
+        def sent(frame: Frame, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            if not (awaited := [tensor for mark in step.exchanges for tensor in mark.not_before]):
+                return frame.read(tensors)
+            with tf.device(frame.device), tf.control_dependencies(frame.read(awaited)):
+                return list(map(tf.identity, frame.read(tensors)))
+
+        for node in (node for node, mark in pairs if mark.kind == "blocks"):
+            own = node.inputs[: len(node.inputs) // self._transport.replica_count]
+            everyones = self._transport.blocks([sent(frame, own) for frame in frames])
+            for frame, blocks in zip(frames, everyones, strict=True):
+                frame.write(node.op.outputs, blocks)
         kinds = "sum", "gather", "scatter", "stack"  # As in a `Load`.
         inputs, outputs = zip(*map(ends, kinds), strict=True)
         if any(inputs):
-            sent = [Load(*map(frame.read, inputs)) for frame in frames]
-            received = self._transport.exchange(sent, packed(_packed_into(inputs[0])))
-            for frame, load in zip(frames, received, strict=True):
+            loads = [Load(*(sent(frame, tensors) for tensors in inputs)) for frame in frames]
+            remark = packed([tensor for mark in step.exchanges for tensor in mark.parts])
+            for frame, load in zip(frames, self._transport.exchange(loads, remark), strict=True):
                 frame.write(tf.nest.flatten(outputs), tf.nest.flatten(load))
 
     def _run_control(self, control: Control, frames: list[Frame]) -> None:
@@ -118,7 +140,7 @@ class Interpreter:
         arguments = [frame.read(node.inputs) for frame in frames]
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             if node.op.type in op_facts.LOOPS:
-                results, done = self._loop(control, frames, arguments)
+                results, done, taken = self._loop(control, frames, arguments)
             elif node.op.type in op_facts.BRANCHES:
                 operands = [values[1:] for values in arguments]
                 branches = [
@@ -127,14 +149,15 @@ class Interpreter:
                 choice = arguments[0][0]
                 if node.op.type.endswith("If"):
                     choice = tf.cast(tf.reshape(choice, []), tf.bool)
-                    results, done = tf.cond(choice, branches[1], branches[0])
+                    results, done, taken = tf.cond(choice, *branches)
                 else:
-                    results, done = tf.switch_case(choice, branches)
+                    results, done, taken = tf.switch_case(choice, branches)
             else:
-                results, done = self._call(control.bodies[0], frames, arguments)
+                results, done, taken = self._call(control.bodies[0], frames, arguments)
         for frame, values in zip(frames, results, strict=True):
             frame.write(node.op.outputs, values)
             frame.previous = [] if tf.executing_eagerly() else [done.op]
+            frame.branches = [*frame.branches, taken]
 
     def _loop(self, control: Control, frames: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
         condition, body = control.bodies
@@ -150,31 +173,34 @@ class Interpreter:
                     own[index] = value
             return complete
 
-        def goes_on(states: Any, done: tf.Tensor) -> tf.Tensor:
+        def goes_on(states: Any, *_: tf.Tensor) -> tf.Tensor:
             return tf.reshape(self._call(condition, frames, with_resources(states))[0][0][0], [])
 
-        def iterate(states: Any, done: tf.Tensor) -> Any:
+        def iterate(states: Any, done: tf.Tensor, earlier: tf.Tensor) -> Any:
             with tf.control_dependencies([done]):
-                results, done = self._call(body, frames, with_resources(states))
-            return state(results), done
+                results, done, taken = self._call(body, frames, with_resources(states))
+            return state(results), done, together([earlier, taken])
 
-        start = state(arguments), tf.constant(True)
+        start = state(arguments), tf.constant(True), tf.constant(0)
         any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), start)
-        states, done = tf.while_loop(goes_on, iterate, start, any_shape, parallel_iterations=1)
-        return with_resources(states), done
+        states, *rest = tf.while_loop(goes_on, iterate, start, any_shape, parallel_iterations=1)
+        return with_resources(states), *rest
 
     def _call(self, plan: Plan, callers: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
-        """Returns each replica's results, and a tensor that is ready when all are done."""
+        """Returns each replica's results, a tensor that is ready with them, and the bits."""
         frames = [Frame(caller.device, {}) for caller in callers]
         for frame, values in zip(frames, arguments, strict=True):
             frame.write(plan.inputs, values)
         self.run(plan.steps, frames)
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             done = tf.identity(True)
-        return [frame.read(plan.outputs) for frame in frames], done
+        taken = together([tf.constant(self.branch_bits.get(plan, 0)), *frames[0].branches])
+        return [frame.read(plan.outputs) for frame in frames], done, taken
 
 
-def _packed_into(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Returns the tensors that planning flattened and joined to make any of `buffers`."""
-    joins = [b.op for b in buffers if b.op.type == "ConcatV2" and b.op.name.startswith("exchange")]
-    return [flat.op.inputs[0] for join in joins for flat in join.inputs[:-1]]
+def together(bits: Sequence[tf.Tensor]) -> tf.Tensor:
+    return functools.reduce(tf.bitwise.bitwise_or, bits)
+
+
+def _has_lane(steps: Sequence[Step], lane: Lane) -> bool:
+    return any(isinstance(step, Region) and step.lane is lane for step in steps)

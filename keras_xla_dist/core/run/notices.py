@@ -18,7 +18,7 @@ class Notices:
         self.faults = Faults(may_wait=lasting is not None)
 
     def review(self, program: Program) -> None:
-        for message in program.trace.warnings:
+        for message in program.trace.recording.warnings:
             self.warn(message, UserWarning)
         if repeated := gathers.repeated_work(list(program.steps()), program.trace):
             self.warn(repeated, UserWarning, "repeated work")

@@ -2,20 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.transport import Transport
-from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.config import Layout, StepConfig
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import faults, op_facts
-from keras_xla_dist.core.plan import guarding
+from keras_xla_dist.core.partition.recording import Recording
+from keras_xla_dist.core.partition.values import Holding
+from keras_xla_dist.core.pipeline import plan_step
 from keras_xla_dist.core.plan import plan as planning
-from keras_xla_dist.core.plan.buckets import Packing
-from keras_xla_dist.core.plan.placement import Lane, Surroundings
-from keras_xla_dist.core.plan.plan import Control, Exchange, Region, Step
-from keras_xla_dist.core.record.trace import Trace
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Control, Region, Round, Step
 from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
@@ -23,13 +23,11 @@ from keras_xla_dist.core.variables import deferred_sums
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
-# Two terms add up alike in either order. With more, replicas might round differently.
-_MOST_READERS = 2
-
 
 class Outcome(NamedTuple):
     outputs: list[list[tf.Tensor]]  # Of each local replica.
     shapes: list[tf.Tensor]  # That host operations gave to regions.
+    branches: list[tf.Tensor]  # The bits of the compiled bodies that were entered.
     faults: list[tf.Tensor]  # Of each local replica, if the step has lookups.
     ends: list[tf.Operation]  # In a graph, what the step's effects end with.
 
@@ -40,50 +38,32 @@ class Program:
     `why_not_compiled` is the reason, if `jit_compile` is off against the user's wish.
     """
 
-    def __init__(self, trace: Trace, jit_compile: JitCompile, why_not_compiled: str = "") -> None:
-        self.trace = trace
+    def __init__(
+        self,
+        recording: Recording,
+        specs: Any,
+        config: StepConfig,
+        jit_compile: JitCompile,
+        why_not_compiled: str = "",
+    ) -> None:
         self.jit_compile = jit_compile
         self.why_not_compiled = why_not_compiled
-        config, graph = trace.config, trace.graph
         self.replicas = config.replicas
         self.transport = Transport(self.replicas, config.options)
-        self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in graph.captures]
-        used = {id(outer): distributed_variable(outer) for outer, _ in graph.captures}
-        self._deferred = [used[key] for key in trace.averaged_variables if key in used]
-        self._must_be_equal = [v for key, v in used.items() if key not in trace.averaged_variables]
-        around = Surroundings(
-            replicas=self.replicas,
-            resources={id(i): outer for outer, i in graph.captures if i.dtype == tf.resource},
-            ragged_inputs=trace.ragged_inputs,
-            compiles=bool(jit_compile),
-        )
-        shares_memory, count = self.transport.shares_memory, self.replicas.count
-        readers = count if shares_memory and count <= _MOST_READERS else 0
-        # The scales of float16 need every gradient, before any can leave.
         options = config.options
-        overlaps = options.overlap and not shares_memory and options.compression != "float16"
-        packing = Packing(options.bucket_bytes, shares_memory, readers, overlaps)
-        self.lookups = [
-            faults.Lookup.of(ops[0], findings.place_of(ops, trace.layer_scopes))
-            for ops in (trace.guard.lookups if trace.fault is not None else ())
-        ]
-        inputs, outputs = list(trace.inputs), list(trace.outputs)
-        if self.lookups:
-            with graph.as_default():
-                inputs.append(tf.compat.v1.placeholder(faults.SPEC.dtype, faults.SPEC.shape))
-                fault = faults.first(inputs[-1], trace.fault)
-            guarding.guard_writes(
-                graph, outputs, fault, trace.guard.writes, self.lookups, around.resources
-            )
-            outputs.append(fault)
-        self.plan = planning.make_plan(graph, inputs, outputs, around, packing)
+        overlaps = options.overlap and not config.shares_memory and options.compression != "float16"
+        self.trace, self.plan = plan_step(recording, specs, config, overlaps)
+        captures = self.trace.graph.captures
+        self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in captures]
+        used = {id(outer): distributed_variable(outer) for outer, _ in captures}
+        averaged = {key for key, held in recording.holdings.items() if held is Holding.MEAN}
+        self._deferred = [variable for key, variable in used.items() if key in averaged]
+        self._must_be_equal = [variable for key, variable in used.items() if key not in averaged]
         self._last_uses = planning.last_uses(self.plan)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
-        writes_shared = any(
-            isinstance(step, Region) and step.lane is Lane.ONCE for step in self.steps()
-        )
-        self._interpreter = Interpreter(self._regions, self.transport, writes_shared)
+        self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
+        self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
 
     @property
     def revision(self) -> int:
@@ -110,11 +90,11 @@ class Program:
     def exchange_signature(self) -> list[str]:
         """Describes the collective calls, which must be the same on every worker."""
         return [
-            f"{node.exchange} of {tensor.dtype.name}"
-            + (str(tensor.shape) if node.exchange in ("sum", "scatter", "stack") else "")
+            f"{mark.kind} of {tensor.dtype.name}"
+            + (str(tensor.shape) if mark.kind in ("sum", "scatter", "stack") else "")
             for step in self.steps()
-            if isinstance(step, Exchange)
-            for node in step.nodes
+            if isinstance(step, Round)
+            for node, mark in zip(step.nodes, step.exchanges, strict=True)
             for tensor in node.inputs
         ]
 
@@ -156,7 +136,7 @@ class Program:
         earlier_faults: Sequence[tf.Tensor] = (),
     ) -> Outcome:
         """Runs one step, or adds it to the current graph."""
-        if self.lookups and not earlier_faults:
+        if self.trace.lookups and not earlier_faults:
             earlier_faults = [faults.none()] * len(layouts)
         graph = self.trace.graph
         late = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
@@ -170,19 +150,22 @@ class Program:
                 [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
             )
             frames.append(frame)
+        self._interpreter.parts_tried = 0
         with self._undoing_if_refused(frames):
             for step in self.plan.steps:
                 self._interpreter.run([step], frames)
-                self._release(step, frames)
+                if tf.executing_eagerly():
+                    self._release(step, frames)
         # If XLA refused a region on some replicas only, the others did not run its parts.
         sized = [id(tensor) for tensor in self._sized_on_host()]
         shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
+        branches = [bits for frame in frames for bits in frame.branches]
         width = len(self.trace.outputs)
         ends = [op for frame in frames for op in frame.previous]
         with tf.control_dependencies(ends):
             outputs = [frame.read(self.plan.outputs) for frame in frames]
         found = [tensor for own in outputs for tensor in own[width:]]
-        return Outcome([own[:width] for own in outputs], shapes, found, ends)
+        return Outcome([own[:width] for own in outputs], shapes, branches, found, ends)
 
     def _release(self, step: Step, frames: list[Frame]) -> None:
         """Frees what no later step reads, so that a first run needs no more memory than a graph."""
@@ -230,7 +213,7 @@ class Program:
             raise
 
     def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
-        found = findings.findings_of(self.steps(steps), self.trace.layer_scopes)
+        found = findings.findings_of(self.steps(steps), self.trace.recording.layer_scopes)
         return [finding for finding in found if finding.is_arithmetic and self.jit_compile]
 
     def _refuse_if_strict(self, steps: Sequence[Step]) -> None:

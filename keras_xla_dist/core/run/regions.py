@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.plan.flow import Node, functions_called
+from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region, Step, split_region
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -149,12 +149,7 @@ def _named_nodes(region: Region, message: str) -> list[Node]:
     """Returns the nodes that an error blames, or that call a function whose node it blames."""
     names = set(re.findall(r"\{\{node ([^}\s]+)\}\}", message))
     direct = [node for node in region.nodes if node.op.name in names]
-    return direct or [
-        node
-        for node in region.nodes
-        for function in functions_called(node.op.graph, node.definition)
-        if any(inner.name in names for inner in function.cached_definition.node_def)
-    ]
+    return direct or [n for n in region.nodes if any(i.op.name in names for i in n.within())]
 
 
 def _first_sentence(message: str) -> str:

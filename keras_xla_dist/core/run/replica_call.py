@@ -2,28 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.channel import Load
-from keras_xla_dist.core.config import Layout, WrittenFor
+from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
+from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
+from keras_xla_dist.core.partition.recording import Recording
+from keras_xla_dist.core.partition.trace import Trace
 from keras_xla_dist.core.private.hooks import without_autograph
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record.trace import Trace, flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.run.cache import ProgramCache
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.run.shape_limit import ShapeLimit, give_up_on_shapes
 from keras_xla_dist.options import JitCompile
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 Rows = tuple[int, ...] | None  # Of every replica of the job, if they are known.
 # Takes the replicas, the specs of the arguments, their rows, and whether the trace is for XLA.
-Tracer = Callable[[Replicas, Any, Rows, bool], Trace]
+Record = Callable[[Replicas, Any, Rows, bool], tuple[Recording, StepConfig]]
 
 
 class ReplicaCall:
@@ -35,17 +37,17 @@ class ReplicaCall:
 
     def __init__(
         self,
-        tracer: Tracer,
+        record: Record,
         notices: Notices,
         max_shapes: int,
         count_rows: Callable[[Rows], Rows] | None = None,
+        before_first_run: Callable[[Trace], None] | None = None,
     ) -> None:
-        self._tracer = tracer
+        self._before_first_run = before_first_run
+        self._record = record
         self._notices = notices
-        self._limit = max_shapes
         self._count_rows = count_rows
-        self._drivers: dict[Hashable, Driver] = {}
-        self._shapes = ShapeLimit(max_shapes)
+        self._cache = ProgramCache(max_shapes)
 
     @without_autograph
     def __call__(self, arguments: Any, jit_compile: JitCompile) -> Any:
@@ -72,10 +74,10 @@ class ReplicaCall:
         parts = _by_replica(replicas, arguments)
         tensors = flat_tensors(parts)
         shapes = tuple(str(tensor.shape) for tensor in tensors)
-        if is_loose := bool(mode) and not self._shapes.admits(shapes):
-            give_up_on_shapes(mode, self._notices, "The step's input", self._limit)
+        if is_loose := bool(mode) and not self._cache.admits(shapes):
+            self._cache.give_up(mode, self._notices, "The step's input")
             mode = False
-        if len(self._drivers) > 2 * self._limit:
+        if len(self._cache.drivers) > 2 * self._cache.limit:
             self._notices.warn(
                 "The step has been traced and compiled for many different arguments. Pass numbers "
                 "that change as tensors, with `tf.constant`.",
@@ -83,6 +85,8 @@ class ReplicaCall:
             )
         driver = self._driver(replicas, parts, mode, is_loose)
         trace = driver.program.trace
+        if self._before_first_run and not driver.proven:
+            self._before_first_run(trace)
         outputs = driver.run(shapes, tensors, self._notices)
         width = len(trace.outputs)
         results = [trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
@@ -95,13 +99,13 @@ class ReplicaCall:
         structure = repr(tf.nest.map_structure(lambda _: 0, specs))
         rows = self._count_rows(_static_rows(parts)) if self._count_rows else None
         key = replicas.strategy, mode, structure, rows, tuple(map(_Leaf, tf.nest.flatten(specs)))
-        driver = self._drivers.get(key)
-        if driver is None:
-            program = Program(self._tracer(replicas, specs, rows, bool(mode)), mode)
-            driver = Driver(program, functools.partial(_spread, program, specs), flat_tensors)
-            if not any(map(tf.is_symbolic_tensor, program.trace.graph.external_captures)):
-                self._drivers[key] = driver
-        return driver
+
+        def make() -> Driver:
+            recording, config = self._record(replicas, specs, rows, bool(mode))
+            program = Program(recording, specs, config, mode)
+            return Driver(program, functools.partial(_spread, program, specs), flat_tensors)
+
+        return self._cache.driver(key, sum(rows or ()), make)
 
     def _spec(self, is_loose: bool, first: Any, *others: Any) -> Any:
         if not isinstance(first, _TENSORS):

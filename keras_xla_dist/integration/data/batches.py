@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record.trace import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.integration.keras_private import keras_private
 
@@ -104,10 +104,23 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
     local_count = len(replicas.devices)
     if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in tf.nest.flatten(data)):
         return batch_of_shards([tf_private.select_replica(i, data) for i in range(local_count)])
-    data = as_tensors(data)
+    return _divided(as_tensors(data), replicas.count, replicas)
+
+
+def dealt_to(batch: Batch, busy: int, replicas: Replicas) -> Batch:
+    """Divides all the rows of a step among the first `busy` replicas."""
+    with tf.device("CPU:0"):
+        new = _divided(batch.whole(), busy, replicas)
+        if batch.is_global:
+            return dataclasses.replace(batch, rows=new.rows, starts=new.starts)
+        spans = zip(new.starts, new.rows, strict=True)
+        return batch_of_shards([take_rows(new.parts[0], *span) for span in spans])
+
+
+def _divided(data: Any, busy: int, replicas: Replicas) -> Batch:
     total = count_rows(data)
-    rows = [total // replicas.count + (i < total % replicas.count) for i in range(replicas.count)]
-    own = range(replicas.first_id, replicas.first_id + local_count)
+    rows = [total // busy + (i < total % busy) if i < busy else 0 for i in range(replicas.count)]
+    own = range(replicas.first_id, replicas.first_id + len(replicas.devices))
     starts = tuple(sum(rows[:index]) if rows[index] else 0 for index in own)
     return Batch((data,), True, tuple(rows), starts)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.record.trace import flat_tensors
+from keras_xla_dist.core.graph.structures import flat_tensors
 from keras_xla_dist.integration.data.batches import Batch
 
 _SAMPLED_VALUES = 2**14  # Of a larger tensor, which would take a noticeable time to read.

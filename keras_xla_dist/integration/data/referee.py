@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.record.trace import flat_tensors, replace_tensors, spec_like
+from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.integration.data import batches, checksums
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine

@@ -218,7 +218,8 @@ class Call:
 
     def build_for_restoring(self) -> None:
         model = self.engine.model
-        if not model.built or not all(optimizer.built for optimizer in optimizers_of(model)):
+        are_built = all(optimizer.built for optimizer in optimizers_of(model))
+        if not model.built or not (are_built or self.engine.has_stock_train_step):
             self._build_by_tracing()
         self.engine.build_optimizer()
 

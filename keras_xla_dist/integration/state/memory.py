@@ -48,7 +48,7 @@ def memory_of(
     engine: Engine, trains: bool, program: Program | None = None, temporaries: int | None = None
 ) -> Memory:
     model = engine.model
-    routes = program.trace.routes if program else ()
+    routes = program.trace.recording.routes.values() if program else ()
     slices = {
         route.variable: route.gather_bytes or 0 for route in routes if route.route == "gather"
     }

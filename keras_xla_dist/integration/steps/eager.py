@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph.structures import as_tensor
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record.replica_context import SoloContext, local_writes
-from keras_xla_dist.core.record.trace import as_tensor
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.variables.solo import SoloContext, local_writes
 from keras_xla_dist.integration import seeds
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine

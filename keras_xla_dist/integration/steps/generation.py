@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import in_own_thread
+from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import faults, indices
 from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.integration.engine import Engine
@@ -37,7 +38,9 @@ class Generation:
         self._compiled = tf.function(self._step_on_own_states, jit_compile=True) if mode else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._on_first_replica():
+        is_first = self._compiled and not self._compiled.experimental_get_tracing_count()
+        waiting = phase("compiling `generate`") if is_first else contextlib.nullcontext()
+        with waiting, self._on_first_replica():
             for own, state in zip(self._own_states, self._states, strict=True):
                 own.assign(state.value)
             result, fault = self._run(args, kwargs)
@@ -88,9 +91,7 @@ class Generation:
                 self._lookups.append(faults.Lookup.of(op, f" '{op.name}'"))
                 size = functools.partial(indices.size_of, op.inputs[0])
                 for within in indices.ranges_of(op, size, op.inputs.__getitem__):
-                    values = indices.column_of(op.inputs[1], within)
-                    is_outside = indices.outside(values, within)
-                    found = faults.found(len(self._lookups), values, is_outside, within.limit)
+                    found = faults.found(len(self._lookups), op.inputs[1], within)
                     fault = faults.first(fault, found)
         return fault
 

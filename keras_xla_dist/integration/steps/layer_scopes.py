@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import WrittenFor
 from keras_xla_dist.core.partition import norms, per_replica
+from keras_xla_dist.core.partition.values import Holding
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record.recorder import Recorder
 from keras_xla_dist.core.record.scopes import PerReplica
@@ -27,7 +28,7 @@ def watching(recorder: Recorder) -> Iterator[None]:
         if not training or not layer.trainable or layer.synchronized:
             return call(inputs, mask)
         if config.is_like_one_device:
-            recorder.norms.append(layer.name)
+            recorder.has_batch_norm = True
             if config.written_for is WrittenFor.ONE_DEVICE:
                 return _normalized(recorder, layer, call, inputs, mask)
         # `kxd.function` keeps the meaning of `tf.distribute` unless it is told otherwise.
@@ -55,7 +56,7 @@ def watching(recorder: Recorder) -> Iterator[None]:
         if not layer.stateful or is_global:
             return call(sequences, initial_state, mask)
         states = tf.nest.flatten(layer.states)
-        recorder.private_variables.update(id(state.value.handle) for state in states)
+        recorder.holdings.update((id(state.value.handle), Holding.OWN) for state in states)
         if not config.is_like_one_device:
             return call(sequences, initial_state, mask)
         scope = PerReplica(recorder, per_replica.Scope())

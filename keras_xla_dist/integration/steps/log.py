@@ -29,6 +29,12 @@ class StepLog:
     norms: list[Mapping[str, tf.Tensor]] | None = None
     defers_sums: bool = False
 
+    def compiled(self, kind: str, why: str) -> None:
+        """Is for a compilation that shows only once it is over."""
+        (done := threading.Event()).set()
+        for listener in self.compile_listeners:
+            listener(kind, why, done)
+
     @contextlib.contextmanager
     def compiling(self, kind: str, change: str | None) -> Iterator[None]:
         done = threading.Event()

@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_xla_dist.core.partition import gradient_sums, slices
+from keras_xla_dist.core.graph import slices
+from keras_xla_dist.core.partition import gradient_sums
 from keras_xla_dist.core.partition.builder import Rule
 from keras_xla_dist.core.partition.gradient_sums import Origin
+from keras_xla_dist.core.partition.values import Holding
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record import gradients
 from keras_xla_dist.core.record.gradients import values_of, with_values
@@ -137,7 +139,7 @@ class OptimizerWatch:
         for index in chosen:
             place = keras_private.variable_index.of(optimizer)(variables[index])
             accumulator = keras_private.accumulators.of(optimizer)[place]
-            recorder.averaged_variables[id(accumulator.value.values[0].handle)] = None
+            recorder.holdings[id(accumulator.value.values[0].handle)] = Holding.MEAN
         self._deferring.append(optimizer)
         return self._noted(grads, chosen, gradient_sums.defer)
 

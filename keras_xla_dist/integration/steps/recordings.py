@@ -2,25 +2,32 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_xla_dist.core.config import Lengths, StepConfig, WrittenFor
-from keras_xla_dist.core.record import trace
+from keras_xla_dist.core.partition.recording import Recording
+from keras_xla_dist.core.record.record import record_once, record_until_built
 from keras_xla_dist.core.record.recorder import Recorder
 from keras_xla_dist.integration import seeds
 from keras_xla_dist.integration.data import batches
 from keras_xla_dist.integration.data.batches import Axes, Batch
 from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import generators_of, layers_of, optimizers_of
 from keras_xla_dist.integration.steps.keras_hooks import keras_hooks
 from keras_xla_dist.integration.steps.layer_scopes import has_global_state
 from keras_xla_dist.integration.steps.log import Variant
 
+# What code raises when it meets `None` for a size, or refuses one.
+_OF_UNKNOWN_SIZES = TypeError, ValueError, AssertionError, LookupError, RuntimeError
+
 
 class Recorded(NamedTuple):
-    recorder: Recorder
-    result: Any
+    recording: Recording
     unknown: Axes  # Those whose size the step was not shown.
 
 
@@ -54,6 +61,20 @@ class Recordings:
         return Recordings(self._engine, self._kind, self._variant, self._made.items())
 
     def of(self, batch: Batch, unknown: Axes, config: StepConfig) -> Recorded:
+        return self._first_that_works(batch, unknown, config, self._made, builds_only=False)
+
+    def build(self, batch: Batch, unknown: Axes, config: StepConfig) -> None:
+        """Makes the model's variables by shapes alone, and keeps no recording."""
+        self._first_that_works(batch, unknown, config, {}, builds_only=True)
+
+    def _first_that_works(
+        self,
+        batch: Batch,
+        unknown: Axes,
+        config: StepConfig,
+        made: dict[Hashable, Recorded | None],
+        builds_only: bool,
+    ) -> Recorded:
         # Under a scaled loss, it is the recording that decides what batch norm does.
         kind = batch.structure, config.scales_its_loss and config.has_few_rows
         tries = {
@@ -63,16 +84,18 @@ class Recordings:
         *earlier, last = tries
         recorded, failed = None, []
         for key in earlier:
-            with contextlib.suppress(Exception):  # If no size is at fault, the last try raises too.
-                if key not in self._made:
-                    self._made[key] = self._record(batch, tries[key], config)
-            if recorded := self._made.get(key):
+            with contextlib.suppress(
+                *_OF_UNKNOWN_SIZES
+            ):  # If no size is at fault, all tries raise.
+                if key not in made:
+                    made[key] = self._record(batch, tries[key], config, builds_only)
+            if recorded := made.get(key):
                 break
             failed.append(key)
         if recorded is None:
-            recorded = self._made.get(last) or self._record(batch, tries[last], config)
-            self._made[last] = recorded
-        self._made.update(dict.fromkeys(failed))
+            recorded = made.get(last) or self._record(batch, tries[last], config, builds_only)
+            made[last] = recorded
+        made.update(dict.fromkeys(failed))
         return recorded
 
     def _ever_fewer(self, batch: Batch, unknown: Axes, config: StepConfig) -> Iterator[Axes]:
@@ -86,7 +109,9 @@ class Recordings:
             yield unknown - rows
         yield batch.uneven_axes | rows if batch.uneven_axes else frozenset()
 
-    def _record(self, batch: Batch, unknown: Axes, config: StepConfig) -> Recorded:
+    def _record(
+        self, batch: Batch, unknown: Axes, config: StepConfig, builds_only: bool
+    ) -> Recorded:
         engine, kind, knows_rows = self._engine, self._kind, not batch.row_axes <= unknown
         config = dataclasses.replace(
             config,
@@ -94,8 +119,20 @@ class Recordings:
             for_xla=bool(engine.effective_mode()),  # A shape past the limit may be compiled later.
         )
         step, specs = getattr(engine.model, f"{kind}_step"), batch.specs(unknown, sum(batch.rows))
-        made = record_model_step(engine, kind, step, specs, config, self._variant, knows_rows)
-        return Recorded(*made, unknown)
+        if builds_only and kind == "train" and engine.has_stock_train_step:
+            step = functools.partial(_loss_alone, engine.model)
+        record = record_once if builds_only else record_until_built
+        made = record_model_step(
+            engine, kind, step, specs, config, self._variant, knows_rows, record
+        )
+        return Recorded(made, unknown)
+
+
+def _loss_alone(model: keras.Model, data: Any) -> Any:
+    """Is as much of Keras's own `train_step` as can make a weight."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    compute_loss = keras_private.compute_loss.of(model)
+    return compute_loss(x, y, model(x, training=True), sample_weight, training=True)
 
 
 def record_model_step(
@@ -105,27 +142,26 @@ def record_model_step(
     specs: Any,
     config: StepConfig,
     variant: Variant,
-    knows_rows: bool = False,
-) -> tuple[Recorder, Any]:
+    knows_rows: bool,
+    record: Callable[..., Recording] = record_until_built,
+) -> Recording:
     """Records `step`. Its result is what `step` returns, and the norms if they are wanted."""
     model = engine.model
-    restarts_seeds = counts_steps = kind == "train"
+    restarts_seeds = counts_steps = kind == "train" and record is record_until_built
 
     def run(recorder: Recorder, data: Any) -> Any:
         nonlocal counts_steps
         optimizers = optimizers_of(model)
         with keras_hooks(recorder, variant) as watch:
-            generators = [engine.step_generator, *generators_of(model)]
-            recorder.seeds.update(id(generator.state.handle) for generator in generators)
             if restarts_seeds:
-                seeds.restart_from_step(generators, optimizers)
+                seeds.restart_from_step([engine.step_generator, *generators_of(model)], optimizers)
             result = step(data)
         counts_steps = any(optimizer in optimizers for optimizer in watch.applied)
         return result, watch.norms()
 
-    recorded = trace.record(run, specs, config, knows_rows)
+    recording = record(run, specs, config, knows_rows)
     if restarts_seeds and not counts_steps:
         restarts_seeds = False
-        recorded = trace.record(run, specs, config, knows_rows)
+        recording = record(run, specs, config, knows_rows)
     engine.restore_optimizers()
-    return recorded
+    return recording

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.run.shape_limit import give_up_on_shapes
 from keras_xla_dist.integration.data import batches
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine
@@ -66,10 +66,13 @@ class Runner:
             count = len(group) if can_loop else 1
             tensors = [batches.step_tensors(member, replicas) for member in group[:count]]
             if count > 1:
-                outputs = driver.run_many(tensors, log.notices)
+                outputs = driver.run_many(batch.key, tensors, log.notices)
             else:
                 compiling = functools.partial(self._compiling, driver, batch, log)
                 outputs = driver.run(batch.key, tensors[0], log.notices, compiling)
+            if driver.compiled_late and program.jit_compile:
+                self._engine.tally.compilations += 1
+                log.compiled(self._kind, driver.compiled_late)
             if self.traces.has_outgrown_xla(driver):
                 self._give_up_on_shapes(batch, log)
             if self._kind == "predict":
@@ -80,11 +83,13 @@ class Runner:
             self._previous, group = (batch.structure, batch.shapes[0]), group[count:]
         return results
 
-    def _compiling(self, driver: Driver, batch: Batch, log: StepLog) -> Any:
-        if not driver.program.jit_compile:
-            return contextlib.nullcontext()
-        self._engine.tally.compilations += 1
-        return log.compiling(self._kind, self._change(batch))
+    @contextlib.contextmanager
+    def _compiling(self, driver: Driver, batch: Batch, log: StepLog) -> Iterator[None]:
+        with phase(f"{self._kind} step"), contextlib.ExitStack() as stack:
+            if driver.program.jit_compile:
+                self._engine.tally.compilations += 1
+                stack.enter_context(log.compiling(self._kind, self._change(batch)))
+            yield
 
     def _count(self, program: Program | None, batch: Batch, steps: int) -> None:
         if self._kind == "train":
@@ -98,7 +103,7 @@ class Runner:
         if mode := self._engine.effective_mode():
             if not self.traces.sizes_change_inside and (change := self._change(batch)):
                 subject += f" ({change})"
-            give_up_on_shapes(mode, log.notices, subject, self._engine.options.max_shapes)
+            self.traces.cache.give_up(mode, log.notices, subject)
 
     def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:
         trace, engine = program.trace, self._engine

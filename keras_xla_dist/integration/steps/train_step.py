@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.config import Lengths
-from keras_xla_dist.core.record.trace import Trace, partition
+from keras_xla_dist.core.config import Lengths, StepConfig
+from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.replica_call import ReplicaCall, Rows
 from keras_xla_dist.integration.engine import Engine
@@ -20,8 +20,8 @@ from keras_xla_dist.integration.workers import alignment
 def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> Any:
     def make_call() -> ReplicaCall:
         count_rows = functools.partial(_count_rows, engine) if engine.replicas.count > 1 else None
-        tracer = functools.partial(_trace, engine, step)
-        return ReplicaCall(tracer, engine.notices, engine.options.max_shapes, count_rows)
+        record = functools.partial(_record, engine, step)
+        return ReplicaCall(record, engine.notices, engine.options.max_shapes, count_rows)
 
     if tf.executing_eagerly():
         trained = tuple(map(id, engine.model.trainable_weights))
@@ -53,14 +53,14 @@ def _count_rows(engine: Engine, own: Rows) -> Rows:
     return None if table.min() < 0 else tuple(table.ravel().tolist())
 
 
-def _trace(
+def _record(
     engine: Engine,
     step: Callable[[Any], Any],
     replicas: Replicas,
     specs: Any,
     rows: Rows,
     for_xla: bool,
-) -> Trace:
+) -> tuple[Recording, StepConfig]:
     def with_rows(spec: Any) -> Any:
         has_rows = isinstance(spec, tf.TensorSpec) and spec.shape.rank
         return tf.TensorSpec([sum(rows or ()), *spec.shape[1:]], spec.dtype) if has_rows else spec
@@ -73,8 +73,7 @@ def _trace(
         is_one_batch = all(spec.shape[1:].is_fully_defined() for spec in _with_rows(specs))
         if knows_rows := is_one_batch and any(rows) and not config.scales_its_loss:
             shown = tf.nest.map_structure(with_rows, specs)
-    recorded = record_model_step(engine, "train", step, shown, config, Variant(), knows_rows)
-    return partition(*recorded, specs, config)
+    return record_model_step(engine, "train", step, shown, config, Variant(), knows_rows), config
 
 
 def _with_rows(specs: Any) -> list[tf.TypeSpec]:

@@ -15,8 +15,8 @@ from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.partition.trace import Trace
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record.trace import Trace
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables import deferred_sums
 from keras_xla_dist.core.variables.sharded import ShardedVariable

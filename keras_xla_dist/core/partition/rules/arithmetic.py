@@ -20,7 +20,6 @@ from keras_xla_dist.core.partition.signatures import Signature
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import (
     REPLICATED,
-    SUM,
     NoRule,
     Reduction,
     Source,
@@ -91,7 +90,7 @@ def _elementwise(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
                 emitting.describe(ones, op.outputs[0], REPLICATED, Source.BATCH, inputs[0].dims)
             ]
     values = signatures.apply(builder, op, inputs, elementwise(op, inputs))
-    values[0].pointer = pointers.after_elementwise(op, inputs, values[0])
+    values[0].pointer = pointers.after_elementwise(builder, op, inputs, values[0])
     return values
 
 
@@ -128,8 +127,8 @@ def reduced(
 @rule(" ".join(_REDUCTIONS))
 def _reduction(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     data, keeps = inputs[0], op.get_attr("keep_dims")
-    if ("unbroadcast", inputs[1]) in builder.memory and keeps:
-        return _sum_to_shape(builder, op, inputs, builder.memory["unbroadcast", inputs[1]])
+    if inputs[1].sums_to is not None and keeps:
+        return _sum_to_shape(builder, op, inputs, inputs[1].sums_to)
     over = axes_of(builder, inputs[1], data.rank)
     if all(data.dims[axis] == 1 for axis in over) and (keeps or not over):
         return [data]
@@ -144,7 +143,7 @@ def _broadcast_axes(builder: Builder, op: tf.Operation, inputs: list[Value]) -> 
     shapes = [folding.listed(builder, value) for value in inputs]
     values = emitting.run_whole(builder, op, inputs)
     for value, shape in zip(values, shapes, strict=True):
-        builder.memory["unbroadcast", value] = shape
+        value.sums_to = shape
     return values
 
 
@@ -180,9 +179,10 @@ def _mean(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
     shape = shape if keeps else [size for axis, size in enumerate(shape) if axis not in over]
     count = sizes.product(data.dims[axis] for axis in over)
     divisor = tf.cast(builder.global_size(count, tf.int64), dtype)
+    placement = data.split.blocks.reduced("sum")
     if dtype == data.dtype and dtype.is_floating and not data.split.blocks.may_be_empty:
-        return [value_of(term / divisor, SUM, data.source, shape)]
-    total = moves.whole(builder, value_of(term, SUM, data.source, shape))
+        return [value_of(term / divisor, placement, data.source, shape)]
+    total = moves.whole(builder, value_of(term, placement, data.source, shape))
     mean = tf.truncatediv(total, divisor) if dtype.is_integer else total / divisor
     return [value_of(tf.cast(mean, data.dtype), REPLICATED, data.source, shape)]
 

@@ -58,7 +58,7 @@ def _store(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
     new = _form_of_slices(builder, item) if is_stack else forms.form_of(item)
     if item.dtype == tf.variant:
         raise NoRule
-    if not isinstance(new.placement, Split) or not builder.splits_lists:
+    if not isinstance(new.placement, Split) or not builder.assumed.splits_lists:
         new = dataclasses.replace(new, placement=REPLICATED)
     if op.type != "TensorListPushBack":
         new = dataclasses.replace(new, entries=None)  # Other places may still hold zeros.
@@ -87,7 +87,7 @@ def _read(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
     items, form = inputs[0], forms.form_of(inputs[0])
     if op.outputs[-1].dtype == tf.variant:
         raise NoRule
-    builder.memory["read", items] = True
+    items.was_read = True
     shape = _own_shape(builder, inputs[-1], form.placement, is_known=not items.is_blank)
     others = [moves.whole(builder, value) for value in inputs[1:-1]]
     *rest, result = emitting.emit(builder, op, [items.tensor, *others, shape])
@@ -136,7 +136,7 @@ def _form_of_slices(builder: Builder, stack: Value) -> Form:
     split = stack.split
     if stack.placement is REPLICATED and stack.shape:
         split = builder.split_of([1, *stack.shape[1:]])
-    is_kept = split and split.axis and builder.splits_lists
+    is_kept = split and split.axis and builder.assumed.splits_lists
     placement = _shifted(split, -1) if split and is_kept else REPLICATED
     source = moves.source_after(stack, placement)
     return Form(placement, stack.shape and stack.shape[1:], source=source)

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
 from keras_xla_dist.core.partition import folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.sizes import Size
@@ -74,7 +73,9 @@ def relabelled(old: Value, labels: Sequence[Hashable], new: Sequence[Hashable]) 
     return Pointer(pointer.split.at(list(new).index(label)), pointer.blocks, pointer.size)
 
 
-def after_elementwise(op: tf.Operation, inputs: Sequence[Value], result: Value) -> Pointer | None:
+def after_elementwise(
+    builder: Builder, op: tf.Operation, inputs: Sequence[Value], result: Value
+) -> Pointer | None:
     found = [index for index, value in enumerate(inputs) if value.pointer]
     if len(found) != 1 or result.dtype not in (tf.int32, tf.int64):
         return None
@@ -92,5 +93,5 @@ def after_elementwise(op: tf.Operation, inputs: Sequence[Value], result: Value) 
         is_stride = stride != 0 and sizes.is_never_negative(stride)
         return dataclasses.replace(pointer, size=pointer.size * stride) if is_stride else None
     # TensorFlow's gradient of a batched gather adds indices that lie within one row.
-    is_within_row = markers.is_part_of(op, markers.BATCH_INDICES)
+    is_within_row = op in builder.recording.within_row_ops
     return pointer if op.type == "AddV2" and is_within_row else None

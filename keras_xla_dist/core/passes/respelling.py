@@ -2,13 +2,14 @@
 
 import itertools
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.config import Target
+from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph.flow import Edit, in_every_body
 from keras_xla_dist.core.private.tf_private import tf_private
 
 _LARGEST_DEPTHWISE_WINDOW = 49
@@ -22,16 +23,16 @@ _DEPTHWISE_GRADIENTS = {
 Tensors = Sequence[tf.Tensor]
 
 
-def respelled(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor | None:
-    """Computes the result of a recorded operation more quickly, if that is possible."""
-    if op.type not in _REWRITES or not builder.config.for_xla:
-        return None
-    applies, rewrite, note = _REWRITES[op.type]
-    if builder.replicas.device_type != "CPU" or not applies(op, inputs):
-        return None
-    builder.rewrites.add(note)
-    with tf.compat.v1.get_default_graph().name_scope(op.name):
-        return rewrite(builder, op, inputs)
+@in_every_body
+def respell_for_cpus(edit: Edit, target: Target) -> None:
+    for node in edit.flow.nodes if target.compiles_for_cpus else ():
+        if node.type in _RESPELLINGS:
+            applies, respell, how = _RESPELLINGS[node.type]
+            if applies(node.op, node.inputs):
+                with edit.in_place_of(node):
+                    result = respell(node.op, node.inputs)
+                marks.attach(result.op, marks.Respelled(how))
+                edit.replace(node.op.outputs[0], result)
 
 
 def _has_known_image(op: tf.Operation, shape: tf.TensorShape) -> bool:
@@ -51,7 +52,7 @@ def _pools_whole_tiles(op: tf.Operation, inputs: Tensors) -> bool:
     )
 
 
-def _max_pool_gradient(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+def _max_pool_gradient(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Gives each tile's gradient to its first maximum, as TensorFlow's kernel does."""
     images, _, upstream = inputs
     _, height, width, channels = images.shape
@@ -91,7 +92,7 @@ def _is_small_depthwise(op: tf.Operation, inputs: Tensors) -> bool:
     )
 
 
-def _depthwise_gradient(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+def _depthwise_gradient(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     *operands, upstream = inputs
     wanted = _DEPTHWISE_GRADIENTS[op.type]
     # The convolution is linear, so its gradient is the same at zero.
@@ -100,11 +101,11 @@ def _depthwise_gradient(builder: Builder, op: tf.Operation, inputs: Tensors) -> 
     source.set_shape([None, *shape[1:]] if wanted == 0 else shape)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(source)
-        result = _depthwise_convolution(builder, op, operands)
+        result = _depthwise_convolution(op, operands)
     return tape.gradient(result, source, upstream)
 
 
-def _depthwise_convolution(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+def _depthwise_convolution(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     """Adds up shifted copies of the image, each times one tap of the kernel."""
     images, kernel = inputs
     strides, is_valid = op.get_attr("strides")[1:3], op.get_attr("padding") == b"VALID"
@@ -125,42 +126,20 @@ def _depthwise_convolution(builder: Builder, op: tf.Operation, inputs: Tensors) 
 
 
 def _is_in_gelu(op: tf.Operation, inputs: Tensors) -> bool:
-    # Elsewhere the tail's relative precision may matter. GELU's tail is next to nothing.
-    return bool(re.search(r"(^|/)Gelu[_\d]*/Erfc$", op.name)) and op.outputs[0].dtype == tf.float32
+    """Whether it is `x / 2 * erfc(-x * c)`. Elsewhere the tail's relative precision may matter."""
+    scaled, users = inputs[0].op, op.outputs[0].consumers()
+    if inputs[0].dtype != tf.float32 or scaled.type != "Mul" or scaled.inputs[0].op.type != "Neg":
+        return False
+    x, halves = scaled.inputs[0].op.inputs[0], [user.inputs[0].op for user in users]
+    is_gelu = any(op_facts.scales_by(half, 0.5) and half.inputs[1] is x for half in halves)
+    return is_gelu and all(user.type == "Mul" for user in users)
 
 
-def _one_minus_erf(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+def _one_minus_erf(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     return 1 - tf.math.erf(inputs[0])
 
 
-def _is_dropout_noise(op: tf.Operation, inputs: Tensors) -> bool:
-    is_from_seed = op.inputs[2].op.type == "StatelessRandomGetKeyCounter"
-    return "stateless_dropout" in op.name and op.outputs[0].dtype == tf.float32 and is_from_seed
-
-
-def _dropout_noise(builder: Builder, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
-    """Hashes each position with the seed, which XLA fuses into every use of the mask."""
-    shape, key, counter = inputs[:3]
-    # Not with the key, whose long derivation would be compiled again for each of those uses.
-    low, high = tf.unstack(tf.cast(counter.op.inputs[0], tf.uint32), 2)
-    if key.op is not counter.op:  # Each replica draws its own.
-        low += tf.cast(builder.layout.replica_id, tf.uint32) * np.uint32(0x9E3779B9)
-    first = _scramble(_scramble(low) + high)
-    bits = tf.cast(tf.range(tf.reduce_prod(shape)), tf.uint32)
-    for word in (first, _scramble(first + low)):
-        bits = _scramble(tf.bitwise.bitwise_xor(bits, word))
-    uniform = tf.cast(tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32), tf.float32) * 2.0**-24
-    return tf.reshape(uniform, shape)
-
-
-def _scramble(bits: tf.Tensor) -> tf.Tensor:
-    """MurmurHash3's finaliser: a permutation in which every bit changes every other."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift)) * np.uint32(factor)
-    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, 16))
-
-
-_REWRITES = {
+_RESPELLINGS = {
     "MaxPoolGrad": (
         _pools_whole_tiles,
         _max_pool_gradient,
@@ -169,9 +148,4 @@ _REWRITES = {
     "DepthwiseConv2dNative": (_is_small_depthwise, _depthwise_convolution, _SHIFTED),
     **dict.fromkeys(_DEPTHWISE_GRADIENTS, (_is_small_depthwise, _depthwise_gradient, _SHIFTED)),
     "Erfc": (_is_in_gelu, _one_minus_erf, "GELU is computed from erf"),
-    "StatelessRandomUniformV2": (
-        _is_dropout_noise,
-        _dropout_noise,
-        "dropout masks come from a hash",
-    ),
 }

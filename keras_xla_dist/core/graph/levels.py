@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.plan.flow import Node
+from keras_xla_dist.core.graph.flow import Node
 
 
 def group_by_level(
@@ -17,7 +17,7 @@ def group_by_level(
     lets exchanges travel together. Work on activations then moves up to its inputs, so that
     small results cross the cuts and large inputs do not.
     """
-    earlier = {node: [n for n in (*node.sources, *node.after) if n in lanes] for node in nodes}
+    earlier = {node: [n for n in node.earlier if n in lanes] for node in nodes}
 
     def gap(first: Node, second: Node) -> int:
         return 1 if first.exchange and second.exchange else 0
@@ -42,7 +42,7 @@ def group_by_level(
             from_weights.add(node)
             if not node.exchange and not _touches_state(node):
                 levels[node] = earliest(node, levels)
-        elif node.op.type in op_facts.VARIABLE_READS:
+        elif node.type in op_facts.VARIABLE_READS:
             from_weights.add(node)
 
     groups: dict[int, list[Node]] = {}
@@ -61,6 +61,6 @@ def group_by_exchange(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _touches_state(node: Node) -> bool:
-    if node.op.type in op_facts.CONTROL_FLOW:
+    if node.type in op_facts.CONTROL_FLOW:
         return node.has_effect and (bool(node.writes) or len(node.op.outputs) <= 1)
     return node.has_effect or any(tensor.dtype == tf.resource for tensor in node.inputs)

@@ -1,25 +1,13 @@
-"""Exchanges `tf.IndexedSlices` with shapes that XLA knows and an order that replicas share."""
+"""Adds up `tf.IndexedSlices`, with shapes that XLA knows and an order that replicas share."""
 
-import functools
 import math
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.partition import exchange
-from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.graph import marks
 
-LABEL = "sparse gradients"
 _SMALLEST_BUCKET = 256
-
-
-def gather_slices(builder: Builder, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Returns the slices of all replicas. Like one device's, they may repeat an index."""
-    gather = functools.partial(exchange.all_gather, builder, label=LABEL)
-    if not builder.replicas.scatters_in_order:
-        return combine(gradient, gather, builder.replicas.count)
-    return tf.IndexedSlices(gather(gradient.values), gather(gradient.indices), gradient.dense_shape)
 
 
 def combine(
@@ -68,8 +56,8 @@ def pad_to_bucket(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     missing = tf.reduce_min(tf.where(buckets >= length, buckets, buckets[-1])) - length
     padded = tf.pad(values, [[0, missing]] + [[0, 0]] * (values.shape.rank - 1))
     padded.set_shape([None, *values.shape[1:]])
-    indices = markers.mark_bucketed(tf.pad(indices, [[0, missing]]))
-    return tf.IndexedSlices(markers.mark_bucketed(padded), indices, gradient.dense_shape)
+    indices = marks.bucketed(tf.pad(indices, [[0, missing]]))
+    return tf.IndexedSlices(marks.bucketed(padded), indices, gradient.dense_shape)
 
 
 def _starts_run(sorted_indices: tf.Tensor) -> tf.Tensor:

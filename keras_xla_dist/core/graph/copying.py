@@ -1,12 +1,11 @@
-"""Repeats a recorded operation in the graph under construction."""
+"""Repeats an operation in the graph under construction."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import markers
-from keras_xla_dist.core.plan.flow import functions_called
+from keras_xla_dist.core.graph import bodies, marks
 from keras_xla_dist.core.private.tf_private import ABOUT_THE_GRAPH, COLOCATION, tf_private
 
 
@@ -16,18 +15,17 @@ def copy_op(
     """Repeats `op` on other inputs, under its own name and with its own source line."""
     graph, definition = tf.compat.v1.get_default_graph(), op.node_def
     attrs = {name: value for name, value in definition.attr.items() if name not in ABOUT_THE_GRAPH}
-    for function in functions_called(op.graph, definition):
+    for function in bodies.functions_called(op.graph, definition):
         tf_private.add_function.of(graph)(function)
     copy = tf_private.create_op.of(graph)(
         op.type,
         list(inputs),
-        [output.dtype for output in op.outputs],
         name=op.name,
         attrs=attrs | dict(changes or {}),
-        op_def=op.op_def,
         compute_device=False,
     )
     if definition.device and COLOCATION not in definition.attr:
         tf_private.set_device.of(copy)(definition.device)
-    markers.mark_origin(copy, op)
+    marks.set_origin(copy, op)
+    marks.attach(copy, marks.mark_of(op))
     return copy

@@ -1,0 +1,71 @@
+"""Flat buffers in which small tensors travel together."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.private.tf_private import tf_private
+
+# Copying a tensor into a buffer pays only while that takes less time than one more transfer.
+_TENSORS_PER_BUCKET = 4
+_LARGEST_IN_SHARED_MEMORY = 2**18
+_MANY_PARTS = 8
+
+
+def fill(parts: Sequence[tf.Tensor], room: int, shares_memory: bool = False) -> list[list[int]]:
+    """Returns the indices of the parts in each buffer. `room` is a buffer's most bytes."""
+    largest = room // _TENSORS_PER_BUCKET
+    if shares_memory:
+        largest = min(largest, _LARGEST_IN_SHARED_MEMORY)
+    buckets: list[list[int]] = []
+    filling: dict[tf.DType, tuple[list[int], int]] = {}
+    for index, part in enumerate(parts):
+        if not op_facts.is_static(part) or op_facts.byte_size(part) > largest:
+            buckets.append([index])
+            continue
+        bucket, used = filling.get(part.dtype, ([], 0))
+        if not bucket or used + op_facts.byte_size(part) > room:
+            bucket, used = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[part.dtype] = bucket, used + op_facts.byte_size(part)
+    return buckets
+
+
+def through(
+    buckets: list[list[int]],
+    parts: Sequence[tf.Tensor],
+    move: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]],
+    for_xla_on_cpus: bool = False,
+) -> list[tf.Tensor]:
+    """Packs `parts` into buffers, passes those through `move`, and unpacks the results."""
+    buffers = [
+        tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
+        if len(bucket) > 1
+        else parts[bucket[0]]
+        for bucket in buckets
+    ]
+    results: dict[int, tf.Tensor] = {}
+    for bucket, buffer in zip(buckets, move(buffers), strict=True):
+        shapes = [parts[index].shape for index in bucket]
+        pieces = _unpacked(buffer, shapes, for_xla_on_cpus) if len(bucket) > 1 else [buffer]
+        results.update(zip(bucket, pieces, strict=True))
+    return [results[index] for index in range(len(parts))]
+
+
+def _unpacked(
+    buffer: tf.Tensor, shapes: list[tf.TensorShape], for_xla_on_cpus: bool
+) -> list[tf.Tensor]:
+    sizes = [shape.num_elements() for shape in shapes]
+    if for_xla_on_cpus and len(shapes) >= _MANY_PARTS:
+        # XLA compiles equal kernels once. Offsets that it could see would make every variable's
+        # update differ, and be most of the time that a deep model takes to start.
+        offsets = itertools.accumulate(sizes[:-1], initial=0)
+        starts = tf_private.xla.optimization_barrier(*(tf.constant([n]) for n in offsets))
+        spans = zip(starts, sizes, strict=True)
+        pieces = [tf_private.xla.dynamic_slice(buffer, start, [size]) for start, size in spans]
+    else:
+        pieces = tf.split(buffer, sizes)
+    return list(map(tf.reshape, pieces, shapes))

@@ -1,0 +1,47 @@
+"""A step as one device would run it, with what the partitioner needs to know about it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import Route, StepConfig
+from keras_xla_dist.core.partition.values import Holding
+from keras_xla_dist.core.private.tf_private import tf_private
+
+# An attribute, unlike a mark, survives in a function that the step traces and then calls.
+_NOTE = "_kxd_note"
+
+
+@dataclasses.dataclass(eq=False)
+class Recording:
+    config: StepConfig
+    graph: Any
+    knows_rows: bool  # The step has seen the global batch's size as a number.
+    result: Any = None
+    # The operations under the tapes of `loss_is_scaled`, and those that compute gradients.
+    scaled_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
+    backward_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
+    # Those with which the gradient of a batched gather numbers the places within each row.
+    within_row_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
+    holdings: dict[int, Holding] = dataclasses.field(default_factory=dict)  # By a handle's id.
+    routes: dict[str, Route] = dataclasses.field(default_factory=dict)
+    steps_per_update: int = 1
+    has_batch_norm: bool = False  # Of a kind that could normalise each replica's own rows.
+    layer_scopes: dict[str, str] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    _rules: list[Any] = dataclasses.field(default_factory=list)
+
+    def note(self, tensors: Sequence[Any], rule: Any) -> list[tf.Tensor]:
+        """Returns `tensors`, and has the partitioner apply a `Rule` to them."""
+        if not tensors:
+            return []
+        outputs = tf.raw_ops.IdentityN(input=list(map(tf.convert_to_tensor, tensors)), name="note")
+        tf_private.set_attr.of(outputs[0].op)(_NOTE, tf.compat.v1.AttrValue(i=len(self._rules)))
+        self._rules.append(rule)
+        return list(outputs)
+
+    def noted_rule(self, op: tf.Operation) -> Any:
+        is_note = op.type == "IdentityN" and _NOTE in op.node_def.attr
+        return self._rules[op.get_attr(_NOTE)] if is_note else None

@@ -1,0 +1,1 @@
+"""Passes from one `Flow` to another. `pipeline.PASSES` gives their order."""

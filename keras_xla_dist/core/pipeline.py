@@ -1,0 +1,44 @@
+"""The way from a recorded step to its plan. A new pass is a file in `passes/` and a line here."""
+
+from typing import Any
+
+from keras_xla_dist.core.config import StepConfig, Target
+from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.graph import flow as flows
+from keras_xla_dist.core.partition.recording import Recording
+from keras_xla_dist.core.partition.trace import Trace, partition
+from keras_xla_dist.core.passes.counters import forward_counters
+from keras_xla_dist.core.passes.guarding import guard_writes, share_fault
+from keras_xla_dist.core.passes.packing import pack_exchanges
+from keras_xla_dist.core.passes.respelling import respell_for_cpus
+from keras_xla_dist.core.passes.row_updates import update_by_rows
+from keras_xla_dist.core.plan.plan import Plan, make_plan
+
+PASSES: tuple[flows.Pass, ...] = (
+    respell_for_cpus,
+    forward_counters,
+    share_fault,
+    guard_writes,
+    update_by_rows,
+    pack_exchanges,
+)
+
+
+def plan_step(
+    recording: Recording, specs: Any, config: StepConfig, overlaps: bool
+) -> tuple[Trace, Plan]:
+    """`specs` describes one replica's arguments."""
+    with phase("dividing it among the replicas"):
+        trace = partition(recording, specs, config)
+    with phase("planning"):
+        flow = flows.read(trace.graph, trace.inputs, trace.all_outputs)
+        target = Target(
+            trace.config,
+            overlaps,
+            flow.resources(trace.resources),
+            trace.equal_variables,
+            trace.ragged_inputs,
+        )
+        for run_pass in PASSES:
+            flow = run_pass(flow, target)
+        return trace, make_plan(flow, target)

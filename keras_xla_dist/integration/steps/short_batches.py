@@ -1,0 +1,73 @@
+"""Fits a short batch into a shape that is compiled already."""
+
+import dataclasses
+from collections.abc import Hashable
+
+from keras_xla_dist.core.config import ENOUGH_ROWS
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.run.driver import Driver
+from keras_xla_dist.integration.data import batches
+from keras_xla_dist.integration.data.batches import Axes, Batch
+
+# A length's full batch and its short one count as one shape.
+_SIZES_OF_A_LENGTH = 2
+# After this many steps in a row that were mostly padding, their size gets a shape of its own.
+_MOST_WASTEFUL_STEPS = 16
+
+
+class ShortBatches:
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        # For each set of lengths, the hidden axes and replicas' rows that it was admitted with.
+        self._sizes: dict[Hashable, dict[tuple[Axes, tuple[int, ...]], Driver]] = {}
+        self._wasteful_steps = 0
+
+    def add(self, batch: Batch, hidden: Axes, driver: Driver) -> None:
+        self._sizes.setdefault(batch.lengths, {})[hidden, batch.rows] = driver
+
+    def driver(self, padded: Batch) -> Driver:
+        return self._sizes[padded.lengths][padded.undeclared, padded.padded_to]
+
+    def counted_as(self, batch: Batch) -> Hashable:
+        """Returns what `batch` is to the limit on shapes."""
+        sizes = {rows for _, rows in self._sizes.get(batch.lengths, {})}
+        is_free = batch.rows in sizes or len(sizes) < _SIZES_OF_A_LENGTH
+        return batch.lengths if is_free else (batch.lengths, batch.rows)
+
+    def as_it_is(self, batch: Batch) -> Batch:
+        self._wasteful_steps = 0
+        return batch
+
+    def padded(self, batch: Batch, hidden: Axes) -> Batch:
+        """Is `best_fit` for a step that will run, and returns `batch` if it has none."""
+        fitted = self.best_fit(batch, hidden)
+        is_wasteful = fitted is not None and sum(fitted.held) >= 2 * sum(batch.rows)
+        self._wasteful_steps = self._wasteful_steps + 1 if is_wasteful else 0
+        return batch if fitted is None or self._wasteful_steps > _MOST_WASTEFUL_STEPS else fitted
+
+    def best_fit(self, batch: Batch, hidden: Axes) -> Batch | None:
+        """Returns `batch` in the smallest shards that it can be padded to."""
+        rows, each, replicas = batch.rows, len(batch.starts), self._replicas
+        workers = (rows[first : first + each] for first in range(0, len(rows), each))
+        has_rows_to_copy = batch.is_global or all(map(any, workers))
+        roomy = {
+            held: driver.program.trace
+            for (axes, held), driver in self._sizes.get(batch.lengths, {}).items()
+            if axes == hidden
+            and driver.program.trace.pads_rows
+            and all(map(int.__le__, rows, held))
+        }
+        if not roomy or not has_rows_to_copy:
+            return None
+        trace = roomy[held := min(roomy, key=sum)]
+        chose_own_rows = trace.norm and not trace.norm.is_global
+        if chose_own_rows and trace.config.options.batch_norm == "auto" and min(rows) < ENOUGH_ROWS:
+            if not batch.is_global and replicas.worker_count > 1:
+                return None
+            # Statistics need rows. So it goes to as few replicas as have room, if possible to one.
+            batch = batches.dealt_to(batch, min(-(-sum(rows) // min(held)), len(rows)), replicas)
+            if not all(map(int.__le__, batch.rows, held)):
+                return None
+        return batches.padded(
+            dataclasses.replace(batch, undeclared=hidden), held, replicas.first_id
+        )

@@ -220,7 +220,9 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
             size = sum(_known_bytes(node, program.replicas.count) for node in step.nodes)
             rows = tuple(gathers.gathers_in([step], program.trace))
             parts.append(Part("exchange", depth, summary, {}, bytes=size, gathers=rows))
-        elif step.lane is Lane.XLA or any(node.type != "ReadVariableOp" for node in step.nodes):
+        elif any(
+            step.places[n].lane is not Lane.XLA or n.type != "ReadVariableOp" for n in step.nodes
+        ):
             parts.append(_region_part(step, depth, scopes))
     return parts
 

@@ -175,7 +175,7 @@ def test_steps_per_execution_runs_several_steps_in_one_call():
     model, _ = pair(steps_per_execution=4)
     with mock.patch.object(Driver, "run_many", autospec=True, side_effect=Driver.run_many) as spy:
         train(model, batch_size=3)
-    assert [len(call.args[1]) for call in spy.call_args_list] == [3, 4, 4, 4]
+    assert [len(call.args[2]) for call in spy.call_args_list] == [3, 4, 4, 4]
 
 
 @pytest.mark.versions

@@ -7,7 +7,7 @@ without a rule runs whole on every replica: a missing rule costs speed, and neve
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +22,7 @@ from keras_xla_dist.core.partition import (
     moves,
     randomness,
     ranges,
+    repeats,
     sizes,
     state,
     uneven,
@@ -67,6 +68,7 @@ def _partition_body(builder: Builder, graph: Any, arguments: Sequence[Value]) ->
 def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[Value]:
     outer, recording = builder.at, builder.recording
     around = (outer.op, *outer.around) if outer.op else ()
+    known: dict[Hashable, Sequence[Value]] = {}
     try:
         for op in _in_order(graph):
             if op.outputs and id(op.outputs[0]) in values:
@@ -79,13 +81,16 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
                 inputs = _with_shards(builder, op, inputs)
             if recording.scaled_ops:
                 inputs = [emitting.with_rows(builder, value) for value in inputs]
-            results: Sequence[Value] | None = None
+            results = known.get(key := repeats.key_of(op, inputs))
+            repeats.note_writes(op, inputs)
             if op.type == "Equal":
                 results = extremes.compare(builder, op, lambda tensor: values[id(tensor)])
             results = results or _visit(builder, op, inputs)
             if recording.scaled_ops:
                 results = [_noting_shares(builder, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
+            if key and not recording.scaled_ops:
+                known[key] = results
             builder.check_padding()
     finally:
         builder.at = outer

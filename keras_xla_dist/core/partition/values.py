@@ -59,11 +59,16 @@ class Variable:
     holding: Holding
     has_diverged: bool = False
     is_pooled: bool = False  # Each copy holds the whole sum, until the step ends.
+    version: int = 0  # Grows with each operation that may write to it.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.holding is Holding.EQUAL and not self.has_diverged
 
     @property
     def stays_equal(self) -> bool:
-        is_mirrored = getattr(self.distributed, "synchronization", None) != _ON_READ
-        return self.holding is Holding.EQUAL and is_mirrored and not self.has_diverged
+        """Whether any replica's copy can stand for the others'."""
+        return self.is_plain and getattr(self.distributed, "synchronization", None) != _ON_READ
 
 
 @dataclasses.dataclass(eq=False)

@@ -22,6 +22,7 @@ _ADDITIONS = frozenset(
     """.split()
 )
 _GATED = _ADDITIONS | {"AssignVariableOp", "ResourceScatterUpdate"}
+_LABEL = "index check"
 # A fault travels with the gradients, as float32 digits of this base, which are exact.
 _BASE, _DIGITS = 2**22, 3
 
@@ -39,9 +40,7 @@ def share_fault(flow: Flow, target: Target) -> Flow:
         if must_tell:
             with edit.in_place_of(node):
                 fault, replica_id = node.inputs
-                edit.replace(
-                    node.op.outputs[0], _from_any_replica(fault, replica_id, replicas.count)
-                )
+                edit.replace(node.op.outputs[0], _from_any_replica(fault, replica_id, target))
     return edit.done()
 
 
@@ -154,10 +153,13 @@ def _talks(node: Node) -> bool:
     return any(op_facts.is_collective(inner.type) for inner in node.within())
 
 
-def _from_any_replica(fault: tf.Tensor, replica_id: tf.Tensor, count: int) -> tf.Tensor:
+def _from_any_replica(fault: tf.Tensor, replica_id: tf.Tensor, target: Target) -> tf.Tensor:
+    count = target.replicas.count
+    if target.config.shares_memory:
+        return functools.reduce(faults.first, marks.exchange([fault] * count, "blocks", _LABEL))
     powers = tf.constant([_BASE**power for power in range(_DIGITS)], tf.int64)
     digits = tf.cast(tf.truncatemod(tf.truncatediv(fault[:, None], powers), _BASE), tf.float32)
     is_own = tf.equal(tf.range(count), replica_id)
-    (table,) = marks.exchange([tf.where(is_own[:, None, None], digits, 0.0)], "sum", "index check")
+    (table,) = marks.exchange([tf.where(is_own[:, None, None], digits, 0.0)], "sum", _LABEL)
     everyones = tf.reduce_sum(tf.cast(table, tf.int64) * powers, -1)
     return tf.gather(everyones, tf.argmax(tf.sign(everyones[:, 0])))

@@ -3,9 +3,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_xla_dist as kxd
+from keras_xla_dist.model import engine_of
 from tests import families, models, support
 from tests.support import assert_close, mirrored, pair, state_of, train
 
@@ -99,3 +101,54 @@ def test_the_option_overrules_and_renorm_is_global():
     for one in (model, oracle):
         one.train_on_batch(X, Y)
     assert_close(state_of(model), state_of(oracle))
+
+
+def in_groups(sizes_of):
+    """Returns a model for one device that normalises groups of rows, as replicas would."""
+
+    class Grouped(layers.BatchNormalization):
+        def call(self, x, training=None):
+            groups = tf.split(x, sizes_of[x.shape[0]])
+            moments = (ops.moments(group, [0]) for group in groups)
+            super().call(x, training=training)  # For the moving statistics.
+            normal = [
+                (g - m) / ops.sqrt(v + 0.1) for g, (m, v) in zip(groups, moments, strict=True)
+            ]
+            return tf.concat(normal, 0) * self.gamma + self.beta
+
+    model = support.sequential(layers.Dense(5), Grouped(momentum=0.5, epsilon=0.1))
+    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+    return model
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("distributes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_short_batch_is_not_compiled_and_goes_to_as_few_replicas_as_have_room(distributes):
+    groups = {40: [20, 20], 35: [18, 17], 25: [13, 12], 19: [19], 1: [1]}
+    model, _ = pair(normalising)
+    oracle = in_groups(groups)
+    oracle.set_weights(model.get_weights())
+    spec = tf.TensorSpec([None, 4]), tf.TensorSpec([None, 2])
+    batches = [(X[-rows:], Y[-rows:]) for rows in groups]
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=spec)
+    if distributes:
+        shards = [[part[: (len(part) + 1) // 2] for part in batch] for batch in batches]
+        rests = [[part[(len(part) + 1) // 2 :] for part in batch] for batch in batches]
+        halves = [tuple(half) for both in zip(shards, rests, strict=True) for half in both]
+        data = mirrored().distribute_datasets_from_function(
+            lambda _: tf.data.Dataset.from_generator(lambda: halves, output_signature=spec)
+        )
+    model.fit(data, steps_per_epoch=len(groups), shuffle=False, verbose=0)
+    for batch in batches:
+        oracle.train_on_batch(*batch)
+    assert_close(state_of(model), state_of(oracle))
+    assert engine_of(model).tally.compilations == 1
+
+
+@pytest.mark.slow
+def test_a_short_batch_of_the_global_statistics_is_not_compiled():
+    model, oracle = pair(normalising)
+    for one in (model, oracle):
+        train(one, (X[:19], Y[:19]), batch_size=8)
+    assert_close(state_of(model), state_of(oracle))
+    assert engine_of(model).tally.compilations == 1

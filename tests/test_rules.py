@@ -288,14 +288,21 @@ def in_all_placements(function, x, y, pairs=PAIRS):
     return results
 
 
-def traced(function, may_fix_rows, pairs=PAIRS):
+def traced(function, may_fix_rows, pairs=PAIRS, mode=False):
     replicas = Replicas.of(support.mirrored(len(SHARDS)))
     config = StepConfig(
-        replicas, Options(), WrittenFor.ONE_DEVICE, None, False, N, may_fix_rows, some_idle=True
+        replicas,
+        Options(),
+        WrittenFor.ONE_DEVICE,
+        None,
+        bool(mode),
+        N,
+        may_fix_rows,
+        some_idle=True,
     )
     specs = [tf.TensorSpec([None, N, N])] * 2
     step = lambda recorder, data: in_all_placements(function, *data, pairs)  # noqa: E731
-    return Program(record_until_built(step, specs, config), specs, config, False)
+    return Program(record_until_built(step, specs, config), specs, config, mode)
 
 
 def parameters():
@@ -325,8 +332,19 @@ def run(program, least_held=1):
 
 @pytest.mark.parametrize(("name", "may_fix_rows"), list(parameters()))
 def test_a_rule_gives_what_the_unsplit_operation_gives(name, may_fix_rows):
-    expected = in_all_placements(CASES[name], *map(tf.constant, DATA))
-    program = traced(CASES[name], may_fix_rows)
+    compare(name, traced(CASES[name], may_fix_rows), PAIRS)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_holds_in_a_compiled_step(name):
+    by_rows = [("rows", "rows")]
+    compare(name, traced(CASES[name], False, by_rows, "auto"), by_rows)
+
+
+def compare(name, program, pairs):
+    expected = in_all_placements(CASES[name], *map(tf.constant, DATA), pairs)
     for outputs in run(program):
         for placements, tensors in program.trace.pack(outputs).items():
             for index, pair in enumerate(zip(tensors, expected[placements], strict=True)):

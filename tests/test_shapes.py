@@ -1,6 +1,7 @@
 """What a short batch and a new length cost, and that neither changes a result."""
 
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core import pipeline
 from keras_xla_dist.core.run.cache import ProgramCache
 from keras_xla_dist.model import engine_of
 from tests import support
@@ -140,6 +142,40 @@ def test_a_step_that_needs_its_length_is_recorded_for_each():
 
 
 @pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize("has_strategy", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_short_batch_on_one_replica_is_not_compiled(has_strategy):
+    def build():
+        middle = keras.layers.Embedding(12, 3, mask_zero=True), keras.layers.BatchNormalization()
+        pooling = keras.layers.GlobalAveragePooling1D()
+        return support.sequential(*middle, pooling, shape=(5,), dtype="int32")
+
+    strategy = mirrored(1) if has_strategy else tf.distribute.get_strategy()
+    model, oracle = pair(build, strategy=strategy, metrics=["mae"])
+    data = support.token_data(19)
+    with support.dense_gradients():
+        histories = [support.train(one, data, validation_data=data) for one in (model, oracle)]
+    assert_close(*histories)
+    assert_close(state_of(model), state_of(oracle))
+    assert compilations(model) == 2  # The train step and the test step.
+
+
+def test_an_unbuilt_model_is_built_by_its_forward_pass_and_then_recorded_once():
+    class Counting(keras.optimizers.SGD):
+        applied = 0
+
+        def apply(self, *args):
+            Counting.applied += 1
+            return super().apply(*args)
+
+    with mirrored().scope():
+        model = kxd.accelerate(keras.Sequential([keras.layers.Dense(2)]))
+        model.compile(Counting(), "mse")
+    with mock.patch.object(pipeline, "partition", wraps=pipeline.partition) as partition:
+        model.fit(X[:19], Y[:19], batch_size=8, **QUIET)
+    assert (Counting.applied, partition.call_count) == (1, 1)
+
+
 def test_a_length_that_keeps_coming_ends_up_compiled():
     options = kxd.Options(max_shapes=1)
     model, oracle = pair(lambda: sequence_model(Counted()), distribute_options=options)

@@ -57,4 +57,5 @@ def _show() -> None:
                 line = f"[{seconds:.0f} s] {': '.join(one.text for one in _phases)}"
                 # Only the last line of one that wraps could be erased.
                 width = shutil.get_terminal_size().columns
-                print(_ERASE + line[: width - 1], end="", file=sys.stderr, flush=True)
+                # From the line's start, a library's own message writes over it.
+                print(_ERASE + line[: width - 1], end="\r", file=sys.stderr, flush=True)

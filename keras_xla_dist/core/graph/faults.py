@@ -1,8 +1,8 @@
-"""An index out of range, from the device that finds it to the error that names it.
+"""What a step finds wrong with its batch, from the device to the error that names it.
 
-A fault is three int64: the number of the lookup or 0, the index, and the size that it exceeds. The
-device itself holds back a faulty step's writes, and those of every later step until the host has
-looked. So the host need not wait for each step.
+A fault is three int64: the number of a check or 0, and two numbers for its message, such as an
+index and the size that it exceeds. The device itself holds back a faulty step's writes, and
+those of every later step until the host has looked. So the host need not wait for each step.
 """
 
 import dataclasses
@@ -18,25 +18,15 @@ SPEC = tf.TensorSpec([3], tf.int64)
 _STEPS_BETWEEN_LOOKS = 64
 
 
-@dataclasses.dataclass
-class Guard:
-    """What the partitioner has found so far."""
-
-    # For each number, the recorded operation and then those around it.
-    lookups: list[tuple[tf.Operation, ...]] = dataclasses.field(default_factory=list)
-    own: tf.Tensor | None = None  # This replica's first fault, in the graph at hand.
-    common: tf.Tensor | None = None  # The first that all replicas find for themselves.
-
-
 @dataclasses.dataclass(frozen=True)
-class Lookup:
-    """The words for one operation's fault."""
+class Check:
+    """The words for one fault."""
 
-    template: str  # It has a `{}` for the index, and then one for the size.
-    counts_from_the_end: bool
+    template: str  # It has a `{}` for each of the two numbers.
+    counts_from_the_end: bool = False
 
     @classmethod
-    def of(cls, op: tf.Operation, place: str) -> "Lookup":
+    def of_indices(cls, op: tf.Operation, place: str) -> "Check":
         if op.type == indices.LABELS:
             what, noun = "The cross-entropy", "label"
             cure = (
@@ -62,6 +52,15 @@ class Lookup:
         return tf.errors.InvalidArgumentError(None, None, f"{before}{index}{between}{size}{after}")
 
 
+@dataclasses.dataclass
+class Guard:
+    """What the partitioner has found so far."""
+
+    checks: list[Check] = dataclasses.field(default_factory=list)
+    own: tf.Tensor | None = None  # This replica's first fault, in the graph at hand.
+    common: tf.Tensor | None = None  # The first that all replicas find for themselves.
+
+
 class OwnFault(marks.Mark):
     """Passes on a fault that only one replica may have found, and that replica's id."""
 
@@ -70,7 +69,7 @@ class OwnFault(marks.Mark):
 class Verdict(marks.Mark):
     """Passes on the step's first fault, or that of an earlier step."""
 
-    lookups: Sequence[Lookup]
+    checks: Sequence[Check]
 
 
 def none() -> tf.Tensor:
@@ -97,14 +96,14 @@ def first(earlier: tf.Tensor | None, later: tf.Tensor | None) -> tf.Tensor | Non
     return tf.where(earlier[:1] > 0, earlier, later)
 
 
-def assertion(fault: tf.Tensor, lookups: Sequence[Lookup]) -> tf.Operation:
+def assertion(fault: tf.Tensor, checks: Sequence[Check]) -> tf.Operation:
     """Raises from a graph, which no Python follows."""
 
     def fail() -> tf.Tensor:
         number, index, size = tf.unstack(fault)
-        shift = tf.gather([lookup.counts_from_the_end for lookup in lookups], number - 1)
+        shift = tf.gather([check.counts_from_the_end for check in checks], number - 1)
         index = tf.where(shift & (index < 0), index - size, index)
-        parts = tf.gather([lookup.template.split("{}") for lookup in lookups], number - 1)
+        parts = tf.gather([check.template.split("{}") for check in checks], number - 1)
         words = [parts[0], tf.as_string(index), parts[1], tf.as_string(size), parts[2]]
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=False, data=[tf.strings.join(words)])]
@@ -119,7 +118,7 @@ class Faults:
 
     def __init__(self, may_wait: bool) -> None:
         self._may_wait = may_wait
-        self._unread: list[tuple[Sequence[Lookup], Sequence[tf.Tensor]]] = []
+        self._unread: list[tuple[Sequence[Check], Sequence[tf.Tensor]]] = []
         self._none: list[tf.Tensor] = []
 
     def so_far(self, devices: Sequence[str]) -> Sequence[tf.Tensor]:
@@ -130,9 +129,9 @@ class Faults:
             self._none = [_on(device, none) for device in devices]
         return self._none
 
-    def note(self, lookups: Sequence[Lookup], faults: Sequence[tf.Tensor], is_far: bool) -> None:
+    def note(self, checks: Sequence[Check], faults: Sequence[tf.Tensor], is_far: bool) -> None:
         """Follows a step. `is_far` says that reading would make its device stand idle."""
-        self._unread.append((lookups, faults))
+        self._unread.append((checks, faults))
         if not (is_far and self._may_wait) or len(self._unread) >= _STEPS_BETWEEN_LOOKS:
             self.look()
 
@@ -142,10 +141,10 @@ class Faults:
             _raise_first(unread)
 
 
-def _raise_first(steps: Sequence[tuple[Sequence[Lookup], Sequence[tf.Tensor]]]) -> NoReturn:
-    values = ((lookups, fault.numpy().tolist()) for lookups, faults in steps for fault in faults)
-    lookups, (number, index, size) = next(pair for pair in values if pair[1][0])
-    raise lookups[number - 1].error(index, size)
+def _raise_first(steps: Sequence[tuple[Sequence[Check], Sequence[tf.Tensor]]]) -> NoReturn:
+    values = ((checks, fault.numpy().tolist()) for checks, faults in steps for fault in faults)
+    checks, (number, index, size) = next(pair for pair in values if pair[1][0])
+    raise checks[number - 1].error(index, size)
 
 
 def _on(device: str, make: Callable[[], tf.Tensor]) -> tf.Tensor:

@@ -1,7 +1,6 @@
-"""The two ways to run an operation that need no rule: whole, or on each replica's own values."""
+"""Adds an operation to the graph: as a rule has placed it, whole, or on a replica's own values."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -26,12 +25,16 @@ Known = Sequence[Size | None] | None
 
 
 def emit(
-    builder: Builder,
     op: tf.Operation,
     tensors: Sequence[tf.Tensor],
-    changes: Mapping[str, Any] | None = None,
-) -> list[tf.Tensor]:
-    return list(copying.copy_op(op, tensors, changes).outputs)
+    placement: Placement,
+    source: Source,
+    shapes: Sequence[Known] | None = None,
+) -> list[Value]:
+    """Repeats `op` on this replica's tensors, and describes its results."""
+    results = copying.copy_op(op, tensors).outputs
+    triples = zip(results, op.outputs, shapes or [None] * len(results), strict=True)
+    return [describe(new, old, placement, source, known) for new, old, known in triples]
 
 
 def describe(
@@ -89,15 +92,9 @@ def run_whole(
     """The default, which is right for any operation: every replica does all of it."""
     if builder.has_local_sizes and any(v.split or counts_rows(builder, v) for v in inputs):
         return run_locally(builder, op, inputs)
-    results = emit(builder, op, [moves.whole(builder, value) for value in inputs])
     sources = [moves.source_after(value, REPLICATED) for value in inputs]
-    source = max(sources, default=Source.CONSTANTS)
-    return [
-        describe(result, recorded, REPLICATED, source, known)
-        for result, recorded, known in zip(
-            results, op.outputs, shapes or [None] * len(results), strict=True
-        )
-    ]
+    tensors = [moves.whole(builder, value) for value in inputs]
+    return emit(op, tensors, REPLICATED, max(sources, default=Source.CONSTANTS), shapes)
 
 
 def run_locally(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
@@ -108,10 +105,8 @@ def run_locally(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list
         value.tensor if adds_terms and value.placement == SUM else moves.move(builder, value, LOCAL)
         for value in inputs
     ]
-    results = emit(builder, op, tensors)
     own = [v for v in inputs if v.placement is LOCAL or v.split or counts_rows(builder, v)]
-    placement, source = LOCAL if own else REPLICATED, highest_source(inputs)
-    values = [describe(*pair, placement, source) for pair in zip(results, op.outputs, strict=True)]
+    values = emit(op, tensors, LOCAL if own else REPLICATED, highest_source(inputs))
     return [with_rows(builder, value) for value in values]
 
 

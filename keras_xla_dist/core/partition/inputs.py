@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Lengths, WrittenFor
+from keras_xla_dist.core.graph import faults
 from keras_xla_dist.core.partition import emitting, exchange, folding, moves, sizes, state, uneven
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
@@ -80,25 +81,33 @@ def _split(builder: Builder, tensor: tf.Tensor, blocks: Blocks) -> Value:
 
 def _check_lengths(builder: Builder, shape: tf.Tensor) -> None:
     if builder.config.lengths is Lengths.CHECKED:
-        problem = "The replicas' batches differ in length, and the step needs them alike."
-        _assert_equal(builder, shape[1:], f"{problem} {uneven.PAD_ALIKE} Their lengths:")
+        problem = (
+            "The replicas' batches differ in length, on replicas {} and {}, and the step needs"
+        )
+        _require_equal(builder, shape[1:], f"{problem} them alike. {uneven.PAD_ALIKE}")
 
 
 def _common_scalar(builder: Builder, tensor: tf.Tensor) -> Value:
     message = (
-        "The replicas were given different values of a scalar, which one device could not be. Give "
-        "it a batch axis, or write the step for replicas and compile with "
-        "`distribute_options=kxd.Options(loss_is_scaled=True)`. The values:"
+        "Replicas {} and {} were given different values of a scalar, which one device could not "
+        "be. Give it a batch axis, or write the step for replicas and compile with "
+        "`distribute_options=kxd.Options(loss_is_scaled=True)`."
     )
-    make = sizes.deferred(lambda: _assert_equal(builder, tensor, message))
+    make = sizes.deferred(lambda: _require_equal(builder, tensor, message))
     return Value(make, REPLICATED, (), tensor.dtype, Source.BATCH)
 
 
-def _assert_equal(builder: Builder, tensor: tf.Tensor, message: str) -> tf.Tensor:
-    """Returns the value that all replicas with rows have."""
-    everyones = exchange.stack_replicas(builder, tensor, "inputs", builder.rows.refuse_padding())
-    holds = tf.reduce_all(tf.equal(everyones, everyones[0]))
-    tf.raw_ops.Assert(condition=holds, data=[message, everyones], summarize=8)
+def _require_equal(builder: Builder, tensor: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns the value that all replicas with rows must have."""
+    everyones, ids = (
+        exchange.stack_replicas(builder, own, "inputs", builder.rows.refuse_padding())
+        for own in (tensor, builder.layout.replica_id)
+    )
+    flags = tf.reshape(tf.not_equal(everyones, everyones[0]), [tf.size(ids), -1])
+    differs, guard = tf.cast(tf.reduce_any(flags, 1), tf.int32), builder.guard
+    guard.checks.append(faults.Check(message))
+    fault = [tf.reduce_max(differs) * len(guard.checks), ids[0], tf.reduce_max(ids * differs)]
+    guard.common = faults.first(guard.common, tf.cast(tf.stack(fault), tf.int64))
     return tf.ensure_shape(everyones[0], tensor.shape)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import copying
 from keras_xla_dist.core.partition import emitting, folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
@@ -101,7 +102,7 @@ def draw(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]
             arguments = dict(zip((a.name for a in op.op_def.input_arg), tensors, strict=True))
             results = [_normal(op, functools.partial(_raw.StatelessRandomUniformV2, **arguments))]
         else:
-            results = emitting.emit(builder, op, tensors)
+            results = copying.copy_op(op, tensors).outputs
     source = max(
         [Source.CONSTANTS if is_constant else Source.VARIABLES, *(v.source for v in inputs)]
     )

@@ -71,17 +71,16 @@ def apart(builder: Builder) -> Iterator[None]:
         builder.guard.own = outer
 
 
-def verdict(builder: Builder) -> tuple[list[faults.Lookup], list[tf.Tensor], list[tf.Tensor]]:
-    """Ends the pass. Returns the lookups, the input for an earlier fault, and the first fault."""
-    guard, own, scopes = builder.guard, builder.guard.own, builder.recording.layer_scopes
+def verdict(builder: Builder) -> tuple[list[faults.Check], list[tf.Tensor], list[tf.Tensor]]:
+    """Ends the pass. Returns the checks, the input for an earlier fault, and the first fault."""
+    guard, own = builder.guard, builder.guard.own
     if own is None and guard.common is None:
         return [], [], []
     if own is not None:
         own = marks.passed_through([own, builder.layout.replica_id], faults.OwnFault())[0]
-    lookups = [faults.Lookup.of(ops[0], findings.place_of(ops, scopes)) for ops in guard.lookups]
     earlier = tf.compat.v1.placeholder(faults.SPEC.dtype, faults.SPEC.shape)
     fault = faults.first(earlier, faults.first(own, guard.common))
-    return lookups, [earlier], marks.passed_through([fault], faults.Verdict(lookups))
+    return guard.checks, [earlier], marks.passed_through([fault], faults.Verdict(guard.checks))
 
 
 def _is_safe(builder: Builder, op: tf.Operation, given: Value) -> bool:
@@ -117,7 +116,8 @@ def _are_within(constant: Any, ranges: list[Range]) -> bool:
 
 def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range]) -> None:
     guard = builder.guard
-    guard.lookups.append((op, *builder.at.around))
+    place = findings.place_of([op, *builder.at.around], builder.recording.layer_scopes)
+    guard.checks.append(faults.Check.of_indices(op, place))
     split = given.split
     if given.placement is REPLICATED and given.remake and (split := builder.split_of(given.shape)):
         tensor = moves.move(
@@ -127,7 +127,7 @@ def _test(builder: Builder, op: tf.Operation, given: Value, ranges: list[Range])
         tensor = given.tensor
     for within in ranges:
         that_count = functools.partial(_in_real_rows, builder, given, split, within)
-        fault = faults.found(len(guard.lookups), tensor, within, that_count)
+        fault = faults.found(len(guard.checks), tensor, within, that_count)
         is_own = (
             split or given.placement is LOCAL or builder.at.is_verbatim or builder.has_local_sizes
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import copying
 from keras_xla_dist.core.partition import emitting, filler, folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.emitting import Known
@@ -22,6 +23,7 @@ from keras_xla_dist.core.partition.values import (
     Source,
     Split,
     Value,
+    highest_source,
 )
 
 # One label for each axis. Axes with the same label are split together, and None never is.
@@ -187,12 +189,7 @@ class _Use:
             moves.move(self._builder, value, SUM if index in terms else REPLICATED)
             for index, value in enumerate(self._inputs)
         ]
-        results = emitting.emit(self._builder, self._op, tensors)
-        source = max(value.source for value in self._inputs)
-        return [
-            emitting.describe(result, recorded, SUM, source, shape)
-            for result, recorded, shape in zip(results, self._op.outputs, self._shapes, strict=True)
-        ]
+        return emitting.emit(self._op, tensors, SUM, highest_source(self._inputs), self._shapes)
 
     def whole(self) -> list[Value]:
         builder = self._builder
@@ -305,7 +302,7 @@ class _Use:
                 tensors.append(filler.masked(builder, own, self._signature.reduction or "sum"))
             else:
                 tensors.append(moves.move(builder, value, placement))
-        return emitting.emit(builder, self._op, tensors, self._signature.changes)
+        return list(copying.copy_op(self._op, tensors, self._signature.changes).outputs)
 
     def _count_arithmetic(self, result: tf.Tensor, is_whole: bool) -> None:
         labelled = sizes.product(self._extents.values()) if self._signature.is_heavy else 0

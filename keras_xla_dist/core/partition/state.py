@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from keras_xla_dist.core.config import WrittenFor
-from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph import copying, marks, op_facts
 from keras_xla_dist.core.partition import emitting, exchange, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
@@ -72,10 +72,8 @@ def use(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] 
     elif is_local or paths_differ:
         variable.has_diverged = True
     tensors = [builder.require_agreement(moves.whole(builder, value)) for value in arguments]
-    results = emitting.emit(builder, op, [variable.inner(), *tensors])
     placement = LOCAL if variable.has_diverged else REPLICATED
-    pairs = zip(results, op.outputs, strict=True)
-    return [emitting.describe(*pair, placement, highest_source(inputs)) for pair in pairs]
+    return emitting.emit(op, [variable.inner(), *tensors], placement, highest_source(inputs))
 
 
 def settled(builder: Builder, value: Value, label: str, before: tf.Tensor | None = None) -> Value:
@@ -112,10 +110,8 @@ def _use_block(
         )
     split = builder.shards[shape]
     blocks = [moves.move(builder, value, split) for value in arguments]
-    return [
-        emitting.describe(result, op.outputs[0], split, Source.VARIABLES, shape)
-        for result in emitting.emit(builder, op, [variable.inner(), *blocks])
-    ]
+    shapes = [shape] * len(op.outputs)
+    return emitting.emit(op, [variable.inner(), *blocks], split, Source.VARIABLES, shapes)
 
 
 def _use_own_share(
@@ -127,7 +123,7 @@ def _use_own_share(
             emitting.describe(_own_copy(variable) / count, op.outputs[0], SUM, Source.VARIABLES)
         ]
     if op.type in op_facts.VARIABLE_ASSIGNMENTS and inputs[1].placement == SUM:
-        return emitting.emit(builder, op, [variable.inner(), inputs[1].tensor * count])
+        return emitting.emit(op, [variable.inner(), inputs[1].tensor * count], SUM, Source.BATCH)
     if op.type != "AssignVariableOp":
         term = _own_copy(variable) / count
         _write(variable, exchange.all_sum(builder, [term], marks.ACCUMULATED)[0])
@@ -138,7 +134,7 @@ def _read(
     builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
 ) -> list[Value]:
     """Reads a variable whose copies differ."""
-    (own,) = emitting.emit(builder, op, [moves.move(builder, value, LOCAL) for value in inputs])
+    (own,) = copying.copy_op(op, [moves.move(builder, value, LOCAL) for value in inputs]).outputs
     if op.type == "VariableShape":
         return [emitting.describe(own, op.outputs[0], REPLICATED, Source.VARIABLES)]
     own.set_shape(op.outputs[0].shape if op.type == "ReadVariableOp" else None)

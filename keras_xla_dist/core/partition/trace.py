@@ -23,7 +23,7 @@ from keras_xla_dist.core.variables import solo
 class Trace:
     """One replica's step.
 
-    Its inputs are a `Layout`, the step's own tensors and, if it has lookups, the earlier fault.
+    Its inputs are a `Layout`, the step's own tensors and, if it has checks, the earlier fault.
     """
 
     recording: Recording
@@ -32,8 +32,8 @@ class Trace:
     inputs: tuple[tf.Tensor, ...]
     ragged_inputs: Sequence[tf.Tensor]  # Those whose size depends on the data.
     outputs: tuple[tf.Tensor, ...]
-    all_outputs: tuple[tf.Tensor, ...]  # Followed by the first fault, if it has lookups.
-    lookups: Sequence[faults.Lookup]
+    all_outputs: tuple[tf.Tensor, ...]  # Followed by the first fault, if it has checks.
+    checks: Sequence[faults.Check]
     result: Any  # What the step returned, with `outputs` as its tensors.
     varying_results: tuple[bool, ...]  # For each leaf of `result`.
     equal_variables: frozenset[int]  # The ids of the handles of those whose copies never differ.
@@ -114,7 +114,7 @@ def _build(builder: Builder, specs: Any, placeholders: list[tf.Tensor]) -> Trace
     builder.check_padding()
     norms.check(builder)
     uneven.check(builder, own_inputs)
-    lookups, earlier_fault, fault = ranges.verdict(builder)
+    checks, earlier_fault, fault = ranges.verdict(builder)
     return Trace(
         recording=recording,
         config=config,
@@ -123,7 +123,7 @@ def _build(builder: Builder, specs: Any, placeholders: list[tf.Tensor]) -> Trace
         ragged_inputs=structures.ragged_inputs(specs, placeholders),
         outputs=outputs,
         all_outputs=(*outputs, *fault),
-        lookups=lookups,
+        checks=checks,
         result=tf.nest.map_structure(_loosely, recording.result),
         varying_results=tuple(varies for _, varies in leaves),
         equal_variables=frozenset(id(v.handle) for v in builder.variables if v.stays_equal),

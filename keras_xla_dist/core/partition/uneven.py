@@ -43,8 +43,7 @@ def on_own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
         else moves.whole(builder, value)
         for value, is_term in zip(inputs, are_terms, strict=True)
     ]
-    pairs = zip(emitting.emit(builder, op, tensors), op.outputs, strict=True)
-    return [emitting.describe(*pair, SUM, highest_source(inputs)) for pair in pairs]
+    return emitting.emit(op, tensors, SUM, highest_source(inputs))
 
 
 def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:

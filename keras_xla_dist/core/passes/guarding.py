@@ -66,7 +66,7 @@ def guard_writes(flow: Flow, target: Target) -> Flow:
             # Processes that the step talks to by itself, as through Horovod, would not hear of it.
             if talking := [node for node in flow.nodes if node not in before and _talks(node)]:
                 assert isinstance(verdict.mark, faults.Verdict)
-                edit.add_effect(check := faults.assertion(verdict.inputs[0], verdict.mark.lookups))
+                edit.add_effect(check := faults.assertion(verdict.inputs[0], verdict.mark.checks))
                 for node in talking:
                     edit.delay(node, check)
     return edit.done()

@@ -85,7 +85,7 @@ class Driver:
 
     def _earlier_faults(self, notices: Notices) -> list[tf.Tensor]:
         devices = self.program.replicas.devices
-        return list(notices.faults.so_far(devices)) if self.program.trace.lookups else []
+        return list(notices.faults.so_far(devices)) if self.program.trace.checks else []
 
     def _note(self, key: Hashable, notices: Notices, shapes: Any, bits: Any, found: Any) -> None:
         """Takes in what a step has said about itself."""
@@ -97,7 +97,7 @@ class Driver:
             self.proven[key] -= entered
             self.compiled_late = "it took a branch for the first time"
         if found:
-            notices.faults.note(program.trace.lookups, found, program.replicas.have_own_memory)
+            notices.faults.note(program.trace.checks, found, program.replicas.have_own_memory)
 
     def _in_graph(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         watchdog.watch_from_now_on()
@@ -105,7 +105,7 @@ class Driver:
         # Raising cancels whatever has not run, and a peer may still need that.
         with tf.control_dependencies([*outcome.ends, *tf.nest.flatten(outcome.outputs)]):
             for fault in outcome.faults:
-                faults.assertion(fault, self.program.trace.lookups)
+                faults.assertion(fault, self.program.trace.checks)
         return self._collect(outcome.outputs)
 
     def _call(

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     outputs: list[list[tf.Tensor]]  # Of each local replica.
     shapes: list[tf.Tensor]  # That host operations gave to regions.
     branches: list[tf.Tensor]  # The bits of the compiled bodies that were entered.
-    faults: list[tf.Tensor]  # Of each local replica, if the step has lookups.
+    faults: list[tf.Tensor]  # Of each local replica, if the step has checks.
     ends: list[tf.Operation]  # In a graph, what the step's effects end with.
 
 
@@ -136,7 +136,7 @@ class Program:
         earlier_faults: Sequence[tf.Tensor] = (),
     ) -> Outcome:
         """Runs one step, or adds it to the current graph."""
-        if self.trace.lookups and not earlier_faults:
+        if self.trace.checks and not earlier_faults:
             earlier_faults = [faults.none()] * len(layouts)
         graph = self.trace.graph
         late = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)

@@ -28,7 +28,7 @@ class Generation:
     def __init__(self, engine: Engine, step: Callable[..., Any]) -> None:
         self._engine = engine
         self._step = step
-        self._lookups: list[faults.Lookup] = []
+        self._checks: list[faults.Check] = []
         of_sampler = getattr(getattr(engine.model, "sampler", None), "variables", [])
         self._states = [*of_sampler, *(g.state for g in generators_of(engine.model))]
         # XLA cannot write to the other replicas' copies of a seed, so it gets one of its own.
@@ -46,7 +46,7 @@ class Generation:
             result, fault = self._run(args, kwargs)
         number, index, size = fault.numpy().tolist()
         if number:
-            raise self._lookups[number - 1].error(index, size)
+            raise self._checks[number - 1].error(index, size)
         for own, state in zip(self._own_states, self._states, strict=True):
             state.assign(own.read_value())
         return result
@@ -88,10 +88,10 @@ class Generation:
         fault = faults.none()
         for op in tf.compat.v1.get_default_graph().get_operations():
             if op.type in indices.GATHERS and indices.place_of_indices(op):
-                self._lookups.append(faults.Lookup.of(op, f" '{op.name}'"))
+                self._checks.append(faults.Check.of_indices(op, f" '{op.name}'"))
                 size = functools.partial(indices.size_of, op.inputs[0])
                 for within in indices.ranges_of(op, size, op.inputs.__getitem__):
-                    found = faults.found(len(self._lookups), op.inputs[1], within)
+                    found = faults.found(len(self._checks), op.inputs[1], within)
                     fault = faults.first(fault, found)
         return fault
 

@@ -1,25 +1,11 @@
 """How each operation is partitioned. One that is not listed runs whole."""
 
-from keras_xla_dist.core.partition.rules import (
-    arithmetic,
-    indexing,
-    lists,
-    networks,
-    reshaping,
-    resizing,
-    selections,
-    special,
-)
+import importlib
+import pkgutil
+
 from keras_xla_dist.core.partition.rules.table import RULES
 
-__all__ = [
-    "RULES",
-    "arithmetic",
-    "indexing",
-    "lists",
-    "networks",
-    "reshaping",
-    "resizing",
-    "selections",
-    "special",
-]
+__all__ = ["RULES"]
+
+for _module in pkgutil.iter_modules(__path__):  # Each adds its rules to the table.
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,19 +1,18 @@
 """Gathering and scattering by index."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import tensorflow as tf
 
 from keras_xla_dist.core.partition import emitting, folding, moves, signatures, sizes
 from keras_xla_dist.core.partition.builder import Builder
+from keras_xla_dist.core.partition.emitting import Known
 from keras_xla_dist.core.partition.rules import pointers
 from keras_xla_dist.core.partition.rules.table import attribute, axis_of, rule, signature
 from keras_xla_dist.core.partition.signatures import Signature
-from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import (
     REPLICATED,
     NoRule,
-    Placement,
     Pointer,
     Reduction,
     Source,
@@ -51,8 +50,7 @@ def _range(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
         return emitting.with_unknown_size(positions + sizes.as_tensor(start, dtype), 0)
 
     if builder.has_local_sizes and rows and start == 0:
-        (own,) = emitting.emit(builder, op, [value.tensor for value in inputs])
-        value = emitting.describe(own, op.outputs[0], rows, Source.BATCH, [length])
+        (value,) = emitting.emit(op, [v.tensor for v in inputs], rows, Source.BATCH, [[length]])
     else:
         (value,) = emitting.run_whole(builder, op, inputs, [[length]])
         value.remake = remake if value.placement is REPLICATED else None
@@ -70,9 +68,7 @@ def _gather(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Val
     pointer = pointers.into(indices, table.dims[axis], is_column=False)
     if pointer and not shared and table.placement == Split(axis, pointer.blocks):
         tensors = [table.tensor, pointers.own_indices(builder, indices, pointer), inputs[2].tensor]
-        return _one(
-            builder, op, inputs, tensors, pointer.split.at(axis + pointer.split.axis), shape
-        )
+        return _by_pointer(op, inputs, tensors, pointer.split.at(axis + pointer.split.axis), shape)
     labels, picks = _named("table", table.rank), _named("indices", indices.rank - shared)
     labels[axis] = None
     described = Signature(
@@ -115,7 +111,7 @@ def _gather_nd(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[
     pointer = pointers.into(indices, table.dims[0], is_column=True)
     if pointer and table.placement == Split(0, pointer.blocks):
         tensors = [table.tensor, pointers.own_indices(builder, indices, pointer)]
-        return _one(builder, op, inputs, tensors, pointer.split, shape)
+        return _by_pointer(op, inputs, tensors, pointer.split, shape)
     picks, rest = _named("indices", indices.rank - 1), _named("table", table.rank - depth)
     described = Signature([[None] * depth + rest, [*picks, None]], [picks + rest], shapes=[shape])
     return signatures.apply(builder, op, inputs, described)
@@ -131,7 +127,7 @@ def _segments(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
             pointers.own_indices(builder, ids, pointer),
         ]
         tensors = [*own, pointers.own_sizes(builder, count, pointer)]
-        return _one(builder, op, inputs, tensors, Split(0, pointer.blocks), shape)
+        return _by_pointer(op, inputs, tensors, Split(0, pointer.blocks), shape)
     picks, rest = _named("ids", ids.rank), _named("data", data.rank - ids.rank)
     described = Signature(
         [picks + rest, picks], [[None, *rest]], _SEGMENTS[op.type], shapes=[shape], maskable=[0]
@@ -149,7 +145,7 @@ def _scatter(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
             moves.move(builder, updates, pointer.split),
         ]
         tensors = [*own, pointers.own_sizes(builder, size, pointer)]
-        return _one(builder, op, inputs, tensors, Split(0, pointer.blocks), shape)
+        return _by_pointer(op, inputs, tensors, Split(0, pointer.blocks), shape)
     picks, rest = _named("indices", indices.rank - 1), _named("updates", len(shape) - depth)
     output = [None] * depth + rest
     reduction: Reduction = "any" if updates.dtype == tf.bool else "sum"
@@ -170,7 +166,7 @@ def _scatter_into(builder: Builder, op: tf.Operation, inputs: list[Value]) -> li
             pointers.own_indices(builder, indices, pointer),
             moves.move(builder, updates, pointer.split),
         ]
-        return _one(builder, op, inputs, tensors, split, table.dims)
+        return _by_pointer(op, inputs, tensors, split, table.dims)
     rest = _named("table", table.rank - depth)
     labels, picks = [None] * depth + rest, [None] * (updates.rank - len(rest))
     return signatures.apply(
@@ -202,14 +198,7 @@ def _depth(indices: Value) -> int:
     return depth
 
 
-def _one(
-    builder: Builder,
-    op: tf.Operation,
-    inputs: list[Value],
-    tensors: list[tf.Tensor],
-    placement: Placement,
-    shape: Sequence[Size],
+def _by_pointer(
+    op: tf.Operation, inputs: list[Value], tensors: list[tf.Tensor], split: Split, shape: Known
 ) -> list[Value]:
-    (result,) = emitting.emit(builder, op, tensors)
-    source = max(highest_source(inputs), Source.BATCH)
-    return [emitting.describe(result, op.outputs[0], placement, source, shape)]
+    return emitting.emit(op, tensors, split, max(highest_source(inputs), Source.BATCH), [shape])

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.partition import emitting, folding, forms, moves, sizes
+from keras_xla_dist.core.graph import copying
+from keras_xla_dist.core.partition import folding, forms, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.forms import Form
 from keras_xla_dist.core.partition.rules.table import rule
@@ -30,7 +32,7 @@ def _new_list(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
         shape = _own_shape(builder, inputs[0], placement)
         if placement is not REPLICATED and shape is inputs[0].tensor:
             return value.tensor
-        return emitting.emit(builder, op, [shape, moves.whole(builder, inputs[1])])[0]
+        return copying.copy_op(op, [shape, moves.whole(builder, inputs[1])]).outputs[0]
 
     form = Form(REPLICATED, _asked_dims(builder, inputs[0]), is_blank=True)
     value = forms.value_with(builder, make(REPLICATED), form)
@@ -47,7 +49,7 @@ def _unstack(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
         *(moves.whole(builder, value) for value in inputs[1:]),
     ]
     tensors[place] = _own_shape(builder, inputs[place], form.placement)
-    return [forms.value_with(builder, emitting.emit(builder, op, tensors)[0], form)]
+    return _result(builder, op, tensors, form)
 
 
 @rule("TensorListSetItem TensorListPushBack TensorListScatterIntoExistingList")
@@ -79,7 +81,7 @@ def _store(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
                 if is_stack
                 else moves.move(builder, item, form.placement)
             )
-    return [forms.value_with(builder, emitting.emit(builder, op, tensors)[0], form)]
+    return _result(builder, op, tensors, form)
 
 
 @rule("TensorListGetItem TensorListPopBack TensorListStack TensorListGather")
@@ -90,7 +92,7 @@ def _read(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
     items.was_read = True
     shape = _own_shape(builder, inputs[-1], form.placement, is_known=not items.is_blank)
     others = [moves.whole(builder, value) for value in inputs[1:-1]]
-    *rest, result = emitting.emit(builder, op, [items.tensor, *others, shape])
+    *rest, result = copying.copy_op(op, [items.tensor, *others, shape]).outputs
     item = dataclasses.replace(form, is_blank=False, source=highest_source(inputs))
     if items.is_blank:
         item = dataclasses.replace(item, dims=_asked_dims(builder, inputs[-1]))
@@ -110,7 +112,7 @@ def _whatever_the_elements(builder: Builder, op: tf.Operation, inputs: list[Valu
     is_list = op.outputs[0].dtype == tf.variant
     form = forms.form_of(inputs[0]) if is_list else Form(REPLICATED, (), source=inputs[0].source)
     form = dataclasses.replace(form, is_blank=False)
-    return [forms.value_with(builder, emitting.emit(builder, op, tensors)[0], form)]
+    return _result(builder, op, tensors, form)
 
 
 @rule("TensorListElementShape")
@@ -129,7 +131,11 @@ def combine(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Val
         form = forms.join(form, forms.form_of(value))
     tensors = [moves.move(builder, value, form.placement) for value in inputs]
     form = dataclasses.replace(form, entries=None, is_blank=False)
-    return [forms.value_with(builder, emitting.emit(builder, op, tensors)[0], form)]
+    return _result(builder, op, tensors, form)
+
+
+def _result(builder: Builder, op: tf.Operation, tensors: list[Any], form: Form) -> list[Value]:
+    return [forms.value_with(builder, copying.copy_op(op, tensors).outputs[0], form)]
 
 
 def _form_of_slices(builder: Builder, stack: Value) -> Form:

@@ -37,8 +37,8 @@ def _reshape(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
         own = [-1 if size is None else size for size in shape]
         own[target.axis] = target.blocks.own_size(size)
         argument = folding.tensor_of(folding.as_entries(own), inputs[1].dtype, builder.size_tensor)
-        (result,) = emitting.emit(builder, op, [moves.move(builder, data, source), argument])
-        return emitting.describe(result, op.outputs[0], target, data.source, shape)
+        tensors = [moves.move(builder, data, source), argument]
+        return emitting.emit(op, tensors, target, data.source, [shape])[0]
 
     def remake(target: Split) -> tf.Tensor:
         return reshaped(_matching(target, shape, data.dims), target).tensor

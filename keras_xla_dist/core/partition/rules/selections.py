@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import copying
 from keras_xla_dist.core.partition import emitting, exchange, filler, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
@@ -39,9 +40,9 @@ def _where(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
     split = mask.split
     if split is None or split != Split(0, split.blocks):
         raise NoRule
-    (found,) = emitting.emit(
-        builder, op, [filler.without_idle(split.blocks, filler.masked(builder, mask))]
-    )
+    (found,) = copying.copy_op(
+        op, [filler.without_idle(split.blocks, filler.masked(builder, mask))]
+    ).outputs
     # Two selections by the same mask, as of labels and predictions, must line up.
     key = "where", tf.compat.v1.get_default_graph(), _expression(op.inputs[0], _DEEPEST_COMPARISON)
     if key not in builder.blocks:

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import copying
 from keras_xla_dist.core.partition import emitting, filler, folding, moves, signatures
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
@@ -31,8 +32,7 @@ def check(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
     ):
         return []  # As for shapes that the recording did not know yet.
     tensors = [condition if value is holds else value.tensor for value in inputs]
-    pairs = zip(emitting.emit(builder, op, tensors), op.outputs, strict=True)
-    return [emitting.describe(*pair, REPLICATED, holds.source) for pair in pairs]
+    return emitting.emit(op, tensors, REPLICATED, holds.source)
 
 
 @rule("EnsureShape")
@@ -81,9 +81,9 @@ def _frozen_batch_norm(builder: Builder, op: tf.Operation, inputs: list[Value]) 
     images, *weights = inputs
     if op.get_attr("is_training") or not images.split or images.split.axis:
         raise NoRule
-    results = emitting.emit(
-        builder, op, [images.tensor, *(moves.whole(builder, v) for v in weights)]
-    )
+    results = copying.copy_op(
+        op, [images.tensor, *(moves.whole(builder, v) for v in weights)]
+    ).outputs
     statistics = zip(results[1:], op.outputs[1:], strict=True)
     return [
         emitting.describe(results[0], op.outputs[0], images.split, images.source, images.dims),
@@ -142,7 +142,7 @@ def _sparse_product(builder: Builder, op: tf.Operation, inputs: list[Value]) -> 
         pointers.own_sizes(builder, shape, pointer),
         moves.move(builder, dense, split if sums_rows else REPLICATED),
     ]
-    (result,) = emitting.emit(builder, op, tensors)
+    (result,) = copying.copy_op(op, tensors).outputs
     if sums_rows:
         result = filler.without_filler(pointer.blocks, result)
     known = [columns if sums_rows else rows, dense.dims[1]]
@@ -163,7 +163,4 @@ def _densify(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
         moves.move(builder, values, pointer.split if values.rank else REPLICATED),
         moves.whole(builder, default),
     ]
-    (result,) = emitting.emit(builder, op, tensors)
-    return [
-        emitting.describe(result, op.outputs[0], Split(0, pointer.blocks), indices.source, dims)
-    ]
+    return emitting.emit(op, tensors, Split(0, pointer.blocks), indices.source, [dims])

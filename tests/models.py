@@ -303,3 +303,14 @@ def two_heads():
         ops.concatenate([inputs["a"], ops.cast(inputs["b"], "float32")], 1)
     )
     return keras.Model(inputs, {"u": layers.Dense(2)(hidden), "v": layers.Dense(1)(hidden)})
+
+
+def noisy():
+    """Draws for rows, for attention's heads, for a loop, and without a generator."""
+    layers, inputs = keras.layers, keras.Input((4,))
+    x = layers.RepeatVector(3)(layers.GaussianNoise(0.1)(inputs))
+    x = layers.SpatialDropout1D(0.2)(layers.Dense(4)(x))
+    x = layers.MultiHeadAttention(2, 2, dropout=0.3)(x, x)
+    x = layers.SimpleRNN(4, dropout=0.2, recurrent_dropout=0.3)(x)
+    x = layers.Lambda(lambda mean: mean + 0.1 * keras.random.normal(ops.shape(mean)), (4,))(x)
+    return keras.Model(inputs, layers.Dense(2)(x))

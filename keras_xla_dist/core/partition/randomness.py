@@ -1,164 +1,176 @@
-"""Random draws, from seeds that XLA respects. A draw with rows differs between replicas."""
+"""Random draws. Each replica draws its block of what one device would draw."""
 
-import functools
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_xla_dist.core.config import Lengths
+from keras_xla_dist.core.graph import random_numbers
+from keras_xla_dist.core.graph.random_numbers import Stream
 from keras_xla_dist.core.partition import emitting, folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
-from keras_xla_dist.core.partition.values import (
-    LOCAL,
-    REPLICATED,
-    NoRule,
-    Placement,
-    Source,
-    Split,
-    Value,
-)
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NoRule, Source, Split, Value
 
-_raw = tf.raw_ops
 _REPLICA_STRIDE = 1_000_003
-_NORMALS = frozenset({"RandomStandardNormal", "StatelessRandomNormalV2"})
-
-
-def _samples_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
-    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
-
-
-# XLA ignores the seeds of these operations, and on the host all replicas would share them.
-STATELESS_TWINS: dict[str, Callable[..., tf.Tensor]] = {
-    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
-        shape, seed, dtype=dtype
-    ),
-    "RandomUniformInt": lambda seed, dtype, shape, low, high: tf.random.stateless_uniform(
-        shape, seed, low, high, dtype
-    ),
-    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(
-        shape, seed, dtype=dtype
-    ),
-    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(
-        shape, seed, dtype=dtype
-    ),
-    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(
-        logits, count, seed, dtype
-    ),
-    "RandomShuffle": lambda seed, dtype, value: tf.gather(
-        value, tf.argsort(tf.random.stateless_uniform(tf.shape(value)[:1], seed))
-    ),
-    "RandomGamma": lambda seed, dtype, shape, alpha: _raw.StatelessRandomGammaV2(
-        shape=_samples_of(shape, alpha), seed=seed, alpha=alpha
-    ),
-    "RandomPoissonV2": lambda seed, dtype, shape, rate: _raw.StatelessRandomPoisson(
-        shape=_samples_of(shape, rate), seed=seed, lam=rate, dtype=dtype
-    ),
+_SEEDS = ("seed", "key", "counter")
+_PARAMETERS = ("minval", "maxval", "logits", "value", "alpha")
+# Each takes a stream, a dtype and the operation's parameters. Rarer draws keep their own kernel.
+_SAMPLERS: dict[str, Callable[..., tf.Tensor]] = {
+    op_type: sampler
+    for sampler, op_types in {
+        random_numbers.uniform: "RandomUniform StatelessRandomUniform StatelessRandomUniformV2",
+        random_numbers.integers: """RandomUniformInt StatelessRandomUniformInt
+            StatelessRandomUniformIntV2""",
+        random_numbers.bits: "StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2",
+        random_numbers.normal: "RandomStandardNormal StatelessRandomNormal StatelessRandomNormalV2",
+        random_numbers.truncated_normal: """TruncatedNormal StatelessTruncatedNormal
+            StatelessTruncatedNormalV2""",
+        random_numbers.categorical: "Multinomial StatelessMultinomial",
+        random_numbers.shuffled: "RandomShuffle StatelessShuffle",
+        random_numbers.gamma: "RandomGamma StatelessRandomGammaV2 StatelessRandomGammaV3",
+    }.items()
+    for op_type in op_types.split()
 }
 
 
 def is_draw(op: tf.Operation) -> bool:
-    if op.type in STATELESS_TWINS:
-        return op.type != "RandomShuffle" or op.outputs[0].shape.rank != 0
-    return op.type.startswith("Stateless") and _seed_index(op) is not None
+    if op.type in _SAMPLERS:
+        return "Shuffle" not in op.type or op.outputs[0].shape.rank != 0
+    if op.type.startswith("Stateless") and "GetKeyCounter" not in op.type:
+        return any(argument.name in _SEEDS for argument in op.op_def.input_arg)
+    return op.type == "RandomPoissonV2"
 
 
 def draw(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    seed_index = _seed_index(op)
-    # A fixed seed makes a constant, of which each replica must get the right rows.
-    is_constant = seed_index is not None and inputs[seed_index].source is Source.CONSTANTS
-    is_local = any(v.placement is LOCAL or (builder.is_verbatim and v.split) for v in inputs)
-    placement: Placement = REPLICATED
-    shape = None
-    if is_local or (builder.is_verbatim and not is_constant):
-        placement = LOCAL if builder.replicas.count > 1 else REPLICATED
-        tensors = [moves.move(builder, value, LOCAL) for value in inputs]
-    else:
-        shape = _shape(builder, op, inputs)
-        own = (
-            None
-            if is_constant and not builder.has_local_sizes
-            else _own(builder, op, inputs, shape)
-        )
-        placement, first = own or (REPLICATED, moves.whole(builder, inputs[0]))
-        tensors = [first, *(moves.whole(builder, value) for value in inputs[1:])]
+    values = dict(zip((argument.name for argument in op.op_def.input_arg), inputs, strict=True))
+    # A fixed seed makes a constant, which must be the one that the model has without this package.
+    is_fixed = {values[name].source for name in _SEEDS if name in values} == {Source.CONSTANTS}
+    is_own = any(value.placement is LOCAL for value in inputs)
+    is_own |= builder.is_verbatim and not is_fixed
+    shape = None if is_own else _shape(builder, op, values)
+    split = None
+    if shape is not None and not builder.is_verbatim and (builder.has_local_sizes or not is_fixed):
+        split = _split(builder, values, shape)
+    if split is None and builder.has_local_sizes:
+        is_own |= any(value.split or emitting.counts_rows(builder, value) for value in inputs)
+    placement = split or (LOCAL if is_own and builder.replicas.count > 1 else REPLICATED)
 
-    def salted(seed: tf.Tensor) -> tf.Tensor:
-        if placement is REPLICATED:
-            return seed
-        salt = tf.cast(builder.layout.replica_id * _REPLICA_STRIDE, seed.dtype)
-        return tf.bitwise.bitwise_xor(seed, salt)
-
-    by_row = op.type in _NORMALS and isinstance(placement, Split) and builder.config.may_pad_rows
-    if seed_index is None:
-        seed = builder.config.draw_seed() + op.get_attr("seed2") % 2**31
-        seed = salted(tf.cast(seed % tf.int32.max, tf.int32))
-        if by_row:
-            results = [_normal(op, functools.partial(tf.random.stateless_uniform, *tensors, seed))]
-        else:
-            results = [STATELESS_TWINS[op.type](seed, op.outputs[0].dtype, *tensors)]
+    tensors = {
+        name: moves.move(builder, value, placement if is_own or name == "logits" else REPLICATED)
+        for name, value in values.items()
+        if name != "shape" or split is None
+    }
+    if is_fixed and placement is REPLICATED:
+        results = emitting.emit(builder, op, list(tensors.values()))
     else:
-        tensors[seed_index] = salted(tensors[seed_index])
-        if by_row:
-            arguments = dict(zip((a.name for a in op.op_def.input_arg), tensors, strict=True))
-            results = [_normal(op, functools.partial(_raw.StatelessRandomUniformV2, **arguments))]
-        else:
-            results = emitting.emit(builder, op, tensors)
-    source = max(
-        [Source.CONSTANTS if is_constant else Source.VARIABLES, *(v.source for v in inputs)]
-    )
+        seed = _seed(builder, tensors)
+        if placement is LOCAL:
+            seed = _for_this_replica(builder, seed)
+        with tf.compat.v1.get_default_graph().name_scope(op.name):
+            if op.type not in _SAMPLERS:
+                results = _by_own_kernel(builder, op, tensors, seed)
+            else:
+                stream = (
+                    _block(builder, seed, shape, split)
+                    if shape and split
+                    else _whole(seed, _shape_tensor(op, tensors))
+                )
+                parameters = [tensors[name] for name in _PARAMETERS if name in tensors]
+                results = [_SAMPLERS[op.type](stream, op.outputs[0].dtype, *parameters)]
+    source = max(Source.CONSTANTS if is_fixed else Source.VARIABLES, *(v.source for v in inputs))
+    known = None if placement is LOCAL else shape
     return [
-        emitting.with_rows(builder, emitting.describe(result, recorded, placement, source, shape))
+        emitting.with_rows(builder, emitting.describe(result, recorded, placement, source, known))
         for result, recorded in zip(results, op.outputs, strict=True)
     ]
 
 
-def _normal(op: tf.Operation, uniform: Callable[..., tf.Tensor]) -> tf.Tensor:
-    """Draws what padding does not change. XLA's own way pairs the two halves of the tensor."""
-    wanted = op.outputs[0].dtype
-    dtype, half_a_step = (wanted, 2.0**-53) if wanted == tf.float64 else (tf.float32, 2.0**-24)
-    return tf.cast(tf.math.ndtri(uniform(dtype=dtype) + half_a_step), wanted)
+def _seed(builder: Builder, tensors: dict[str, tf.Tensor]) -> tf.Tensor:
+    if "key" in tensors:
+        key, counter = tensors["key"], tensors["counter"]
+        if key.op is counter.op and "GetKeyCounter" in key.op.type:  # Long to compile, and no use.
+            return tf.reshape(key.op.inputs[0], [2])
+        return tf.stack([key[0], counter[0], counter[-1]])
+    # An operation's own state would be lost on resuming, and XLA ignores its seed.
+    return tf.reshape(tensors["seed"], [2]) if "seed" in tensors else builder.config.draw_seed()
 
 
-def _seed_index(op: tf.Operation) -> int | None:
-    names = [argument.name for argument in op.op_def.input_arg]
-    found = [index for index, name in enumerate(names) if name in ("key", "seed")]
-    return found[0] if found and "GetKeyCounter" not in op.type else None
+def _for_this_replica(builder: Builder, seed: tf.Tensor) -> tf.Tensor:
+    salt = tf.cast(builder.layout.replica_id * _REPLICA_STRIDE, seed.dtype)
+    return tf.bitwise.bitwise_xor(seed, salt)
 
 
-def _shape(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[sizes.Size] | None:
+def _by_own_kernel(
+    builder: Builder, op: tf.Operation, tensors: dict[str, tf.Tensor], seed: tf.Tensor
+) -> list[tf.Tensor]:
+    if "seed" in tensors:
+        return emitting.emit(builder, op, list((tensors | {"seed": seed}).values()))
+    shape, rate, dtype = _shape_tensor(op, tensors), tensors["rate"], op.outputs[0].dtype
+    return [tf.raw_ops.StatelessRandomPoisson(shape=shape, seed=seed, lam=rate, dtype=dtype)]
+
+
+def _shape_tensor(op: tf.Operation, tensors: dict[str, tf.Tensor]) -> tf.Tensor:
+    if "logits" in tensors:
+        return tf.stack([tf.shape(tensors["logits"])[0], tensors["num_samples"]])
+    if "value" in tensors:
+        return tf.shape(tensors["value"])[:1]
+    shape, *parameters = tensors.values()
+    shape = tf.cast(shape, tf.int32)
+    counts_samples = op.type in ("RandomGamma", "RandomPoissonV2")  # For each of the parameters.
+    return tf.concat([shape, tf.shape(parameters[0])], 0) if counts_samples else shape
+
+
+def _shape(builder: Builder, op: tf.Operation, values: dict[str, Value]) -> list[Size] | None:
     """Returns the shape of a draw whose elements all have one distribution, or have rows."""
     try:
-        if "Multinomial" in op.type:
-            return [inputs[0].dims[0], *folding.listed(builder, inputs[1])]
-        arguments = list(zip(op.op_def.input_arg, inputs, strict=True))
-        if arguments[0][0].name == "shape" and all(
-            argument.name in ("key", "seed", "counter") or value.rank == 0
-            for argument, value in arguments[1:]
-        ):
-            return folding.listed(builder, inputs[0])
+        if "logits" in values:
+            return [values["logits"].dims[0], *folding.listed(builder, values["num_samples"])]
+        parameters = (value for name, value in values.items() if name not in ("shape", *_SEEDS))
+        if op.type in _SAMPLERS and "shape" in values and not any(v.rank for v in parameters):
+            return folding.listed(builder, values["shape"])
     except NoRule:
         pass
     return None
 
 
-def _own(
-    builder: Builder, op: tf.Operation, inputs: list[Value], shape: list[sizes.Size] | None
-) -> tuple[Split, tf.Tensor] | None:
-    """Returns how a draw is split, and its first argument for this replica's block."""
-    first = inputs[0]
-    if "Multinomial" in op.type:
-        return (first.split, first.tensor) if first.split and first.split.axis == 0 else None
-    if shape is None or (split := builder.split_of(shape) or _likely_rows(builder, shape)) is None:
-        return None
-    if split != Split(0, split.blocks):  # Padding would shift what the real rows draw.
-        split.blocks.refuse_padding()
-    own = list(shape)
-    own[split.axis] = split.blocks.own_size(shape[split.axis])
-    return split, folding.tensor_of(folding.as_entries(own), first.dtype, builder.size_tensor)
-
-
-def _likely_rows(builder: Builder, shape: list[sizes.Size]) -> Split | None:
-    """Guesses, where the batch's size is a number. A wrong guess costs a gather, and no more."""
+def _split(builder: Builder, values: dict[str, Value], shape: list[Size]) -> Split | None:
+    if "logits" in values:
+        split = values["logits"].split
+        return split if split and split.axis == 0 else None
+    if split := builder.split_of(shape):
+        return split
+    # A guess, where the batch's size is a number. A wrong one costs a gather, and no more.
     axes = [axis for axis, size in enumerate(shape) if builder.may_be_rows(size)]
     if builder.rows.total == 1 or not axes or (axes[0] and shape[axes[0]] != builder.rows.total):
         return None
     return Split(axes[0], builder.rows)
+
+
+def _whole(seed: tf.Tensor, shape: tf.Tensor) -> Stream:
+    rows, columns = (tf.range(tf.reduce_prod(part)) for part in (shape[:1], shape[1:]))
+    return Stream(seed, shape, rows, columns)
+
+
+def _block(builder: Builder, seed: tf.Tensor, shape: list[Size], split: Split) -> Stream:
+    axis, blocks, tensor = split.axis, split.blocks, builder.size_tensor
+    outer, inner = split.outer * sizes.product(shape[1:axis]), split.inner(shape[axis])
+    assert inner is not None
+    inner *= sizes.product(shape[axis + 1 :]) if axis else 1
+    if builder.config.lengths is Lengths.UNEVEN and builder.has_own_length(inner):
+        seed = _for_this_replica(builder, seed)  # The blocks' positions would overlap.
+
+    own = tf.range(blocks.held())
+    if blocks.padding:  # Filler stays a copy of the last real row.
+        own = tf.minimum(own, tf.maximum(blocks.padding.real - 1, 0))
+    own += blocks.start()
+    if outer != 1:
+        own = tf.range(tensor(outer))[:, None] * sizes.as_tensor(blocks.total) + own
+    if inner != 1:
+        own = own[..., None] * tensor(inner) + tf.range(tensor(inner))
+    own = own if own.shape.rank == 1 else tf.reshape(own, [-1])
+    others = tf.range(tensor(shape[0] if axis else sizes.product(shape[1:])))
+
+    entries = [*shape[:axis], blocks.own_size(shape[axis]), *shape[axis + 1 :]]
+    own_shape = folding.tensor_of(folding.as_entries(entries), tf.int32, tensor)
+    return Stream(seed, own_shape, *((others, own) if axis else (own, others)))

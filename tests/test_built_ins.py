@@ -27,8 +27,8 @@ FOREIGN = {"FlaxLayer", "JaxLayer", "TorchModuleWrapper"}  # They need another b
 # These warn that some of their arithmetic runs outside XLA. No other may warn of anything.
 FALL_BACK = set(
     """
-    AugMix CategoryEncoding CutMix MixUp RandAugment RandomElasticTransform RandomPerspective
-    RandomRotation RandomShear RandomTranslation RandomZoom
+    AugMix CategoryEncoding RandAugment RandomElasticTransform RandomPerspective RandomRotation
+    RandomShear RandomTranslation RandomZoom
     """.split()
 )
 
@@ -160,7 +160,7 @@ def seeds_of(model):
 
 
 def check(name, build, x, y, loss=lambda: "mse", metrics=lambda: None, **arguments):
-    """Compares with one device. After random draws, only inference can be compared."""
+    """Compares with one device: with stock Keras, or in what is drawn with this package."""
 
     def compiled(wrap, **settings):
         keras.utils.set_random_seed(0)
@@ -173,20 +173,22 @@ def check(name, build, x, y, loss=lambda: "mse", metrics=lambda: None, **argumen
 
     with support.dense_gradients(), warnings.catch_warnings(action="ignore"):
         oracle = compiled(lambda model: model, run_eagerly=True)
-        seeds, start = seeds_of(oracle), oracle.get_weights()
-        expected = train(oracle)
+        seeds, expected = seeds_of(oracle), train(oracle)
+        stock, has_drawn = oracle, seeds != seeds_of(oracle)
+        if has_drawn:
+            with support.mirrored(1).scope():
+                oracle = compiled(kxd.accelerate, jit_compile=False)
+            expected = train(oracle)
     with warnings.catch_warnings(record=True, action="always") as caught:
         with support.mirrored().scope():
             model = compiled(kxd.accelerate)
         history = train(model)
     support.assert_replicas_identical(model)
-    if seeds == seeds_of(oracle):
-        assert_close(history, expected)
-        assert_close(state_of(model), state_of(oracle))
-    else:
-        assert np.isfinite(history["loss"]) and np.any(model.get_weights()[-1] != start[-1])
-        oracle.set_weights(model.get_weights())
-        assert_close(model.predict(x, BATCH, verbose=0), oracle(x, training=False))
+    assert_close(history, expected)
+    assert_close(state_of(model), state_of(oracle))
+    if has_drawn:
+        stock.set_weights(model.get_weights())
+        assert_close(model.predict(x, BATCH, verbose=0), stock(x, training=False))
     ours = [w for w in caught if "keras_xla_dist" in w.filename]
     allowed = {kxd.FallbackWarning} if name in FALL_BACK else set()
     assert {w.category for w in ours} == allowed, [str(w.message) for w in ours]

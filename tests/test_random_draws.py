@@ -134,8 +134,8 @@ class Draws(keras.Model):
         return self.draw(self, x)
 
 
-def predictions(draw, replicas, jit_compile="auto", x=X[:16], batch_size=7):
-    keras.utils.set_random_seed(1)
+def predictions(draw, replicas, jit_compile="auto", x=X[:16], batch_size=7, seed=1):
+    keras.utils.set_random_seed(seed)
     with mirrored(replicas).scope() if replicas else contextlib.nullcontext():
         model = kxd.accelerate(Draws(draw), jit_compile)
     return model.predict(x, batch_size, verbose=0)
@@ -207,6 +207,14 @@ def test_draws_are_those_of_one_device_with_xla_or_without(draw, replicas, jit_c
     actual = predictions(draw, replicas, jit_compile)
     for name, expected in on_one_device(draw).items():
         np.testing.assert_allclose(actual[name], expected, 1e-5, 1e-5, err_msg=name)
+
+
+def test_the_seed_decides_the_draws():
+    def draw(self, x):
+        return tf.random.uniform(tf.shape(x))
+
+    first, again, other = (predictions(draw, 0, False, seed=seed) for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).all()
 
 
 def test_draws_differ_by_row_by_step_and_by_operation():
@@ -289,50 +297,33 @@ def test_filler_draws_what_the_row_that_it_copies_draws():
         np.testing.assert_array_equal(np.concatenate([first, second, idle]), real[copied])
 
 
-def fitted(replicas, build=models.noisy, jit_compile="auto", start=None):
+def fitted(strategy, **settings):
     """Each epoch ends with a batch of two rows, which leaves some replicas idle."""
-    strategy = mirrored(replicas) if replicas else tf.distribute.get_strategy()
-    model, _ = support.pair(build, adam, strategy=strategy, jit_compile=jit_compile)
-    if start:
-        model.load_weights(start)
-    return model, train(model, batch_size=11)
-
-
-def adam():
-    return keras.optimizers.Adam(0.05, epsilon=0.01)
+    model, _ = support.pair(models.noisy, strategy=strategy, **settings)
+    history = train(model, batch_size=11)
+    support.assert_replicas_identical(model)
+    return history, state_of(model)
 
 
 @functools.cache
 def fitted_alone():
-    model, history = fitted(0, jit_compile=False)
-    return history, state_of(model)
+    return fitted(tf.distribute.get_strategy(), jit_compile=False)
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("fitted alone")
 @pytest.mark.parametrize("replicas", [1, 2, 3, 5])
 def test_a_noisy_model_gets_the_same_weights_on_any_number_of_replicas(replicas):
-    model, history = fitted(replicas)
-    assert_close((history, state_of(model)), fitted_alone())
-    support.assert_replicas_identical(model)
-
-
-def with_dropout(rate=0.5):
-    return support.sequential(layers.Dense(8), layers.Dropout(rate), layers.GaussianNoise(rate))
-
-
-@pytest.mark.slow
-def test_resuming_on_another_number_of_replicas_changes_nothing(tmp_path):
-    steady, _ = fitted(2, with_dropout)
-    steady.save_weights(tmp_path / "half.weights.h5")
-    train(steady, batch_size=11)
-    resumed, _ = fitted(3, with_dropout, start=tmp_path / "half.weights.h5")
-    assert_close(state_of(resumed), state_of(steady))
+    assert_close(fitted(mirrored(replicas)), fitted_alone())
 
 
 def test_draws_add_no_exchange():
     def exchanges(rate):
-        model, _ = support.pair(lambda: with_dropout(rate), jit_compile=False)
+        def build():
+            middle = layers.Dense(8), layers.Dropout(rate), layers.GaussianNoise(rate)
+            return support.sequential(*middle)
+
+        model, _ = support.pair(build, jit_compile=False)
         report = kxd.explain(model, X, Y, batch_size=11)
         return [part for part in report.parts if part.kind == "exchange"]
 

@@ -1,4 +1,4 @@
-"""Randomness, batch norm, mixed precision, saving and resuming."""
+"""Rounding, mixed precision, saving and resuming."""
 
 import math
 
@@ -12,72 +12,19 @@ from tests import models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
 
 X, Y = regression_data()
-ONES = np.ones((4, 64), "float32")
-
-
-class Draws(keras.Model):
-    def __init__(self, draw):
-        super().__init__()
-        self.draw = draw
-        self.dropout = keras.layers.Dropout(0.5)
-        self.generator = tf.random.Generator.from_seed(5)
-        self.seeds = keras.random.SeedGenerator(5)
-
-    def call(self, x):
-        return self.draw(self, x)
-
-
-@pytest.mark.parametrize("jit_compile", [True, False])
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda self, x: self.dropout(x, training=True),
-        lambda self, x: keras.random.normal(keras.ops.shape(x)),
-        lambda self, x: keras.random.uniform(keras.ops.shape(x), seed=self.seeds),
-        lambda self, x: self.generator.normal(tf.shape(x)),
-        lambda self, x: tf.random.uniform(tf.shape(x)),
-    ],
-    ids=["dropout", "keras.random", "seed generator", "tf.random.Generator", "tf.random"],
-)
-def test_draws_differ_by_replica_and_step_and_follow_the_seed(draw, jit_compile):
-    def run():
-        keras.utils.set_random_seed(1)
-        with mirrored().scope():
-            model = kxd.accelerate(Draws(draw), jit_compile)
-        return model.predict(np.ones((6, 64), "float32"), batch_size=2, verbose=0)
-
-    first = run()
-    assert len(np.unique(first, axis=0)) == 6
-    np.testing.assert_array_equal(run(), first)
-
-
-def test_dropout_masks_have_the_right_rate_and_no_pattern():
-    with mirrored().scope():
-        model = kxd.accelerate(Draws(lambda self, x: self.dropout(x, training=True)))
-    kept = model.predict(np.ones((8, 50_000), "float32"), batch_size=4, verbose=0) > 0
-    limit = 5 / np.sqrt(50_000)  # Five standard deviations of a correlation.
-    assert np.abs(kept.mean(axis=1) - 0.5).max() < limit / 2
-    shifted = [np.roll(kept[0], shift) for shift in (1, 2, 3, 64, 256, 4096)]
-    assert np.abs(np.corrcoef([*kept, *shifted]) - np.eye(14)).max() < limit
 
 
 def test_gelu_is_right_to_rounding_and_erfc_keeps_its_tail():
-    def both(self, x):
+    def both(x):
         return keras.ops.gelu(x, approximate=False), tf.math.erfc(x)
 
     x = np.linspace(-9, 9, 4000, dtype="float32").reshape(4, -1)
     with mirrored().scope():
-        model = kxd.accelerate(Draws(both))
+        model = kxd.accelerate(models.Wrapped(keras.layers.Lambda(both)))
     gelu, erfc = model.predict(x, verbose=0)
     exact_erfc = np.vectorize(math.erfc)
     assert_close(gelu, x / 2 * exact_erfc(-x / math.sqrt(2)))
     np.testing.assert_allclose(erfc, exact_erfc(x), rtol=2e-5)
-
-
-def test_a_fixed_seed_for_a_fixed_shape_is_the_same_on_all_replicas():
-    with mirrored().scope():
-        model = kxd.accelerate(Draws(lambda self, x: x * keras.random.normal((64,), seed=3)))
-    assert len(np.unique(model.predict(ONES, verbose=0), axis=0)) == 1
 
 
 @pytest.mark.parametrize(("policy", "bits"), [("mixed_float16", 11), ("mixed_bfloat16", 8)])
@@ -158,12 +105,8 @@ def adam():
 
 @pytest.mark.parametrize(
     ("build", "replicas"),
-    [
-        (dropout_model, 2),
-        (lambda: models.with_step(models.mean_error, body=dropout_model), 2),
-        (support.mlp, 3),
-    ],
-    ids=["dropout", "own step", "another number of replicas"],
+    [(lambda: models.with_step(models.mean_error, body=dropout_model), 2), (dropout_model, 3)],
+    ids=["own step", "another number of replicas"],
 )
 @pytest.mark.slow
 def test_resuming_gives_the_weights_of_never_stopping(build, replicas, tmp_path):

@@ -101,20 +101,44 @@ def test_explain_foresees_a_failure_at_compile_time(build):
     assert any("XLA failed to compile" in fallback.reason for fallback in fallbacks)
 
 
+@pytest.mark.versions
+def test_only_the_operation_to_blame_leaves_xla_and_finding_it_changes_no_variable():
+    calls = tf.Variable(0.0)
+
+    def late(x):
+        images = tf.sin(x * calls.assign_add(1.0))[:, None, :, None]
+        return tf.tanh(tf.nn.max_pool2d(images, 1, 1, padding=[[0, 0]] * 4)[:, 0, :, 0])
+
+    model = kxd.accelerate(support.sequential(keras.layers.Lambda(late, (4,))))
+    fallbacks = kxd.explain(model, X, batch_size=7, step="predict").fallbacks
+    assert [fallback.operation for fallback in fallbacks] == ["MaxPool"]
+    assert calls.numpy() == 0
+    with pytest.warns(kxd.FallbackWarning) as caught:
+        model.predict(X, batch_size=7, verbose=0)
+    assert re.findall(r"- (\w+) in layer", str(caught[0].message)) == ["MaxPool"]
+    assert calls.numpy() == 4
+
+
+def test_a_guess_that_does_not_fit_is_no_refusal():
+    step = kxd.function(lambda x, shape: tf.tanh(tf.reshape(tf.sin(x), shape)))
+    with mirrored().scope():
+        report = step.explain(tf.ones((3, 4)), tf.constant([2, 6]))
+    assert [part.kind for part in report.parts] == ["xla"]
+
+
 def test_a_region_may_fail_to_compile_on_one_replica_only():
     run, refused = RegionFunction.__call__, []
 
     def refuse_once(function, arguments):
-        products = [node for node in function._region.nodes if node.op.type == "MatMul"]
-        if products and not refused:
-            refused.append(products[0].op.name)
-            raise tf.errors.InvalidArgumentError(None, None, f"No. {{{{node {refused[0]}}}}}")
+        if any(node.op.type == "MatMul" for node in function._region.nodes) and not refused:
+            refused.append(function)
+            raise tf.errors.InternalError(None, None, "Out of memory while tuning. Sorry.")
         return run(function, arguments)
 
     model, oracle = pair()
     with mock.patch.object(RegionFunction, "__call__", refuse_once):
         history, (message,) = train_and_catch(model)
-    assert "MatMul" in message
+    assert "MatMul" in message and "(Out of memory while tuning)" in message
     assert_close(history, train(oracle))
     assert_close(state_of(model), state_of(oracle))
 

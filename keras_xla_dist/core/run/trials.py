@@ -1,0 +1,123 @@
+"""Tries a region out, with no effect: what XLA refuses in it, and how much memory it needs."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Region
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.replicas import held_by
+from keras_xla_dist.core.run.functions import RegionFunction
+
+
+class Refusal(NamedTuple):
+    place: int  # Of the first node that XLA cannot lower.
+    message: str  # XLA's own, to be quoted.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    region: Region
+    device: str
+    arguments: Sequence[tf.Tensor]
+
+    def refusal(self) -> Refusal | None:
+        """Finds the node to blame, if the region cannot be lowered, by bisecting its prefixes."""
+        if (message := self._lowering_error(self.region)) is None:
+            return None
+        accepted, refused = 0, len(self.region.nodes)
+        while refused - accepted > 1:
+            count = (accepted + refused) // 2
+            if (found := self._lowering_error(self._prefix(count))) is None:
+                accepted = count
+            else:
+                refused, message = count, found
+        return Refusal(accepted, message)
+
+    def fits(self, refusal: Refusal) -> bool:
+        """Whether guessed arguments are not to blame, since TensorFlow's own kernels take them."""
+        if all(op_facts.is_static(t) and not t.dtype.is_integer for t in self.region.inputs):
+            return True
+        prefix = self._prefix(refusal.place + 1)
+        last = [t for t in prefix.nodes[-1].op.outputs if t.dtype != tf.resource]
+        plain = dataclasses.replace(prefix, lane=Lane.PLAIN, outputs=tuple(last))
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Outside any graph or strategy.
+            try:
+                pool.submit(self._run_on_copies, plain).result()
+            except tf.errors.OpError:
+                return False
+        return True
+
+    def memory(self) -> tuple[int, int] | None:
+        """Returns XLA's bytes for the region's scratch space, and for results that have rows."""
+        try:
+            compiled = self._lowered(self.region, "optimized_hlo_proto_serialized")
+        except ValueError:  # The guesses do not fit together.
+            return None
+        buffers = tf_private.HloProto.FromString(compiled).buffer_assignment
+        own = [b for b in buffers.buffer_allocations if not b.is_entry_computation_parameter]
+        scratch = sum(b.size for b in own if not b.maybe_live_out and not b.is_constant)
+        results = sum(b.size for b in own if b.maybe_live_out)
+        fixed = sum(map(op_facts.byte_size, filter(op_facts.is_static, self.region.outputs)))
+        return (scratch, max(results - fixed, 0)) if own else None
+
+    def _prefix(self, count: int) -> Region:
+        """Returns the first nodes, with all that XLA can return, so that it prunes none."""
+        nodes = self.region.nodes[:count]
+        results = (tensor for node in nodes for tensor in node.op.outputs)
+        outputs = tuple(t for t in results if t.dtype not in (tf.resource, tf.variant))
+        return dataclasses.replace(self.region, nodes=nodes, outputs=outputs)
+
+    def _run_on_copies(self, region: Region) -> None:
+        written = {id(handle) for node in region.nodes for handle in node.writes}
+        arguments, copies = list(self.arguments), []
+        with tf.device(self.device):
+            for index, tensor in enumerate(region.inputs):
+                if id(tensor) in written:
+                    dtype = held_by(arguments[index]).dtype
+                    value = tf.raw_ops.ReadVariableOp(resource=arguments[index], dtype=dtype)
+                    copies.append(tf.Variable(value, trainable=False))
+                    arguments[index] = copies[-1].handle
+            RegionFunction(region)(arguments)
+
+    def _lowering_error(self, region: Region) -> str | None:
+        try:
+            self._lowered(region, "hlo_serialized")
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def _lowered(self, region: Region, stage: str) -> bytes:
+        with tf.init_scope(), tf.device(self.device):
+            function, lower = RegionFunction(region), tf_private.context().get_compiler_ir
+            return lower(self.device, None, function.name, list(self.arguments), [], stage)
+
+
+def on_guesses(
+    region: Region, device: str, rows: int, known: Mapping[int, tf.Tensor]
+) -> Trial | None:
+    """Takes each unknown size for `rows`. Returns None if an argument has too many of them."""
+    arguments, known = [], {**region.around.resources, **known}
+    with tf.init_scope(), tf.device(device):
+        for tensor in region.inputs:
+            if id(tensor) in known:
+                arguments.append(known[id(tensor)])
+            elif tensor.shape.rank is None or None in tensor.shape.as_list()[1:]:
+                return None
+            else:
+                arguments.append(_guess(tensor, rows))
+    return Trial(region, device, arguments)
+
+
+def _guess(tensor: tf.Tensor, rows: int) -> tf.Tensor:
+    def sizes(shape: tf.TensorShape) -> list[int]:
+        return [rows if size is None else size for size in shape]
+
+    if tensor.op.type in ("Shape", "ShapeN") and op_facts.is_static(tensor):
+        return tf.constant(sizes(tensor.op.inputs[tensor.value_index].shape), tensor.dtype)
+    return tf.ones(sizes(tensor.shape), tensor.dtype)

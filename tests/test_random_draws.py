@@ -175,7 +175,7 @@ def rare_draws(self, x):
         "binomial": keras.random.binomial(shape, 9.0, 0.4, seed=seeds),
         "poisson": tf.random.poisson([rows], [3.0, 20.0]),
         "two batches": tf.split(keras.random.dropout(tf.concat([x, x], 0), 0.5), 2),
-        "in a loop": tf.while_loop(lambda i, _: i < 2, add_noise, (0, x), maximum_iterations=2)[1],
+        "in a loop": tf.while_loop(lambda i, _: i < 2, add_noise, (0, x))[1],
         "in a branch": tf.cond(x[0, 0] > 0, lambda: x, lambda: tf.random.uniform(shape)),
         "chosen rows": tf.scatter_nd(
             chosen, tf.random.uniform(tf.shape(chosen)[:1]), tf.shape(x, tf.int64)[:1]
@@ -196,11 +196,10 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("draw", "replicas", "jit_compile"),
     [
-        (common_draws, 1, True),
-        pytest.param(common_draws, 3, True, marks=[pytest.mark.slow, pytest.mark.versions]),
+        pytest.param(common_draws, 2, True, marks=pytest.mark.versions),
+        slow(common_draws, 0, True),
         slow(common_draws, 5, False),
-        pytest.param(rare_draws, 3, "auto", marks=[pytest.mark.slow, pytest.mark.versions]),
-        slow(rare_draws, 0, "auto"),
+        slow(rare_draws, 3, "auto"),
     ],
 )
 def test_draws_are_those_of_one_device_with_xla_or_without(draw, replicas, jit_compile):
@@ -249,6 +248,25 @@ def test_a_step_written_for_replicas_draws_differently_on_each():
     step = kxd.function(lambda: tf.stack([tf.random.uniform(()), keras.random.normal(())]))
     drawn = [strategy.experimental_local_results(strategy.run(step)) for _ in range(2)]
     assert len(np.unique(drawn)) == 8
+
+
+@pytest.mark.slow
+def test_a_step_that_scales_its_loss_draws_for_each_row_under_its_tape_and_outside():
+    def draws(x):
+        rows, shape = tf.shape(x)[0], tf.shape(x)
+        fixed = keras.random.uniform(shape, seed=3)
+        return [tf.random.uniform(shape), fixed, tf.random.gamma([rows], [1.0, 2.0, 3.0, 4.0])]
+
+    class Scaled(keras.Model):
+        def predict_step(self, x):
+            with tf.GradientTape():
+                inside = draws(x)
+            return inside, draws(x)
+
+    with mirrored().scope():
+        model = kxd.accelerate(Scaled(), distribute_options=kxd.Options(loss_is_scaled=True))
+    for drawn in tf.nest.flatten(model.predict(X[:7], verbose=0)):
+        assert drawn.shape == (7, 4) and len(np.unique(drawn)) == drawn.size
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Random draws. Each replica draws its block of what one device would draw."""
 
-from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -16,7 +16,7 @@ _REPLICA_STRIDE = 1_000_003
 _SEEDS = ("seed", "key", "counter")
 _PARAMETERS = ("minval", "maxval", "logits", "value", "alpha")
 # Each takes a stream, a dtype and the operation's parameters. Rarer draws keep their own kernel.
-_SAMPLERS: dict[str, Callable[..., tf.Tensor]] = {
+_SAMPLERS: dict[str, Any] = {
     op_type: sampler
     for sampler, op_types in {
         random_numbers.uniform: "RandomUniform StatelessRandomUniform StatelessRandomUniformV2",

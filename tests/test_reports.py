@@ -14,7 +14,7 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.run.regions import Regions
+from keras_xla_dist.core.run.trials import Trial
 from keras_xla_dist.integration.auto_steps import choose_steps
 from tests import matrix, models, support
 from tests.support import assert_close, pair, regression_data, state_of, train
@@ -223,8 +223,7 @@ def test_what_explain_finds_does_not_reach_the_steps_that_run(is_function):
     model, _ = pair(strategy=tf.distribute.get_strategy())
     train(model, epochs=1, sample_weight=np.ones(24))  # Another trace than the one explained.
     step = kxd.function(lambda x: model(x))
-    refusal = tf.errors.InvalidArgumentError(None, None, "Unsupported")
-    with mock.patch.object(Regions, "_lowering_error", return_value=refusal):
+    with mock.patch.object(Trial, "_lowering_error", return_value="Unsupported"):
         assert (step.explain(X) if is_function else kxd.explain(model, X, Y)).fallbacks
     with warnings.catch_warnings(action="error", category=kxd.FallbackWarning):
         step(X) if is_function else train(model, batch_size=24)

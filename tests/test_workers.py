@@ -10,7 +10,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import matrix, support, test_batch_norm, test_conformance, test_data, test_uneven
+from tests import (
+    matrix,
+    support,
+    test_batch_norm,
+    test_conformance,
+    test_data,
+    test_random_draws,
+    test_uneven,
+)
 from tests.cluster import Cluster, run_job
 from tests.jobs import scenarios
 from tests.support import assert_close, state_of, train
@@ -43,7 +51,7 @@ JOBS = {
         1,
         [
             *CASES,
-            *["overflow", "lone_fallback_and_retrace", "callbacks", "text"],
+            *["overflow", "lone_fallback_and_retrace", "callbacks", "text", "drawing"],
             *CALLS_AND_FILES,
             *CHANGES,
         ],
@@ -102,6 +110,11 @@ def test_workers_agree_on_the_weights_and_the_shuffle(job):
     assert (epochs[0] != epochs[1]).any() and (epochs[2] != epochs[3]).any()
     for outcome in outcomes:
         assert_close(outcome["state"], outcomes[0]["state"], 0)
+
+
+def test_workers_draw_what_one_device_draws(job):
+    for outcome in job("2 workers", "drawing"):
+        assert_close(outcome, test_random_draws.fitted_alone())
 
 
 def test_shards_of_unequal_length_are_all_trained_on(job):

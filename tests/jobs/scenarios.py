@@ -26,6 +26,7 @@ from tests import (
     test_batch_norm,
     test_conformance,
     test_data,
+    test_random_draws,
     test_uneven,
     watching,
 )
@@ -55,6 +56,10 @@ def shuffling(strategy, index, folder):
     train(model, (x, rows), batch_size=12, shuffle=True)
     train(model, (tf.constant(x), rows), batch_size=12, shuffle=True)
     return {"seen": seen, "state": state_of(model)}
+
+
+def drawing(strategy, index, folder):
+    return test_random_draws.fitted(strategy)
 
 
 def unequal_shards(strategy, index, folder):

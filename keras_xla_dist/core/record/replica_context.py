@@ -122,7 +122,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         local_writes(recorder.replicas.strategy, aggregated, replica_count),
         tf_private.loss_helpers_library.hooked(for_loss_helpers),
         # A `tf.random.Generator` asks so as to vary its draws, which the partitioner does for it.
-        tf_private.generators_replica.hooked(lambda original: tf.constant(0)),
+        tf_private.generators_replica.hooked(lambda original: None),
         tf_private.replicas_copy.hooked(use),
         hooked(tf_private.DistributedVariable, "handle", use),
         RecordingContext(recorder),

@@ -74,13 +74,12 @@ class Interpreter:
 
         def call(frame: Frame) -> None:
             host = first if region.is_shared else frame
-            owners = (host if t.dtype == tf.resource else frame for t in region.inputs)
             waits_for = before if host is first else frame.previous
             with (
                 tf.device(host.device),
                 tf.control_dependencies(waits_for if function.is_stateful else []),
             ):
-                results, op = function(list(map(Frame.value, owners, region.inputs)))
+                results, op = function(_arguments(region, frame, first))
             frame.write(region.outputs, results)
             if function.is_stateful and op is not None:
                 host.previous = [op] if host is frame else [*host.previous, op]
@@ -106,7 +105,9 @@ class Interpreter:
             errors = [attempt.exception() for attempt in [pool.submit(call, f) for f in frames]]
         failed = [frame for frame, error in zip(frames, errors, strict=True) if error]
         if error := next(filter(None, errors), None):
-            with self._regions.splitting(region, error) as steps:
+            device = (frames if region.is_shared else failed)[0].device
+            arguments = _arguments(region, failed[0], frames[0])
+            with self._regions.splitting(region, error, device, arguments) as steps:
                 self.run(steps, failed)
 
     def _exchange(self, step: Round, frames: list[Frame]) -> None:
@@ -196,6 +197,11 @@ class Interpreter:
             done = tf.identity(True)
         taken = together([tf.constant(self.branch_bits.get(plan, 0)), *frames[0].branches])
         return [frame.read(plan.outputs) for frame in frames], done, taken
+
+
+def _arguments(region: Region, own: Frame, first: Frame) -> list[tf.Tensor]:
+    lends = region.is_shared
+    return [(first if lends and t.dtype == tf.resource else own).value(t) for t in region.inputs]
 
 
 def together(bits: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -100,9 +100,8 @@ class Program:
 
     def rehearse(self, bodies_only: bool = False) -> None:
         """Looks for compile failures in regions that a first eager run cannot try."""
-        rows = max(self.trace.config.typical_rows // self.replicas.count, 1)
         steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
-        self._regions.rehearse(steps, self.replicas.devices[0], rows)
+        self._regions.rehearse(steps, self.replicas.devices[0])
 
     def temporary_bytes(self, layout: Layout, inputs: Sequence[tf.Tensor]) -> int | None:
         """Compiles the regions that work on rows, and returns the most that they need at once."""

@@ -5,22 +5,17 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm import nccl
+from keras_xla_dist.core.comm import forecast, nccl, parcels
 from keras_xla_dist.core.comm.collectives import HOST, Group
+from keras_xla_dist.core.comm.parcels import Parcel
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.options import NO_BFLOAT16
 
 T = TypeVar("T")
-# Gathered tensors travel as one buffer of this dtype. It holds any byte's value, and its size
-# divides that of all larger dtypes.
-_UNIT = tf.float16
-_UNITS_OF_ID = tf.int64.size // _UNIT.size
-# The lengths that buffers have. Each takes a key, so lengths which keep changing must need few.
-_LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
 _lanes = itertools.count(1)
 
 
@@ -59,51 +54,108 @@ class Channel:
             loads: Sums must have the same shape on all replicas, and gathers the same rows.
             remark: Anything else that must be the same on all workers, in whole lines.
         """
-        group, is_alone = self.group, self._roll_call.workers == 1
+        is_alone, (sums, *others) = self._roll_call.workers == 1, loads[0]
+        opening: forecast.Opening = "gather", parcels.UNIT
+        if sums and not any(others):
+            summed: forecast.Opening = "sum", self._summed_as(sums[0].dtype)
+            opening = summed if is_alone or summed in forecast.OPENINGS else opening
         # Only a worker that is ready to send may start the clock, or be waited for.
         with tf.control_dependencies([] if is_alone else tf.nest.flatten(loads)):
-            rows = self._agree(loads, remark)
-        with tf.control_dependencies([] if rows is None else [rows]):
-            layout = _Layout.of(loads[0].gathers, rows) if loads[0].gathers else None
-            received = self._on_each_device(functools.partial(self._send, layout), loads)
+            received = self._exchange(loads, opening, remark)
         if is_alone:
             return received
         with tf.control_dependencies(tf.nest.flatten(received)):
             # After an abort, NCCL reports success with whatever its buffer holds.
-            ended = self._roll_call.end(checks_for_abort=group.implementation == "nccl")
+            ended = self._roll_call.end(checks_for_abort=self.group.implementation == "nccl")
         with tf.control_dependencies([ended]):
             return self._on_each_device(
                 lambda _, load: tf.nest.map_structure(tf.identity, load), received
             )
 
-    def _agree(self, loads: Sequence[Load], remark: str | tf.Tensor) -> tf.Tensor | None:
-        """Compares the loads. Returns the rows of each replica's gathers, if it had to ask."""
-        subjects, rows = [], []
-        for device, load in zip(self._devices, loads, strict=True):
-            with tf.device(device):
-                subjects.append(_subject(load, self.group.implementation, remark))
-                rows += [tf.shape(tensor)[0] for tensor in load.gathers]
+    def _exchange(
+        self, loads: Sequence[Load], opening: forecast.Opening, remark: str | tf.Tensor
+    ) -> list[Load]:
+        call, group, (kind, dtype) = self._roll_call, self.group, opening
+        head = f"an exchange of tensors by {group.implementation}\n"
+        foot = f"nothing more in its {kind} of {dtype.name} in group {group.key}\n"
+        subjects = self._on_each_device(lambda _, load: _subject(load, head, remark, foot), loads)
         is_settled = all(isinstance(s, str) for s in subjects) and len(set(subjects)) == 1
+        if kind == "sum":
+            sent = self._on_each_device(lambda _, load: self._flat(load.sums[0]), loads)
+            lengths = self._on_each_device(lambda _, flat: tf.size(flat), sent)
+        else:
+            sent = self._on_each_device(self._parcel, loads)
+            lengths = [parcel.length for parcel in sent]
         with tf.device(HOST):
-            table = tf.stack(rows) if rows else None
-            if self._roll_call.workers > 1 or not is_settled:
-                values = tf.cast(table, tf.int64) if rows else tf.zeros([0], tf.int64)
-                table = tf.cast(self._roll_call.begin(tf.stack(subjects), values), tf.int32)
-            shape = [self.group.size, len(loads[0].gathers)]
-            return None if table is None else tf.reshape(table, shape)
+            texts, length = tf.stack(subjects), tf.cast(tf.reduce_max(lengths), tf.int64)
+            if call.workers > 1:
+                terms = call.begin(texts, forecast.code_of(group, opening), length)
+                length, before = terms[2], [terms]
+            else:
+                before = [] if is_settled else [call.compare(texts)]
 
-    def _send(self, layout: "_Layout | None", index: int, load: Load) -> Load:
-        device = self._devices[index]
-        sums = [self._sum(device, tensor) for tensor in load.sums]
-        gathers = self._gather(index, load.gathers, layout) if layout else []
-        if not load.scatters and not load.stacks:
-            return Load(sums, gathers, [], [])
-        replica = self._roll_call.worker * len(self._devices) + index
-        ring = self.group.run("gather", device, tf.constant([replica], tf.int64), self._lane)
-        places = tf.argmax(ring == tf.range(self.group.size, dtype=tf.int64)[:, None], axis=1)
-        scatters = [self._scatter(device, table, replica, ring) for table in load.scatters]
-        stacks = [tf.gather(self._stack(device, row), places) for row in load.stacks]
-        return Load(sums, gathers, scatters, stacks)
+        def send(length: tf.Tensor, index: int, own: Any) -> tf.Tensor:
+            flat = own if kind == "sum" else own.packed(length)
+            return group.run(kind, self._devices[index], flat, self._lane)
+
+        def send_what_did_not_fit(index: int, own: Any) -> tf.Tensor:
+            return tf.cond(fits, lambda: first[index], lambda: send(longest, index, own))
+
+        with tf.control_dependencies(before):
+            got = first = self._on_each_device(functools.partial(send, length), sent)
+        if call.workers > 1:
+            with tf.device(self._devices[0]):
+                marks = first[0][:1] if kind == "sum" else sent[0].heads(first[0], group.size)
+            with tf.device(HOST):
+                marks, needs = (marks, length[None]) if kind == "sum" else parcels.needs(marks)
+                longest = call.confirm(texts, terms, marks, needs)
+                before, fits = [longest], longest <= length
+            if kind == "gather":
+                got = self._on_each_device(send_what_did_not_fit, sent)
+        with tf.control_dependencies(before):
+            finish = self._finish_sums if kind == "sum" else self._finish
+            return self._on_each_device(lambda i, load: finish(i, load, sent[i], got[i]), loads)
+
+    def _finish_sums(self, index: int, load: Load, sent: tf.Tensor, got: tf.Tensor) -> Load:
+        rest = [self._sum(self._devices[index], tensor) for tensor in load.sums[1:]]
+        return Load([_shaped(got, load.sums[0]), *rest], [], [], [])
+
+    def _parcel(self, index: int, load: Load) -> Parcel:
+        """Packs the gathers, and the sums that are too small for a collective of their own."""
+        riders = []
+        for tensor in load.sums if self._roll_call.workers > 1 else ():
+            none = functools.partial(tf.zeros, [0], self._summed_as(tensor.dtype))
+            riders.append(self._by_size(tensor, functools.partial(self._flat, tensor), none))
+        return Parcel(self._replica(index), [*load.gathers, *riders])
+
+    def _by_size(self, tensor: tf.Tensor, if_small: Callable[[], T], if_not: Callable[[], T]) -> T:
+        """Workers choose alike, even if only some know the size while tracing."""
+        # Between two replicas, a gather moves no more bytes than a sum.
+        most = (2**21 if self.group.size == 2 else 2**15) // tensor.dtype.size
+        if (size := tensor.shape.num_elements()) is None:
+            return tf.cond(tf.size(tensor, tf.int64) <= most, if_small, if_not)
+        return if_small() if size <= most else if_not()
+
+    def _finish(self, index: int, load: Load, sent: Parcel, got: tf.Tensor) -> Load:
+        device, count = self._devices[index], self.group.size
+        ring, places, columns = sent.unpacked(got, count)
+
+        def total(tensor: tf.Tensor, terms: list[tf.Tensor] | None) -> tf.Tensor:
+            apart = functools.partial(self._sum, device, tensor)
+            if terms is None:
+                return apart()
+            return self._by_size(tensor, lambda: _shaped(tf.add_n(terms), tensor), apart)
+
+        sums = itertools.zip_longest(load.sums, columns[len(load.gathers) :])
+        return Load(
+            list(itertools.starmap(total, sums)),
+            [tf.concat(blocks, 0) for blocks in columns[: len(load.gathers)]],
+            [self._scatter(device, table, self._replica(index), ring) for table in load.scatters],
+            [tf.gather(self._stack(device, row), places) for row in load.stacks],
+        )
+
+    def _replica(self, index: int) -> int:
+        return self._roll_call.worker * len(self._devices) + index
 
     def _scatter(self, device: str, table: tf.Tensor, replica: int, ring: tf.Tensor) -> tf.Tensor:
         if not self.group.can_scatter:
@@ -121,49 +173,20 @@ class Channel:
         is_carried = (
             dtype == tf.bfloat16 and self._compresses and self.group.implementation == "ring"
         )
-        return dtype if is_carried else summed_as(dtype)
+        return dtype if is_carried else summed_as(dtype.real_dtype)
 
     def _sum(self, device: str, tensor: tf.Tensor) -> tf.Tensor:
-        if tensor.dtype.is_complex:
-            return tf.bitcast(
-                self._sum(device, tf.bitcast(tensor, tensor.dtype.real_dtype)), tensor.dtype
-            )
-        flat = tf.reshape(tf.cast(tensor, self._summed_as(tensor.dtype)), [-1])
+        return _shaped(self.group.run("sum", device, self._flat(tensor), self._lane), tensor)
+
+    def _flat(self, tensor: tf.Tensor) -> tf.Tensor:
+        real = tf.bitcast(tensor, tensor.dtype.real_dtype) if tensor.dtype.is_complex else tensor
+        flat = tf.reshape(tf.cast(real, self._summed_as(tensor.dtype)), [-1])
         if tensor.shape.num_elements():
-            flat = self.group.run("sum", device, flat, self._lane)
-        else:  # It may be empty, which can crash the collective. Padding by nothing is no copy.
-            size = tf.size(flat)
-            padded = tf.pad(flat, [[0, 1 - tf.minimum(size, 1)]])
-            flat = self.group.run("sum", device, padded, self._lane)[:size]
-        total = tf.reshape(tf.cast(flat, tensor.dtype), tf.shape(tensor))
-        total.set_shape(tensor.shape)
-        return total
+            return flat
+        # It may be empty, which can crash the collective. Padding by nothing is no copy.
+        return tf.pad(flat, [[0, 1 - tf.minimum(tf.size(flat), 1)]])
 
-    def _gather(
-        self, index: int, tensors: Sequence[tf.Tensor], layout: "_Layout"
-    ) -> list[tf.Tensor]:
-        count, replica = self.group.size, self._roll_call.worker * len(self._devices) + index
-        signature = tf.bitcast(tf.constant(replica, tf.int64), _UNIT)
-        pieces = [tf.reshape(_as_units(tensor), [-1]) for tensor in tensors]
-        padding = tf.zeros(layout.sizes[replica, -1:], _UNIT)
-        block = tf.concat([signature, *pieces, padding], 0)
-        blocks = self.group.run("gather", self._devices[index], block, self._lane)
-
-        # They come in the order of the ring, which follows the tasks' names and the GPUs' links.
-        blocks = tf.reshape(blocks, [count, -1])
-        senders = tf.bitcast(blocks[:, :_UNITS_OF_ID], tf.int64)
-        is_from = senders == tf.range(count, dtype=tf.int64)[:, None]
-        in_order = tf.gather(blocks, tf.argmax(is_from, axis=1))
-
-        stride = len(tensors) + 2
-        sizes = tf.reshape(layout.sizes, [count * stride])
-        received = tf.split(tf.reshape(in_order, [-1]), sizes, num=count * stride)
-        return [
-            _restored(tf.concat(received[i + 1 :: stride], 0), tensor, layout.rows[i : i + 1])
-            for i, tensor in enumerate(tensors)
-        ]
-
-    def _on_each_device(self, work: Callable[[int, Load], T], loads: Sequence[Load]) -> list[T]:
+    def _on_each_device(self, work: Callable[[int, Any], T], loads: Sequence[Any]) -> list[T]:
         def run(index: int) -> T:
             with tf.device(self._devices[index]):
                 return work(index, loads[index])
@@ -174,25 +197,18 @@ class Channel:
             return list(pool.map(run, range(len(loads))))
 
 
-class _Layout(NamedTuple):
-    sizes: tf.Tensor  # For each replica, the units of its id, of each tensor, and of its padding.
-    rows: tf.Tensor  # Of each tensor, over all replicas.
-
-    @classmethod
-    def of(cls, tensors: Sequence[tf.Tensor], rows: tf.Tensor) -> "_Layout":
-        shapes = [tf.shape(tensor) for tensor in tensors]
-        with tf.device(HOST):
-            units = [
-                tf.reduce_prod(shape[1:]) * _units_in(tensor.dtype)
-                for shape, tensor in zip(shapes, tensors, strict=True)
-            ]
-            sizes = tf.pad(rows * units, [[0, 0], [1, 0]], constant_values=_UNITS_OF_ID)
-            used = tf.reduce_sum(sizes, 1, keepdims=True)
-            length = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, tf.reduce_max(used, 0)))
-            return cls(tf.concat([sizes, length - used], 1), tf.reduce_sum(rows, 0))
+def _shaped(flat: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Undoes `Channel._flat`."""
+    if not like.shape.num_elements():
+        flat = flat[: tf.size(like) * (1 + like.dtype.is_complex)]
+    if like.dtype.is_complex:
+        flat = tf.bitcast(tf.reshape(flat, [-1, 2]), like.dtype)
+    total = tf.reshape(tf.cast(flat, like.dtype), tf.shape(like))
+    total.set_shape(like.shape)
+    return total
 
 
-def _subject(load: Load, implementation: str, remark: str | tf.Tensor) -> str | tf.Tensor:
+def _subject(load: Load, head: str, remark: str | tf.Tensor, foot: str) -> str | tf.Tensor:
     """Describes a load, in the same words whether or not its shapes are known while tracing."""
     text, unknown = "", []
     kinds = (
@@ -209,7 +225,7 @@ def _subject(load: Load, implementation: str, remark: str | tf.Tensor) -> str | 
             text += f"{words} {tensor.dtype.name}{_in_words(shape)}\n"
     with tf.device(HOST):
         described = tf.strings.format(text, unknown, summarize=-1) if unknown else text
-        return f"an exchange of tensors by {implementation}\n" + remark + described
+        return head + remark + described + foot
 
 
 def packed(tensors: Sequence[tf.Tensor]) -> str:
@@ -227,20 +243,3 @@ def summed_as(dtype: tf.DType) -> tf.DType:
     if dtype == tf.bfloat16:
         return tf.float32
     return tf.int64 if dtype.is_integer or dtype.is_bool else dtype
-
-
-def _units_in(dtype: tf.DType) -> int:
-    return max(dtype.size // _UNIT.size, 1)
-
-
-def _as_units(tensor: tf.Tensor) -> tf.Tensor:
-    return (tf.cast if tensor.dtype.size < _UNIT.size else tf.bitcast)(tensor, _UNIT)
-
-
-def _restored(units: tf.Tensor, like: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    if _units_in(like.dtype) > 1:
-        units = tf.reshape(units, [-1, _units_in(like.dtype)])
-    units = (tf.cast if like.dtype.size < _UNIT.size else tf.bitcast)(units, like.dtype)
-    result = tf.reshape(units, tf.concat([rows, tf.shape(like)[1:]], 0))
-    result.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
-    return result

@@ -1,14 +1,31 @@
 """Small messages between the worker processes of a job, sent from host to host."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.comm.roll_call import ROOM, Role, RollCall
 from keras_xla_dist.errors import WorkerError
+
+_chores: list[Callable[[], None]] = []
+
+
+@contextlib.contextmanager
+def on_call(chore: Callable[[], None]) -> Iterator[None]:
+    """Lets any one worker have all do `chore` together, with `Team.summon`. All must enter it."""
+    _chores.append(chore)
+    try:
+        yield
+    finally:
+        _chores.remove(chore)
+
+
+def is_on_call() -> bool:
+    return bool(_chores)
 
 
 class Team:
@@ -26,17 +43,31 @@ class Team:
     def gather_integers(self, values: Sequence[int] | np.ndarray, topic: str) -> np.ndarray:
         """Returns a row of `values` for each worker. All pass equally many."""
         subject = f"a message about the {topic}\n{len(values)} numbers about the {topic}"
-        return self._roll_call.gather(subject, np.array(values, np.int64))
+        role = Role.YIELDS if _chores else Role.INSISTS
+        while not len(table := self._roll_call.gather(subject, np.array(values, np.int64), role)):
+            for chore in _chores:
+                chore()
+        return table
+
+    def summon(self, topic: str) -> None:
+        """Does the chores of `on_call`. The others join in at their next message."""
+        self._roll_call.gather(f"a call for {topic}", np.zeros(0, np.int64), Role.INTERRUPTS)
+        for chore in _chores:
+            chore()
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
         table = self.gather_integers([int(flag) for flag in flags], topic)
         return [bool(column.any()) for column in table.T]
 
     def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:
-        lengths = self.gather_integers([len(message)], f"length of {topic}")[:, 0]
-        padded = message.ljust(max(8, 1 << int(lengths.max()).bit_length()), b"\0")
-        rows = self.gather_integers(np.frombuffer(padded, np.int64), topic)
-        return [row.tobytes()[:length] for row, length in zip(rows, lengths, strict=True)]
+        def gathered(part: bytes, size: int) -> np.ndarray:
+            return self.gather_integers(np.frombuffer(part.ljust(size, b"\0"), np.int64), topic)
+
+        data, size = np.int64(len(message)).tobytes() + message, 8 * ROOM
+        rows = gathered(data[:size], size)
+        if (missing := 8 + int(rows[:, 0].max()) - size) > 0:
+            rows = np.hstack([rows, gathered(data[size:], max(8, 1 << missing.bit_length()))])
+        return [row[1:].tobytes()[: row[0]] for row in rows]
 
     def gather_json(self, value: Any, topic: str) -> list[Any]:
         message = json.dumps(value, default=str).encode()

@@ -8,13 +8,12 @@ import atexit
 import contextlib
 import functools
 import logging
-import re
 import threading
 from collections.abc import Iterator
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm.collectives import HOST, new_resource
+from keras_xla_dist.core.comm.collectives import HOST, Group, in_own_thread, new_resource
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.errors import WorkerError
 
@@ -26,14 +25,10 @@ _LOST_WORKER = (
     tf.errors.FailedPreconditionError,  # It has been restarted.
     tf.errors.UnavailableError,
 )
-# How TensorFlow begins the error of every collective, once one has failed.
-_ABORTED = "Collective ops is aborted by"
-# A graph can only raise TensorFlow's errors, so ours travels inside one of them.
-_ENVELOPE = "WorkerError: <{}>"
 # A look is an operation, and TensorFlow can crash on one while another thread loads a library of
 # operations, as `import keras_nlp` does. So there are none while no exchange can be under way.
 _reasons_to_look: set[object] = set()
-# Our last error. A graph on several devices may report only that its other parts were cancelled.
+# Our last error. A graph can raise only TensorFlow's, and may just say that it was cancelled.
 _letters: list[str] = []
 
 
@@ -42,8 +37,7 @@ class Watchdog:
         self.worker = worker
         self.verdict: str | None = None  # Set when it has aborted the collectives.
         self._wait = new_resource(HOST)  # When the exchange under way began, and its timeout.
-        with tf.init_scope():
-            self.end()
+        self.end()
         self._exits = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="kxd watchdog", daemon=True)
         self._thread.start()
@@ -75,7 +69,7 @@ class Watchdog:
             if wait and looks * _SECONDS_BETWEEN_LOOKS >= wait[1]:
                 self.verdict = lost_worker(self.worker, wait[1])
                 code = tf.errors.DEADLINE_EXCEEDED
-                tf_private.context().abort_collective_ops(code, enveloped(self.verdict))
+                tf_private.context().abort_collective_ops(code, reported(self.verdict))
                 return
 
     def _stop(self) -> None:
@@ -90,7 +84,7 @@ _watchdogs: list[Watchdog] = []  # Empty until this process has talked to anothe
 @functools.cache
 def of_worker(worker: int) -> Watchdog:
     """Returns the process's watchdog, which starts on the first call."""
-    _watchdogs.append(Watchdog(worker))
+    _watchdogs.append(in_own_thread(lambda: Watchdog(worker)))
     return _watchdogs[-1]
 
 
@@ -108,12 +102,10 @@ def watching() -> Iterator[None]:
         was_waiting = watchdog.wait_under_way() is not None
         with tf.init_scope():
             watchdog.end()
-        if isinstance(error, _LOST_WORKER) and (was_waiting or _ABORTED in error.message):
+        if isinstance(error, _LOST_WORKER) and (was_waiting or _is_aborted()):
             message = watchdog.verdict or lost_worker(watchdog.worker)
-        elif letter := re.search(_ENVELOPE.format("(.*?)"), error.message):
-            message = letter[1]
-        elif isinstance(error, tf.errors.CancelledError) and _letters:
-            message = _letters[0]
+        elif _letters:
+            message = _letters.pop()
         else:
             raise
         raise WorkerError(message) from error
@@ -121,16 +113,31 @@ def watching() -> Iterator[None]:
         _reasons_to_look.discard(reason)
 
 
+def fail_if_aborted() -> tf.Tensor:
+    """Whoever aborted, even a collective with no partner now fails."""
+    host = tf.config.list_logical_devices("CPU")[0].name
+    return Group((host,), 1).run("sum", host, tf.zeros([1]))
+
+
+def _is_aborted() -> bool:
+    try:
+        in_own_thread(fail_if_aborted)
+    except _LOST_WORKER:
+        return True
+    return False
+
+
 def watch_from_now_on() -> None:
     """Is for exchanges in the user's own graph, which may run at any time."""
     _reasons_to_look.add("a user's graph")
 
 
-def enveloped(message: str) -> str:
+def reported(message: str) -> str:
+    """Keeps an error for `watching`, and returns it as TensorFlow is to raise it."""
     _letters[:] = [message]
     if "a user's graph" in _reasons_to_look:  # Nothing of ours is there to raise it.
         logging.getLogger(__name__).error(message)
-    return _ENVELOPE.format(message)
+    return f"WorkerError: {message}"
 
 
 def lost_worker(worker: int, timeout: float | None = None) -> str:

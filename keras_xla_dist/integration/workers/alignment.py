@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
-from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -65,7 +65,7 @@ def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
 
     Python that waited for the others inside a running graph would hold the thread which they need.
     """
-    changes, team = engine.changes, engine.team
+    changes = engine.changes
     if not changes.has_step_in_graph:
         changes.has_step_in_graph = changes.is_due = True
         trace()
@@ -79,10 +79,9 @@ def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
         return True
 
     def compare() -> tf.Tensor:
-        roll_call = RollCall(team.size, team.index, engine.options.timeout)
-        with tf.control_dependencies([roll_call.begin(subject[None], tf.zeros([1], tf.int64))]):
-            ended = roll_call.end()
-        with tf.control_dependencies([ended]):
+        loads = [Load([tf.zeros([1])])] * len(engine.replicas.devices)
+        received = Transport(engine.replicas, engine.options).exchange(loads, subject + "\n")
+        with tf.control_dependencies(tf.nest.flatten(received)):
             return tf.ensure_shape(tf.numpy_function(forget, [], tf.bool), [])
 
     with tf.device(HOST):

@@ -1,0 +1,90 @@
+"""Foresees the workers' next exchange from those before it, so that it needs no roll call.
+
+Only what all workers have agreed on is noted, so all foresee the same. They then begin with the
+foreseen collective, whatever they have to send. One that has something else fills it with NaN,
+which calls the others to a roll call. So a wrong forecast costs time, and never a value.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread, sealed
+
+Opening = tuple[Kind, tf.DType]
+# The collectives that can be foreseen. Their codes count from 1.
+OPENINGS: tuple[Opening, ...] = (
+    ("gather", tf.float16),
+    ("sum", tf.float32),
+    ("sum", tf.float16),
+    ("sum", tf.bfloat16),
+)
+_SLOTS = 16381  # A prime.
+_LEAST_REPEATS = 2
+# Every graph must be able to spoil a foreseen collective, so only the first group's are foreseen.
+_groups: list[Group] = []
+
+
+def code_of(group: Group, opening: Opening) -> int:
+    """Returns 0 for a collective that is never foreseen."""
+    _groups[:] = _groups or [group]
+    return OPENINGS.index(opening) + 1 if group == _groups[0] else 0
+
+
+def group() -> Group | None:
+    return _groups[0] if _groups else None
+
+
+class History:
+    """What has followed each series of recent subjects. An entry is [subject, code, length]."""
+
+    def __init__(self) -> None:
+        with tf.device(HOST):
+            self._recent = tf.Variable(np.int64(0), trainable=False)
+            # An entry, how often it has come in a row, and after how many the last run broke off.
+            self._slots = tf.Variable(tf.zeros([_SLOTS, 5], tf.int64), trainable=False)
+
+    def next(self) -> tf.Tensor:
+        """Returns the foreseen entry, or zeros."""
+        entry, run, last_run = tf.split(self._slots.sparse_read(self._recent % _SLOTS), [3, 1, 1])
+        return entry * tf.cast((run >= _LEAST_REPEATS) & (run != last_run), tf.int64)
+
+    def note(self, entry: tf.Tensor, starts_afresh: bool = False) -> tf.Operation:
+        recent = self._recent.read_value()
+        old, run, last_run = tf.split(self._slots.sparse_read(recent % _SLOTS), [3, 1, 1])
+        counts = tf.where(
+            tf.reduce_all(old == entry),
+            tf.concat([run + 1, last_run], 0),
+            tf.concat([tf.ones_like(run), tf.where(run > 1, run, last_run)], 0),
+        )
+        slot = tf.IndexedSlices(tf.concat([entry, counts], 0)[None], [recent % _SLOTS])
+        # Each subject shifts the earlier ones by six bits, until they drop out.
+        earlier = 0 if starts_afresh else recent % 2**54 * 2**6
+        return tf.group(self._slots.scatter_update(slot), self._recent.assign(earlier + entry[0]))
+
+
+@functools.cache
+def history() -> History:
+    return in_own_thread(History)
+
+
+@functools.cache
+def spoiler(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns a function that joins an entry's collective with NaN."""
+
+    def join(kind: Kind, dtype: tf.DType, length: tf.Tensor) -> tf.Tensor:
+        results = []
+        for device in group.devices:
+            with tf.device(device):
+                results.append(group.run(kind, device, tf.fill([length], tf.cast(np.nan, dtype))))
+        with tf.control_dependencies(results):
+            return tf.identity(True)
+
+    def spoil(entry: tf.Tensor) -> tf.Tensor:
+        carried = (o for o in OPENINGS if o[1] != tf.bfloat16 or group.implementation == "ring")
+        branches = [functools.partial(join, *opening, entry[2]) for opening in carried]
+        return tf.switch_case(tf.cast(entry[1] - 1, tf.int32), branches)
+
+    return sealed(spoil, tf.TensorSpec([3], tf.int64))

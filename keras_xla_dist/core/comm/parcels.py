@@ -1,0 +1,92 @@
+"""One buffer for all the tensors that a replica gives to a gather."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.collectives import HOST
+
+# The buffer's dtype. It holds any byte's value, and its size divides that of all larger dtypes.
+UNIT = tf.float16
+_UNITS_OF_INTEGER = tf.int64.size // UNIT.size
+# The lengths that buffers have. Each takes a key, so lengths which keep changing must need few.
+_LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
+
+
+class Parcel:
+    """Its head has a zero, its length, the sender's id, and the rows of each tensor."""
+
+    def __init__(self, replica: int, tensors: Sequence[tf.Tensor]) -> None:
+        self._tensors = tensors
+        self._pieces = [tf.reshape(_converted(tensor, UNIT), [-1]) for tensor in tensors]
+        self._shapes = [tf.shape(tensor) for tensor in tensors]
+        self._head_size = (3 + len(tensors)) * _UNITS_OF_INTEGER
+        with tf.device(HOST):
+            rows = [shape[0] for shape in self._shapes]
+            widths = (tf.reduce_prod(shape[1:]) for shape in self._shapes)
+            self._widths = [n * _units_in(t.dtype) for n, t in zip(widths, tensors, strict=True)]
+            sizes = (n * width for n, width in zip(rows, self._widths, strict=True))
+            self._used = sum(sizes, tf.constant(self._head_size))
+            self.length = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, self._used[None]))[0]
+            head = tf.cast(tf.stack([0, self.length, replica, *rows]), tf.int64)
+            self._head = tf.reshape(tf.bitcast(head, UNIT), [-1])
+
+    def packed(self, length: tf.Tensor) -> tf.Tensor:
+        """Returns the buffer, padded or cut to `length`."""
+        with tf.device(HOST):
+            length = tf.cast(length, tf.int32)
+            missing = tf.maximum(length - self._used, 0)
+        return tf.concat([self._head, *self._pieces, tf.zeros([missing], UNIT)], 0)[:length]
+
+    def heads(self, gathered: tf.Tensor, count: int) -> tf.Tensor:
+        return tf.reshape(gathered, [count, -1])[:, : self._head_size]
+
+    def unpacked(
+        self, gathered: tf.Tensor, count: int
+    ) -> tuple[tf.Tensor, tf.Tensor, list[list[tf.Tensor]]]:
+        """Takes apart all replicas' buffers.
+
+        They come in the order of the ring, which follows the tasks' names and the GPUs' links.
+
+        Returns:
+            The ids in that order, each id's place in it, and each tensor's blocks by id.
+        """
+        heads, size = self.heads(gathered, count), tf.size(gathered)
+        with tf.device(HOST):
+            table = tf.cast(_integers(heads), tf.int32)
+            ring = table[:, 2]
+            places = tf.math.invert_permutation(ring)
+            rows = tf.gather(table[:, 3:], places)
+            sizes = rows * tf.convert_to_tensor(self._widths, tf.int32)
+            starts = tf.cumsum(sizes, 1, exclusive=True) + places[:, None] * (size // count)
+            facts = tf.stack([starts + self._head_size, sizes, rows], 2)
+            facts = tf.unstack(tf.reshape(facts, [-1, 1]), 3 * count * len(self._tensors))
+        columns: list[list[tf.Tensor]] = [[] for _ in self._tensors]
+        for place in range(count * len(columns)):
+            index, (start, units, own) = place % len(columns), facts[3 * place : 3 * place + 3]
+            like, shape = self._tensors[index], tf.concat([own, self._shapes[index][1:]], 0)
+            block = tf.slice(gathered, start, units)
+            if _units_in(like.dtype) > 1:
+                block = tf.reshape(block, [-1, _units_in(like.dtype)])
+            block = tf.reshape(_converted(block, like.dtype), shape)
+            block.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
+            columns[index].append(block)
+        return ring, places, columns
+
+
+def needs(heads: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the zero that each head starts with, and the length that it asks for."""
+    return heads[:, 0], _integers(heads)[:, 1]
+
+
+def _integers(heads: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(tf.reshape(heads, [heads.shape[0], -1, _UNITS_OF_INTEGER]), tf.int64)
+
+
+def _units_in(dtype: tf.DType) -> int:
+    return max(dtype.size // UNIT.size, 1)
+
+
+def _converted(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    is_narrow = min(dtype.size, tensor.dtype.size) < UNIT.size
+    return (tf.cast if is_narrow else tf.bitcast)(tensor, dtype)

@@ -16,7 +16,7 @@ _CHOICES = {
     "loss_is_scaled": (False, True),
     "batch_norm": ("auto", "replica", "global"),
     "collective": ("auto", "nccl", "ring"),
-    "overlap": (True, False),
+    "overlap": ("auto", True, False),
     "shard": (None, "optimizer"),
 }
 
@@ -47,6 +47,7 @@ class Options:
         max_shapes: How many shapes of input a step is compiled for. Further ones run without XLA,
             unless they keep coming. A short batch does not count.
         overlap: Whether to exchange the first gradients while the later ones are computed.
+            `"auto"` does so on GPUs, and between CPU workers whose link is slow.
         shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
     """
 
@@ -59,7 +60,7 @@ class Options:
     collective: Literal["auto", "nccl", "ring"] = "auto"
     timeout: float = 1800.0
     max_shapes: int = 32
-    overlap: bool = True
+    overlap: bool | Literal["auto"] = "auto"
     shard: Literal["optimizer"] | None = None
 
     def __post_init__(self) -> None:

@@ -91,9 +91,10 @@ def test_the_chiefs_batch_arrives_whole_whatever_its_tensors_are():
     chiefs, own = batch(3), batch(2)
     engine.team.is_chief = False
     engine.team.gather_tensors.return_value = [batches.flat_tensors(chiefs.parts)]
-    received = Referee(engine, iter([]), Origin())._chiefs(own)
+    referee = Referee(engine, iter([]), Origin())
+    received = referee._chiefs(own)
     assert values(received) == values(chiefs) and received.rows == chiefs.rows
-    assert Referee.codes(received) == Referee.codes(chiefs) != Referee.codes(own)
+    assert referee.codes(received) == referee.codes(chiefs) != referee.codes(own)
 
 
 def test_class_weights_beside_sample_weights_are_refused():

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.xdist_group("e
 # The last of these leaves the workers unable to talk.
 SCENARIOS = [
     *("order", "loops", "threads", "long_step", "choices", "other_errors"),
-    *("loaded_on_the_chief", "stuck_bootstrap", "aborted_sum"),
+    *("surprises", "overlapping", "loaded_on_the_chief", "stuck_bootstrap", "aborted_sum"),
 ]
 
 
@@ -40,6 +40,24 @@ def test_blocks_of_any_length_come_in_the_workers_order(workers):
 
 def test_a_loop_exchanges_with_a_worker_that_runs_it_for_the_first_time(workers):
     assert [worker["loops"] for worker in workers] == [[18, 21, 24, 18, 18]] * 2
+
+
+def test_an_exchange_is_right_when_another_was_foreseen(workers):
+    expected = {
+        "nan": np.nan,
+        "other sum": 4,
+        "message": [True],
+        "more rows": [4, 5000],
+        "fewer rows": [4, 1],
+        "large sum": [2**21, 1],
+    }
+    np.testing.assert_equal([worker["surprises"] for worker in workers], [expected] * 2)
+
+
+def test_cpu_workers_overlap_on_a_slow_link_and_agree_on_its_speed(workers):
+    (fast, _), (slow, _) = workers[0]["overlapping"]
+    assert (fast, slow) == ([False, False, True, False], [False, True, True, False])
+    assert workers[0]["overlapping"] == workers[1]["overlapping"]
 
 
 def test_a_custom_loop_does_not_start_from_weights_that_only_the_chief_has(workers):
@@ -97,6 +115,8 @@ def test_a_sum_that_was_aborted_is_not_applied(workers):
         ("rows", "a gather of rows of float32[4]", "a gather of rows of float32[5]"),
         ("packed", "a sum of float32[2] among others", "a sum of float32[3] among others"),
         ("data", "a sum of float32[2]", "a sum of float32[3]"),
+        ("foreseen sum", "a sum of float32[2 2]", "a sum of float32[1 4]"),
+        ("foreseen gather", "a gather of rows of float32[2]", "a gather of rows of float32[4]"),
         ("steps", "an exchange of tensors by ring", "a message about the end"),
     ],
 )

@@ -20,7 +20,7 @@ ACCUMULATING = matrix.adam(gradient_accumulation_steps=4)
 
 
 def ring(**options):
-    return kxd.Options(collective="ring", **options)
+    return kxd.Options(collective="ring", **{"overlap": True, **options})
 
 
 def stack(*widths):
@@ -57,9 +57,14 @@ def test_the_last_layers_gradients_leave_before_the_first_layers_are_computed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [ring(bucket_bytes=0, overlap=False), kxd.Options(bucket_bytes=0)]
+    "options",
+    [
+        ring(bucket_bytes=0, overlap=False),
+        ring(bucket_bytes=0, overlap="auto"),
+        kxd.Options(bucket_bytes=0, overlap=True),
+    ],
 )
-def test_nothing_is_cut_where_overlap_is_off_or_memory_is_shared(options):
+def test_nothing_is_cut_where_overlap_is_off_or_does_not_pay_or_memory_is_shared(options):
     model, _ = pair(stack(40, 40, 40), distribute_options=options)
     assert len(kxd.explain(model, X, Y, analyze_memory=False).to_dict()["regions"]) == 2
 
@@ -93,6 +98,23 @@ def test_four_micro_steps_sum_their_gradients_once(summed):
     # Two updates in eight steps, and the accumulators once more when `fit` ends.
     assert 3 * size <= sum(length for _, length in summed) < 3.2 * size
     assert history["bytes_exchanged"][0] == pytest.approx(size * 4 * 2 * (2 / 3) / 4, 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_a_loss_scale_skips_the_steps_of_one_device_without_summing_every_gradient(summed):
+    def scaled():
+        return keras.optimizers.LossScaleOptimizer(ACCUMULATING(), dynamic_growth_steps=3)
+
+    y = Y.copy()
+    y[5], y[16, 0] = 1e36, np.nan  # Each reaches one replica, and the first overflows when scaled.
+    model, oracle = pair(stack(50), scaled, strategy=mirrored(3), distribute_options=ring())
+    for one in (model, oracle):
+        train(one, (X, y), batch_size=3, shuffle=False)
+    assert_close(state_of(model), state_of(oracle))
+    support.assert_replicas_identical(model)
+    assert model.optimizer.inner_optimizer.iterations.numpy() == 3  # 4 of 16 steps were skipped.
+    assert sum(length for _, length in summed) < 4.5 * model.count_params()
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ JOBS = {
         1,
         [
             *CASES,
-            *["overflow", "lone_fallback_and_retrace", "callbacks", "text"],
+            *["overflow", "lone_fallback_and_retrace", "callbacks", "text", "rounds"],
             *CALLS_AND_FILES,
             *CHANGES,
         ],
@@ -203,7 +203,7 @@ def test_sharded_state_trains_saves_and_resumes_across_workers(job, name):
         assert outcome["files"] == []
 
 
-def test_workers_accumulate_alone_unless_a_callback_may_save_alone(job):
+def test_workers_accumulate_alone_and_any_one_reads_or_saves_one_devices_state(job):
     def make():
         return support.pair(optimizer=matrix.adam(gradient_accumulation_steps=4))[1]
 
@@ -217,7 +217,21 @@ def test_workers_accumulate_alone_unless_a_callback_may_save_alone(job):
     train(oracle, epochs=1)
     for outcome in outcomes:
         assert_close(outcome["state"], state_of(oracle))
-        assert outcome["bytes"][0] < 0.4 * outcome["bytes"][1]
+        assert outcome["bytes"][2] == outcome["bytes"][0] < 0.4 * outcome["bytes"][1]
+    states = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: states.append(state_of(oracle))
+    )
+    train(oracle, batch_size=4, epochs=1, callbacks=[note])
+    saved.load_weights(job.folders["3 workers"] / "by a callback.weights.h5")
+    assert_close([outcomes[1]["seen"], state_of(saved)], [states[:1], states[4]])
+    assert_close([outcome["last state"] for outcome in outcomes], [states[-1]] * 3)
+
+
+def test_a_steady_step_runs_one_collective_besides_one_for_each_exchange(job):
+    for outcome in job("2 workers", "rounds"):
+        assert len(outcome["fit"]) == 1 + outcome["exchanges"] > 3
+        assert sorted(outcome["evaluate"]) == ["CollectiveGatherV2", "CollectiveReduceV2"]
 
 
 @pytest.mark.parametrize("build", [support.mlp, scenarios.own_step])
@@ -244,7 +258,7 @@ def test_another_workers_lone_load_is_refused_and_its_assignment_is_replaced(job
 def test_a_lone_assignment_after_the_last_message_stops_the_step_on_all(job):
     chief, other = job("2 workers", "changes_elsewhere")
     assert re.match("WorkerError: .*only some workers.*on_train_batch_end", chief["late"])
-    assert chief["steps"] == other["steps"] == 1
+    assert chief["steps"] == other["steps"] == 4
 
 
 def test_a_steady_step_has_one_message_even_if_all_workers_set_the_rate(job):

@@ -13,7 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.comm import collectives, nccl, watchdog
+from keras_xla_dist.core.comm import collectives, link, nccl, watchdog
+from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -76,6 +77,51 @@ def loops(strategy, index):
     x = tf.ones((2, 2))
     totals += list(in_own_loop(x)) if index else [run(strategy, step, row) for row in x]
     return [float(total) for total in totals]
+
+
+def surprises(strategy, index):
+    """Each series is long enough to be foreseen, and ends in something else."""
+    transport, team = Transport(Replicas.of(strategy), kxd.Options()), Team(2, index, 60)
+
+    @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([None])])
+    def both(term, rows):
+        (load,) = transport.exchange([Load([term], [rows])])
+        return tf.reduce_sum(load.sums[0]), tf.reduce_sum(load.gathers[0])
+
+    def add(value, size=2):
+        return float(transport.sum([tf.fill([size], value)])[0][-1])
+
+    def mixed(size=2, rows=1):
+        return list(map(float, both(tf.ones(size), tf.ones(rows * index))))
+
+    def after(habit, surprise):
+        for _ in range(4):
+            team.any([], f"series {len(results)}")
+            habit()
+        team.any([], f"series {len(results)}")
+        return surprise()
+
+    results = {}
+    results["nan"] = after(lambda: add(1.0), lambda: add([1.0, np.nan][index]))
+    results["other sum"] = after(lambda: add(1.0), lambda: add(2.0, 3))
+    results["message"] = after(mixed, lambda: team.any([index], "flag"))
+    results["more rows"] = after(mixed, lambda: mixed(rows=5000))
+    results["fewer rows"] = after(lambda: mixed(rows=5000), mixed)
+    results["large sum"] = after(mixed, lambda: mixed(size=2**20))
+    return results
+
+
+def overlapping(strategy, index):
+    replicas = Replicas.of(strategy)
+
+    def decisions(slow_below):
+        with mock.patch.multiple(link, _speeds=[], _SLOW_BYTES_PER_SECOND=slow_below):
+            before = Transport(replicas, kxd.Options()).overlaps
+            link.measure(replicas, kxd.Options())
+            choices = (kxd.Options(overlap=choice) for choice in ("auto", True, False))
+            return [before, *(Transport(replicas, o).overlaps for o in choices)], link._speeds
+
+    return decisions(0), decisions(np.inf)
 
 
 def loaded_on_the_chief(strategy, index):
@@ -152,6 +198,12 @@ def differences(strategy, index):
         "data": (picked, tf.constant([1.0, 1.0, index])),
     }
     results = {name: outcome_of(run, strategy, *case) for name, case in cases.items()}
+    for name, step in {"sum": add, "gather": gather}.items():
+        for _ in range(16):
+            run(strategy, step, tf.ones((2, 2)))
+        results[f"foreseen {name}"] = outcome_of(
+            run, strategy, step, tf.ones((2 >> index, 2 << index))
+        )
     message = Team(2, index, 60).any, [False], "end"
     results["steps"] = outcome_of(*(message if index else (run, strategy, add, tf.ones(2))))
     return results

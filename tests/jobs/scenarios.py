@@ -1,6 +1,7 @@
 """Trains in many ways under `MultiWorkerMirroredStrategy`, and saves the outcomes."""
 
 import concurrent.futures
+import re
 import sys
 import threading
 import tracemalloc
@@ -11,6 +12,7 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.comm.roll_call import RollCall
@@ -305,10 +307,62 @@ def accumulating(strategy, index, folder):
         kxd.callbacks.XLAMonitor(),
     ]
     later = train(model, batch_size=8, epochs=1, callbacks=own)
-    return {
-        "state": state_of(model),
-        "bytes": history["bytes_exchanged"] + later["bytes_exchanged"],
-    }
+    outcome = {"state": state_of(model), "seen": []}
+
+    def read_alone(batch, logs):
+        if (index, batch) == (1, 1):
+            outcome["seen"].append(state_of(model))
+
+    def save_out_of_sight(batch, logs):
+        if batch == 4:
+            save_alone(batch, logs)
+
+    hooks = {"on_train_batch_begin": read_alone, "on_train_batch_end": save_out_of_sight}
+    own[0] = keras.callbacks.LambdaCallback(**hooks)
+    last = train(model, batch_size=4, epochs=1, callbacks=own)
+    moved = [own["bytes_exchanged"][0] for own in (history, later, last)]
+    return {**outcome, "bytes": moved, "last state": state_of(model)}
+
+
+def rounds(strategy, index, folder):
+    """Lists the collectives of steady steps, as TensorFlow's profiler has seen its kernels run."""
+
+    def profiled(call, hook, model, data):
+        place = folder / f"profile {index} {len(outcome)}"
+
+        def switch(batch, logs):
+            if batch == 4:
+                tf.profiler.experimental.start(str(place))
+            elif batch == 5:
+                tf.profiler.experimental.stop()
+
+        callback = keras.callbacks.LambdaCallback(**{hook: switch})
+        getattr(model, call)(*data, batch_size=4, verbose=0, callbacks=[callback])
+        return collectives_in(place)
+
+    def looking_up():
+        layers = keras.layers.Embedding(12, 3), keras.layers.Flatten()
+        normalising = keras.layers.BatchNormalization(synchronized=True)
+        return support.sequential(*layers, normalising, shape=(5,), dtype="int32")
+
+    outcome, tokens = {}, support.token_data(28, 5)
+    model = in_scope(strategy, looking_up, distribute_options=kxd.Options(sparse="gather"))
+    outcome["fit"] = profiled("fit", "on_train_batch_begin", model, tokens)
+    outcome["evaluate"] = profiled("evaluate", "on_test_batch_begin", model, tokens)
+    report = kxd.explain(model, *tokens, batch_size=4, analyze_memory=False)
+    outcome["exchanges"] = sum(part.kind == "exchange" for part in report.parts)
+    return outcome
+
+
+def collectives_in(folder):
+    space = xplane_pb2.XSpace.FromString(next(folder.rglob("*.xplane.pb")).read_bytes())
+    names = (
+        plane.event_metadata[event.metadata_id].name
+        for plane in space.planes
+        for line in plane.lines
+        for event in line.events
+    )
+    return [name.rpartition(":")[2] for name in names if re.search(r":Collective\w+V2$", name)]
 
 
 def own_step():
@@ -393,7 +447,7 @@ def changes_elsewhere(strategy, index, folder):
         model.optimizer.learning_rate = 0.01 * (batch + 1)
 
     def late(batch, logs):
-        if index == 0 and batch == 1:
+        if index == 0 and batch == 4:  # The other worker foresees this step's sum.
             model.optimizer.learning_rate = 0.5
 
     gather, outcome = RollCall.gather, {}

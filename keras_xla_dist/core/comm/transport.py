@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm import link, watchdog
 from keras_xla_dist.core.comm.channel import Channel, Load
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -24,6 +24,13 @@ class Transport:
                 f'{replicas.device_type}s. Use `Options(collective="auto")`.'
             )
         self.shares_memory = replicas.read_each_other(options.collective)
+        # Cutting the backward pass costs processor time, which only waiting makes up for.
+        waits = replicas.have_own_memory or (replicas.worker_count > 1 and link.is_slow())
+        self.overlaps: bool = (
+            (waits if options.overlap == "auto" else options.overlap)
+            and not self.shares_memory
+            and options.compression != "float16"  # Its scales need every gradient first.
+        )
         self._channel = None
         if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
             roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)

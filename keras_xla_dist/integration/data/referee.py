@@ -42,6 +42,7 @@ class Referee:
         self._own = own
         self._origin = origin
         self._ahead: collections.deque[Batch] = collections.deque()
+        self._samples: list[Any] = []
         self._has_differed = False
         self._census: _Census | None = None
         # For each checksum on which the workers have always agreed.
@@ -55,10 +56,10 @@ class Referee:
     def __next__(self) -> Batch:
         return self._ahead.popleft() if self._ahead else next(self._own)
 
-    @staticmethod
-    def codes(batch: Batch) -> list[int]:
-        samples = checksums.samples(batch)
-        return [checksums.checksum(samples[index::CODES]) for index in range(CODES)]
+    def codes(self, batch: Batch) -> list[int]:
+        """Samples the batch that is to be settled next."""
+        self._samples = checksums.samples(batch)
+        return [checksums.checksum(self._samples[index::CODES]) for index in range(CODES)]
 
     def settle(self, batch: Batch, codes: np.ndarray, has_one_shape: bool) -> Batch:
         """Returns the batch to use, given each worker's `codes` for its own."""
@@ -68,11 +69,12 @@ class Referee:
         is_first, self._has_differed = not self._has_differed, True
         if is_first:
             agreement.require_same_contents(self._engine, self._origin.contents())
-            if not self._engine.team.any([bool(self._origin.draws())], "data")[0]:
-                self._census = _Census()
-            if self._engine.team.any([self._origin.draws() is False], "data")[0]:
+            draws = self._origin.draws()
+            any_draws, any_is_fixed = self._engine.team.any([bool(draws), draws is False], "data")
+            self._census = None if any_draws else _Census()
+            if any_is_fixed:
                 self._histories.clear()
-        if self._has_same_rows(batch, agreed) and has_one_shape:
+        if self._has_same_rows(agreed) and has_one_shape:
             self._census = None
             return batch
         chiefs = self._chiefs(batch)
@@ -89,16 +91,15 @@ class Referee:
             )
         return chiefs
 
-    def _has_same_rows(self, batch: Batch, agreed: np.ndarray) -> bool:
+    def _has_same_rows(self, agreed: np.ndarray) -> bool:
         """Whether the batches differ only by a random augmentation, which does no harm."""
-        samples = checksums.samples(batch)
         self._histories = {
             index: history
             for index, history in self._histories.items()
-            if index < len(samples) and agreed[index]
+            if index < len(self._samples) and agreed[index]
         }
         for index, history in self._histories.items():
-            history.append(checksums.evidence(samples[index]))
+            history.append(checksums.evidence(self._samples[index]))
         return any(checksums.identifies_rows(history, 3) for history in self._histories.values())
 
     def _chiefs(self, batch: Batch) -> Batch:

@@ -80,6 +80,8 @@ def supervising(
         closing = _Closing(engine, progress, sync, backups)
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(closing.catching_sigterm())
+        if accumulation.may_be_read_before_steps(engine, callbacks):
+            callbacks = [*callbacks, _Waiting(engine)]
         yield [_Opening(engine, progress), *callbacks, closing]
 
 
@@ -127,6 +129,17 @@ class _Opening(keras.callbacks.Callback):
         for name, value in (self._progress.logs or {}).items():
             logs.setdefault(name, value)
         self._progress.begin_epoch(epoch + 1)
+
+
+class _Waiting(keras.callbacks.Callback):
+    """Holds a step back until no worker's callback can need the others' accumulators any more."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._engine.team.any([], "start of a step")
 
 
 class _Closing(keras.callbacks.Callback):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm import link, watchdog
 from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement, alignment
@@ -29,6 +29,7 @@ class WorkerSync:
             if is_loop or not engine.has_met_workers:
                 alignment.share_learning_rates(engine)
                 agreement.require_same_setup(engine, method, arguments)
+                link.measure(engine.replicas, engine.options)
                 engine.note_meeting()
                 engine.changes.doubts_all, self._uncompared = True, {"train", "test", "predict"}
             engine.changes.survey(engine.model)

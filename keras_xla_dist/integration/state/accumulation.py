@@ -6,21 +6,23 @@ from typing import Any
 
 import keras
 
+from keras_xla_dist.core.comm import team
+from keras_xla_dist.core.comm.collectives import in_own_thread
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record import recorder
 from keras_xla_dist.core.variables import deferred_sums
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import optimizers_of
+from keras_xla_dist.integration.parts import innermost, optimizers_of
 
-_BATCH_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
+_BEGIN_HOOKS = "on_batch_begin", "on_train_batch_begin"
+_END_HOOKS = "on_batch_end", "on_train_batch_end"
 
 
 def can_defer(engine: Engine) -> bool:
-    """A loss scale must see every summed gradient, so its inner optimizer is not looked at."""
     replicas, options = engine.replicas, engine.options
     return (
-        any(optimizer.gradient_accumulation_steps for optimizer in optimizers_of(engine.model))
+        bool(_accumulating(engine))
         and replicas.count > 1
         and not options.shard
         and not replicas.read_each_other(options.collective)
@@ -29,27 +31,38 @@ def can_defer(engine: Engine) -> bool:
 
 
 def suits(engine: Engine, callbacks: list[Any]) -> bool:
-    """Whether no worker's callback may save alone between two steps. All workers must ask."""
-    if not engine.has_peers:
-        return True
-    hooks = (getattr(callback, name, None) for callback in callbacks for name in _BATCH_HOOKS)
-    origins = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
-    savers = keras.callbacks.ModelCheckpoint | keras.callbacks.BackupAndRestore
-    rhythms = [c.save_freq for c in callbacks if isinstance(c, savers) and c.save_freq != "epoch"]
-    own = rhythms if origins <= {"keras", "keras_xla_dist"} else None
-    return all(other == rhythms for other in engine.team.gather_json(own, "callbacks"))
+    """Whether no worker's callback plainly saves between two steps. All workers must ask.
+
+    A worker that saves waits for the others' next message. They would send none while they wait
+    for its file, or at a barrier of their own.
+    """
+    hooks = _users_hooks(callbacks, _BEGIN_HOOKS + _END_HOOKS)
+    names = (name for h in hooks if hasattr(h, "__code__") for name in h.__code__.co_names)
+    saves = any(name.startswith("save") for name in names)
+    return not engine.has_peers or not engine.team.any([saves], "callbacks")[0]
+
+
+def may_be_read_before_steps(engine: Engine, callbacks: list[Any]) -> bool:
+    """Whether a worker may summon the others after a step's usual message. All must ask."""
+    is_hooked = bool(_users_hooks(callbacks, _BEGIN_HOOKS))
+    return engine.has_peers and team.is_on_call() and engine.team.any([is_hooked], "hooks")[0]
 
 
 def unsettled(engine: Engine) -> list[Any]:
     return deferred_sums.among(
         keras_private.variable_value.of(accumulator)
-        for optimizer in optimizers_of(engine.model)
+        for optimizer in _accumulating(engine)
         for accumulator in keras_private.accumulators.of(optimizer, ())
     )
 
 
 def settle(engine: Engine) -> None:
-    """Makes each copy of an accumulator hold one device's value. All workers must call it."""
+    """Makes each copy of an accumulator hold one device's value.
+
+    During `fit`, one worker may call it alone. At other times all must.
+    """
+    if engine.has_peers and team.is_on_call() and unsettled(engine):
+        in_own_thread(lambda: engine.team.summon("the accumulated gradients"))
     deferred_sums.settle(unsettled(engine))
 
 
@@ -61,9 +74,21 @@ def settling_on_reads(engine: Engine) -> Iterator[None]:
             settle(engine)
         return value
 
+    on_call = team.on_call(lambda: deferred_sums.settle(unsettled(engine)))
     try:
-        with hooked(keras.Variable, "value", read):
+        with hooked(keras.Variable, "value", read), on_call:
             yield
     finally:
         if not engine.has_peers:  # Those settle after each epoch. After an error, one may be gone.
             settle(engine)
+
+
+def _accumulating(engine: Engine) -> list[keras.Optimizer]:
+    inner = map(innermost, optimizers_of(engine.model))
+    return [optimizer for optimizer in inner if optimizer.gradient_accumulation_steps]
+
+
+def _users_hooks(callbacks: list[Any], names: tuple[str, ...]) -> list[Any]:
+    hooks = (getattr(c, name) for c in callbacks for name in names if hasattr(c, name))
+    ours = "keras", "keras_xla_dist"
+    return [h for h in hooks if str(getattr(h, "__module__", "")).partition(".")[0] not in ours]

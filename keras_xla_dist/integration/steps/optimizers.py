@@ -29,6 +29,7 @@ class OptimizerWatch:
         self._depth = 0
         self._already_clipped = False
         self._deferring: list[keras.Optimizer] = []
+        self._unsummed: dict[int, tf.Tensor] = {}
         self.applied: list[keras.Optimizer] = []
         self._squares: dict[str, list[tf.Tensor]] = {"gradient_norm": [], "weight_norm": []}
         self._skipped: list[tf.Tensor] = []
@@ -36,7 +37,8 @@ class OptimizerWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         def check_finite(original: Any, optimizer: Any, grads: list[Any]) -> Any:
-            return original(optimizer, [values_of(gradient) for gradient in grads])
+            values = [_witness(g) if id(g) in self._unsummed else values_of(g) for g in grads]
+            return original(optimizer, values)
 
         def clip(original: Any, optimizer: Any, grads: list[Any]) -> Any:
             if optimizer in self._deferring:  # This is the update, and the sums are due.
@@ -117,7 +119,7 @@ class OptimizerWatch:
     def _can_defer(self, optimizer: Any) -> bool:
         recorder = self._recorder
         return (
-            bool(optimizer.gradient_accumulation_steps)
+            bool(innermost(optimizer).gradient_accumulation_steps)
             and not recorder.has_scaled_loss
             and not self._already_clipped
             and tf.compat.v1.get_default_graph() is recorder.graph
@@ -125,7 +127,7 @@ class OptimizerWatch:
 
     def _deferred(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         """Leaves unsummed the dense gradients that go straight from a tape to an accumulator."""
-        recorder = self._recorder
+        recorder, inner = self._recorder, innermost(optimizer)
         chosen = [
             index
             for index, gradient in enumerate(grads)
@@ -133,13 +135,17 @@ class OptimizerWatch:
             and id(gradient) in recorder.summed_gradients
             and not gradient.consumers()
             and not getattr(variables[index], "overwrite_with_gradient", False)
+            # A loss scale must see such a sum overflow.
+            and (optimizer is inner or gradient.dtype != tf.float16)
         ]
         for index in chosen:
-            place = keras_private.variable_index.of(optimizer)(variables[index])
-            accumulator = keras_private.accumulators.of(optimizer)[place]
+            place = keras_private.variable_index.of(inner)(variables[index])
+            accumulator = keras_private.accumulators.of(inner)[place]
             recorder.averaged_variables[id(accumulator.value.values[0].handle)] = None
-        self._deferring.append(optimizer)
-        return self._noted(grads, chosen, gradient_sums.defer)
+        self._deferring.append(inner)
+        grads = self._noted(grads, chosen, gradient_sums.defer)
+        self._unsummed.update((id(grads[index]), grads[index]) for index in chosen)
+        return grads
 
     def _noted(self, grads: list[Any], chosen: list[int], rule: Rule) -> list[Any]:
         new = dict(zip(chosen, self._recorder.note([grads[i] for i in chosen], rule), strict=True))
@@ -199,6 +205,12 @@ def without_repeated_slices(
     convert = slices.distinct if takes_slices(optimizer) else tf.convert_to_tensor
     grads = [convert(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
     return original(optimizer, grads, *args, **kwargs)
+
+
+def _witness(gradient: tf.Tensor) -> tf.Tensor:
+    """Returns one number that is finite if the whole gradient is, so that only it must travel."""
+    # A tensor that also enters a branch would be summed first. The factor rules out an overflow.
+    return tf.reduce_sum(tf.identity(gradient) * 2.0**-64)
 
 
 def _merged(gradient: Any) -> Any:

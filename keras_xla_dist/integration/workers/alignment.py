@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.comm import link
 from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.comm.team import Team
@@ -55,6 +56,7 @@ def before_step(engine: Engine, trace: Callable[[], Any] | None = None) -> None:
     if changes.is_due or changes.has_news:
         changes.survey(engine.model)
         ride_with(engine, functools.partial(engine.team.any, topic=_TOPIC))
+    link.measure(engine.replicas, engine.options)
     if trace and changes.awaits_trace:
         trace()
         align(engine, is_traced=True)
@@ -68,6 +70,7 @@ def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
     changes = engine.changes
     if not changes.has_step_in_graph:
         changes.has_step_in_graph = changes.is_due = True
+        link.measure(engine.replicas, engine.options)
         trace()
         in_own_thread(lambda: before_step(engine, lambda: None))
 
@@ -118,8 +121,7 @@ def align(engine: Engine, is_traced: bool = False) -> None:
     deferred_sums.forget(chosen[p] for p in map(tuple, reports[0]["places"]) if p in chosen)
     deferred_sums.settle(chosen.values())
     variables = [*chosen.values(), *(_seeds(engine) if doubts_all else ())]
-    sums = team.gather_json(list(map(writes.checksum, variables)), "checksums")
-    differ = [len(set(column)) > 1 for column in zip(*sums, strict=True)]
+    differ = _differ(team, variables)
     unequal = [place for place, differs in zip(chosen, differ, strict=False) if differs]
     _object_to_lost_changes(engine, reports, unequal)
     for variable, differs in zip(variables, differ, strict=True):
@@ -132,6 +134,11 @@ def align(engine: Engine, is_traced: bool = False) -> None:
                 copy.assign(value)
     changes.awaits_trace = not all(is_even) or any(report["awaits"] for report in reports)
     changes.forget()
+
+
+def _differ(team: Team, variables: list[Any]) -> list[bool]:
+    sums = in_own_thread(lambda: team.gather_json(list(map(writes.checksum, variables)), "sums"))
+    return [len(set(column)) > 1 for column in zip(*sums, strict=False)]
 
 
 class FirstComparison:
@@ -148,12 +155,13 @@ class FirstComparison:
         if replicas.worker_count == 1:
             return
         weights = [weight for weight in _trained_by(trace) if id(weight) not in self._compared]
+        if trace.routes:
+            link.measure(replicas, trace.config.options)
         if not weights:
             return
         team = Team(replicas.worker_count, replicas.worker_index, trace.config.options.timeout)
-        sums = in_own_thread(lambda: team.gather_json(list(map(writes.checksum, weights)), "sums"))
-        for weight, column in zip(weights, zip(*sums, strict=False), strict=False):
-            if len(set(column)) > 1:
+        for weight, differs in zip(weights, _differ(team, weights), strict=False):
+            if differs:
                 raise WorkerError(
                     f"The workers' values of '{weight.name}' differ before the first step that "
                     "trains it. Load or assign the same weights on all workers."

@@ -1,34 +1,33 @@
-"""Times two workers over a throttled link, with and without overlap and compression.
+"""Times two workers over a free and a throttled link, by their overlap and compression.
 
 python benchmarks/link.py
 
 It needs Linux, `unshare`, `ip` and `tc`, and throttles loopback in a network namespace of its own.
-The rate makes the exchange take two thirds of an unthrottled step, as the backward pass does.
+The rate makes the exchange take two thirds of an unthrottled step, as the backward pass does. Each
+link gets a job of its own, since `overlap="auto"` measures it once in a process.
 """
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 ROUNDS, STEPS, BATCH, WIDTH, BLOCKS = 5, 4, 2048, 512, 8
 VARIANTS: dict[str, dict[str, Any]] = {
-    "no overlap": {"overlap": False},
-    "overlap": {},
-    "float16": {"compression": "float16"},
-    "bfloat16": {"compression": "bfloat16"},
+    "overlap=False": {"overlap": False},
+    "overlap=True": {"overlap": True},
+    'overlap="auto"': {},
+    'compression="float16"': {"compression": "float16"},
+    'compression="bfloat16"': {"compression": "bfloat16"},
 }
 
 
-def throttle(bytes_per_second: float | None) -> None:
-    limits = f"tbf rate {int(bytes_per_second or 0)}bps burst 256kb latency 2s"
-    command = f"add dev lo root {limits}" if bytes_per_second else "del dev lo root"
-    subprocess.run(["tc", "qdisc", *command.split()], check=True)
-
-
-def work() -> None:
+def work(link: str, rate_file: Path) -> None:
     import keras
     import numpy as np
     import tensorflow as tf
@@ -50,6 +49,8 @@ def work() -> None:
         return float(np.mean(np.diff(ends)))
 
     for name, options in VARIANTS.items():
+        if link == "Free" and "compression" in options:
+            continue
         with strategy.scope():
             models[name] = kxd.accelerate(
                 workload.model(keras), distribute_options=kxd.Options(**options)
@@ -57,33 +58,40 @@ def work() -> None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             models[name].compile(workload.make_optimizer(keras), loss)
         step_seconds(name)
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for _, name in itertools.product(range(ROUNDS), models):
+        times[name].append(step_seconds(name))
+    if not is_chief:
+        return
+    plain = times["overlap=False"]
+    for name, own in times.items():
+        ratios = [a / b for a, b in zip(own, plain, strict=True)]
+        print(
+            f"| {link} | `{name}` | {1000 * statistics.median(own):.0f} | "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
+        )
     # Both directions share loopback's queue.
-    rate = 2 * 4 * models["overlap"].count_params() / (step_seconds("no overlap") * 2 / 3)
+    rate = 2 * 4 * models["overlap=False"].count_params() / (statistics.median(plain) * 2 / 3)
+    rate_file.write_text(str(int(rate)))
 
-    times: dict[str, list[float]] = {}
-    for _ in range(ROUNDS):
-        for name in ("no overlap", "overlap"):
-            times.setdefault(f"{name}, unthrottled", []).append(step_seconds(name))
-        if is_chief:
-            throttle(rate)
-        for name in VARIANTS:
-            times.setdefault(name, []).append(step_seconds(name))
-        if is_chief:
-            throttle(None)
-    if is_chief:
-        print(f"Link: {rate / 1e6:.0f} MB/s for both directions together")
-        for name, own in times.items():
-            ratios = [a / b for a, b in zip(own, times["no overlap"], strict=True)]
-            print(
-                f"| {name} | {1000 * statistics.median(own):.0f} | "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
-            )
+
+def on_both_links() -> None:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        launch = [sys.executable, "-m", "keras_xla_dist", "launch", "-n", "2", __file__]
+        rate_file = Path(folder, "rate")
+        subprocess.run([*launch, "Free", str(rate_file)], check=True)
+        rate = int(rate_file.read_text())
+        print(f"Throttled to {rate / 1e6:.0f} MB/s for both directions together", flush=True)
+        limits = f"tc qdisc add dev lo root tbf rate {rate}bps burst 256kb latency 2s"
+        subprocess.run(limits.split(), check=True)
+        subprocess.run([*launch, "Throttled", str(rate_file)], check=True)
 
 
 if __name__ == "__main__":
     if "TF_CONFIG" in os.environ:
-        work()
+        work(sys.argv[1], Path(sys.argv[2]))
+    elif sys.argv[1:] == ["--in-namespace"]:
+        on_both_links()
     else:
-        inside = 'ip link set lo up && exec "$@"'
-        launch = [sys.executable, "-m", "keras_xla_dist", "launch", "-n", "2", __file__]
-        sys.exit(subprocess.call(["unshare", "-rn", "sh", "-c", inside, "sh", *launch]))
+        sys.exit(subprocess.call(["unshare", "-rn", sys.executable, __file__, "--in-namespace"]))

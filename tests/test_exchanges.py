@@ -33,7 +33,6 @@ def test_blocks_of_any_length_come_in_the_workers_order(workers):
         assert order["uneven"].tolist() == [[0, 0], [1, 1], [1, 1]]
         assert order["one empty"].tolist() == [[1, 1]]
         assert order["all empty"].shape == (0, 2)
-        assert order["blocks"] == [[[], [[1.5]] * 2, 0, [[True] * 3], [[1.5] * 2] * 2, 1]] * 2
         assert order["short message"].tolist() == [[0], [1]]
         np.testing.assert_array_equal(order["long message"], [np.arange(300), np.arange(1, 301)])
 

@@ -42,13 +42,8 @@ def order(strategy, index):
         part = tf.fill([rows, 2], tf.constant(index, tf.int64))
         return Transport(Replicas.of(strategy), kxd.Options()).gather([[part]])[0][0].numpy()
 
-    def blocks():
-        own = [tf.fill([index, 3], True), tf.fill([2, index + 1], 1.5), tf.constant(index)]
-        return Transport(Replicas.of(strategy), kxd.Options()).blocks([own])[0]
-
     team = Team(2, index, 60)
     return {
-        "blocks": [[t.numpy().tolist() for t in run()] for run in (blocks, tf.function(blocks))],
         "uneven": gather(index + 1),
         "one empty": gather(index),
         "all empty": gather(0),

@@ -4,6 +4,7 @@ import concurrent.futures
 import re
 import sys
 import threading
+import time
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -258,7 +259,7 @@ def sharded(strategy, index, folder):
     """Trains with a backup and a checkpoint, then resumes from a file that only the chief reads."""
 
     def make():
-        options = kxd.Options(shard="optimizer", bucket_bytes=2**15)
+        options = kxd.Options(shard="optimizer", bucket_bytes=2**15, overlap=True)
         return in_scope(strategy, wide, matrix.adam(clipnorm=1.0), distribute_options=options)
 
     model, path = make(), folder / "sharded.weights.h5"
@@ -334,6 +335,7 @@ def rounds(strategy, index, folder):
             if batch == 4:
                 tf.profiler.experimental.start(str(place))
             elif batch == 5:
+                time.sleep(0.5)  # A kernel's record is closed after it has handed on its result.
                 tf.profiler.experimental.stop()
 
         callback = keras.callbacks.LambdaCallback(**{hook: switch})

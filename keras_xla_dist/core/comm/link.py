@@ -2,16 +2,19 @@
 
 import time
 
-import numpy as np
+import tensorflow as tf
 
+from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm.channel import Channel, Load
 from keras_xla_dist.core.comm.collectives import in_own_thread
+from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.options import Options
 
-# Above this, the processors limit the transport, and it has no waiting to hide behind arithmetic.
-_SLOW_BYTES_PER_SECOND = 125e6
-_PROBE_BYTES, _PROBES = 2**22, 3
+# Above this, there is too little waiting to pay for the cuts in the backward pass.
+_SLOW_BYTES_PER_SECOND = 75e6
+_PROBE_BYTES, _PROBES = 2**22, 4
 _speeds: list[float] = []  # Has one, once it is measured.
 
 
@@ -19,13 +22,16 @@ def measure(replicas: Replicas, options: Options) -> None:
     """Does so once in a process, if a choice depends on it. All workers must call it together."""
     if _speeds or options.overlap != "auto" or replicas.have_own_memory:
         return
-    team = Team(replicas.worker_count, replicas.worker_index, options.timeout)
-    probe = np.zeros(_PROBE_BYTES // 8 // (team.size - 1), np.int64)
+    place = replicas.worker_count, replicas.worker_index, options.timeout
+    team, channel = Team(*place), Channel(replicas.devices, RollCall(*place), "ring")
+    received = 2 * _PROBE_BYTES * (replicas.count - 1) / replicas.count
 
     def speed() -> float:
+        loads = [Load([tf.zeros([_PROBE_BYTES // 4])])] * len(replicas.devices)
         start = time.perf_counter()
-        team.gather_integers(probe, "link's speed")
-        return _PROBE_BYTES / (time.perf_counter() - start)
+        with watchdog.watching():
+            channel.exchange(loads)
+        return received / (time.perf_counter() - start)
 
     speeds = in_own_thread(lambda: team.gather_json(max(speed() for _ in range(_PROBES)), "speed"))
     _speeds.append(min(speeds))

@@ -185,7 +185,7 @@ def _confirm(call: RollCall) -> Callable[..., tf.Tensor]:
         compared = tf.cond(is_suspect, lambda: call.compare(subjects)[0], lambda: terms)
         with tf.control_dependencies([compared]):
             longest = tf.reduce_max(lengths)
-        forecast.history().note(tf.stack([_hashes(subjects)[0], terms[1], longest]))
+            forecast.history().note(tf.stack([_hashes(subjects)[0], terms[1], longest]))
         return longest
 
     return sealed(confirm, _SUBJECTS, _INTEGERS, tf.TensorSpec([None], tf.float32), _INTEGERS)

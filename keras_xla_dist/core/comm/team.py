@@ -56,8 +56,7 @@ class Team:
             chore()
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
-        table = self.gather_integers([int(flag) for flag in flags], topic)
-        return [bool(column.any()) for column in table.T]
+        return self.gather_integers(flags, topic).any(axis=0).tolist()
 
     def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:
         def gathered(part: bytes, size: int) -> np.ndarray:

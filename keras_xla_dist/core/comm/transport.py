@@ -50,23 +50,9 @@ class Transport:
         return [load.gathers for load in self.exchange([Load(gathers=own) for own in parts])]
 
     def blocks(self, parts: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
-        """Lists every replica's tensors, in replica order. Their shapes may differ in any axis."""
-        if self._replicas.worker_count == 1:
-            return [[tensor for own in parts for tensor in own]] * len(parts)
-        sent, results = [], []
-        for device, own in zip(self._replicas.devices, parts, strict=True):
-            with tf.device(device):
-                sent.append([tf.reshape(t, [-1]) for t in own] + [tf.shape(t)[None] for t in own])
-        for device, got in zip(self._replicas.devices, self.gather(sent), strict=True):
-            count = len(got) // 2
-            with tf.device(device):
-                columns = list(map(self._unflattened, got[:count], got[count:]))
-            results.append([tensor for own in zip(*columns, strict=True) for tensor in own])
-        return results
-
-    def _unflattened(self, flat: tf.Tensor, shapes: tf.Tensor) -> list[tf.Tensor]:
-        pieces = tf.split(flat, tf.reduce_prod(shapes, 1), num=self._replicas.count)
-        return [tf.reshape(piece, shapes[index]) for index, piece in enumerate(pieces)]
+        """Lists the tensors of replicas that share their memory, in replica order."""
+        assert self.shares_memory
+        return [[tensor for own in parts for tensor in own]] * len(parts)
 
     def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
         """Does several sums and gathers in one round. `remark` must be equal on all workers."""

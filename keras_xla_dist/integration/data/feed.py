@@ -126,7 +126,7 @@ class Feed:
         message = [*flags, total, *codes, shape_code, *rows]
         table = self._engine.team.gather_integers(message, "batch")
         all_flags, totals, all_codes, table = np.split(table, np.cumsum([len(flags), 1, CODES]), 1)
-        answers = [bool(column.any()) for column in all_flags.T]
+        answers = all_flags.any(axis=0).tolist()
         has_one_size = bool((totals == total).all())
         if self._referee and batch is not None and totals.min() >= 0:
             has_one_shape = has_one_size and bool((table[:, 0] == shape_code).all())

@@ -49,11 +49,12 @@ def may_be_read_before_steps(engine: Engine, callbacks: list[Any]) -> bool:
 
 
 def unsettled(engine: Engine) -> list[Any]:
-    return deferred_sums.among(
-        keras_private.variable_value.of(accumulator)
-        for optimizer in _accumulating(engine)
-        for accumulator in keras_private.accumulators.of(optimizer, ())
-    )
+    return deferred_sums.among(map(keras_private.variable_value.of, _accumulators(engine)))
+
+
+def stays_unsettled(engine: Engine) -> bool:
+    """Reads the accumulators, which settles them while this thread is in `fit`."""
+    return bool(deferred_sums.among([variable.value for variable in _accumulators(engine)]))
 
 
 def settle(engine: Engine) -> None:
@@ -86,6 +87,10 @@ def settling_on_reads(engine: Engine) -> Iterator[None]:
 def _accumulating(engine: Engine) -> list[keras.Optimizer]:
     inner = map(innermost, optimizers_of(engine.model))
     return [optimizer for optimizer in inner if optimizer.gradient_accumulation_steps]
+
+
+def _accumulators(engine: Engine) -> list[keras.Variable]:
+    return [a for own in _accumulating(engine) for a in keras_private.accumulators.of(own, ())]
 
 
 def _users_hooks(callbacks: list[Any], names: tuple[str, ...]) -> list[Any]:

@@ -91,7 +91,6 @@ def on_both_links() -> None:
 if __name__ == "__main__":
     if "TF_CONFIG" in os.environ:
         work(sys.argv[1], Path(sys.argv[2]))
-    elif sys.argv[1:] == ["--in-namespace"]:
-        on_both_links()
     else:
-        sys.exit(subprocess.call(["unshare", "-rn", sys.executable, __file__, "--in-namespace"]))
+        inside = "import runpy, sys; runpy.run_path(sys.argv[1])['on_both_links']()"
+        sys.exit(subprocess.call(["unshare", "-rn", sys.executable, "-c", inside, __file__]))

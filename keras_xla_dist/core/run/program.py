@@ -50,9 +50,7 @@ class Program:
         self.why_not_compiled = why_not_compiled
         self.replicas = config.replicas
         self.transport = Transport(self.replicas, config.options)
-        options = config.options
-        overlaps = options.overlap and not config.shares_memory and options.compression != "float16"
-        self.trace, self.plan = plan_step(recording, specs, config, overlaps)
+        self.trace, self.plan = plan_step(recording, specs, config, self.transport.overlaps)
         captures = self.trace.graph.captures
         self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in captures]
         used = {id(outer): distributed_variable(outer) for outer, _ in captures}

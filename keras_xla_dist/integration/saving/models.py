@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+from keras_xla_dist.integration.parts import innermost, optimizers_of, strategy_of
 from keras_xla_dist.integration.saving.files import appearing_whole, can_be_replaced, is_remote
 from keras_xla_dist.integration.state import accumulation, metrics, sharding
 
@@ -78,11 +78,11 @@ def _as_of_the_last_update(engine: Engine | None) -> contextlib.AbstractContextM
 
     The others may be gone, so those steps are left out of what is saved. The model keeps them.
     """
-    if not (engine and engine.has_peers and accumulation.unsettled(engine)):
+    if not (engine and engine.has_peers and accumulation.stays_unsettled(engine)):
         return contextlib.nullcontext()
     emptied: set[int] = set()
     counts = {}
-    for optimizer in optimizers_of(engine.model):
+    for optimizer in map(innermost, optimizers_of(engine.model)):
         if optimizer.built and (steps := optimizer.gradient_accumulation_steps):
             emptied.update(map(id, keras_private.accumulators.of(optimizer)))
             count = keras_private.iterations.of(optimizer)

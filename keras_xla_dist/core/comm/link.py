@@ -1,0 +1,42 @@
+"""Whether the link between the workers is slow, as all of them have measured it together."""
+
+import time
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm.channel import Channel, Load
+from keras_xla_dist.core.comm.collectives import in_own_thread
+from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.comm.team import Team
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.options import Options
+
+# Above this, there is too little waiting to pay for the cuts in the backward pass.
+_SLOW_BYTES_PER_SECOND = 75e6
+_PROBE_BYTES, _PROBES = 2**22, 4
+_speeds: list[float] = []  # Has one, once it is measured.
+
+
+def measure(replicas: Replicas, options: Options) -> None:
+    """Does so once in a process, if a choice depends on it. All workers must call it together."""
+    if _speeds or options.overlap != "auto" or replicas.have_own_memory:
+        return
+    place = replicas.worker_count, replicas.worker_index, options.timeout
+    team, channel = Team(*place), Channel(replicas.devices, RollCall(*place), "ring")
+    received = 2 * _PROBE_BYTES * (replicas.count - 1) / replicas.count
+
+    def speed() -> float:
+        loads = [Load([tf.zeros([_PROBE_BYTES // 4])])] * len(replicas.devices)
+        start = time.perf_counter()
+        with watchdog.watching():
+            channel.exchange(loads)
+        return received / (time.perf_counter() - start)
+
+    speeds = in_own_thread(lambda: team.gather_json(max(speed() for _ in range(_PROBES)), "speed"))
+    _speeds.append(min(speeds))
+
+
+def is_slow() -> bool:
+    """Asks nobody, and is false until the workers have met."""
+    return any(speed < _SLOW_BYTES_PER_SECOND for speed in _speeds)

@@ -42,7 +42,6 @@ keras_private = PrivateNames(
     # Data
     ArrayDataAdapter=_ARRAYS,
     EpochIterator=f"{_TRAINER}:TFEpochIterator",
-    TFDatasetAdapter=f"{_ADAPTERS}.tf_dataset_adapter:TFDatasetAdapter",
     array_inputs=Field(f"{_ARRAYS}._inputs"),
     array_rows=Field(f"{_ARRAYS}._num_samples"),
     array_shuffle=Field(f"{_ARRAYS}._shuffle"),

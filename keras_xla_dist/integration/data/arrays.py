@@ -11,6 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.integration.data import checksums
+from keras_xla_dist.integration.data.batches import Batch
+from keras_xla_dist.integration.data.feed import Feed
+from keras_xla_dist.integration.data.progress import Progress
+from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.sources import IndexedPass, Source
+from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 
 # Below this, slicing a batch takes less time than fetching it from another thread.
@@ -18,30 +24,54 @@ _SMALL_BATCH_BYTES = 2**20
 _BATCHES_AHEAD = 3
 
 
-class Arrays:
+class ArraySource(Source):
     """The batches of Keras's array adapter, sliced on demand from the arrays as they are."""
 
-    def __init__(self, adapter: Any) -> None:
-        self.shuffle = keras_private.array_shuffle.of(adapter)
+    has_memory = False
+
+    def __init__(self, engine: Engine, adapter: Any, progress: Progress) -> None:
+        super().__init__(engine, adapter, progress)
+        self._shuffle = keras_private.array_shuffle.of(adapter)
         self._inputs = keras.tree.lists_to_tuples(keras_private.array_inputs.of(adapter))
-        self.rows, self.batch_size = keras_private.array_rows.of(adapter), adapter.batch_size
+        self._rows, self._size = keras_private.array_rows.of(adapter), adapter.batch_size
         arrays = tf.nest.flatten(self._inputs)
-        self.has_small_batches = (
+        self._has_small_batches = (
             all(map(_is_numeric, arrays))
-            and sum(array[:1].nbytes for array in arrays) * self.batch_size <= _SMALL_BATCH_BYTES
+            and sum(array[:1].nbytes for array in arrays) * self._size <= _SMALL_BATCH_BYTES
         )
 
-    def keras_order(self) -> np.ndarray | None:
-        """Returns the order of rows that Keras would give an epoch, if it shuffles."""
-        return next(iter(self._orders)).numpy() if self.shuffle else None
+    @property
+    def origin(self) -> Origin:
+        return Origin(lambda: False, lambda: False, lambda: self._contents)
 
-    def in_order(self, order: np.ndarray | None, first: int = 0) -> Iterator[Any]:
-        """Yields the batches from number `first` on."""
-        starts = range(first * self.batch_size, self.rows, self.batch_size)
-        slices = (slice(start, min(start + self.batch_size, self.rows)) for start in starts)
+    def peek(self) -> Batch | None:
+        first = self._take(self._columns, slice(0, min(self._size, self._rows)))
+        return Feed(self._engine, iter([first]), origin=None).peek()
+
+    def _iterator(self) -> Iterator[Any]:
+        is_seeded = self._shuffle and self.progress.shuffle_seed is not None
+        is_quicker = self._has_small_batches and self._shuffle != "batch"
+        if not (is_seeded or is_quicker or self._engine.has_peers):
+            return super()._iterator()
+        draw = self._seeded_rows if is_seeded else self._keras_order
+        return IndexedPass(draw, self._read, lambda _: self._adapter.num_batches)
+
+    def _keras_order(self) -> np.ndarray | None:
+        """Returns the order of rows that Keras would give an epoch, if it shuffles."""
+        return next(iter(self._orders)).numpy() if self._shuffle else None
+
+    def _seeded_rows(self) -> np.ndarray:
+        order = self._seeded_order(self._rows)
+        if self._shuffle == "batch":  # Rows stay in their batches.
+            return order[np.argsort(order // self._size, kind="stable")]
+        return order
+
+    def _read(self, order: np.ndarray | None, first: int) -> Iterator[Any]:
+        starts = range(first * self._size, self._rows, self._size)
+        slices = (slice(start, min(start + self._size, self._rows)) for start in starts)
         selections = slices if order is None else (order[rows] for rows in slices)
         take = functools.partial(self._take, self._columns)
-        if self.has_small_batches:
+        if self._has_small_batches:
             yield from map(take, selections)
             return
         pool = concurrent.futures.ThreadPoolExecutor(_BATCHES_AHEAD)  # Ends when it is freed.
@@ -53,16 +83,14 @@ class Arrays:
         while coming:
             yield coming.popleft().result()
 
-    def contents(self) -> list[str]:
+    @functools.cached_property
+    def _contents(self) -> list[str]:
         arrays = filter(_is_numeric, tf.nest.flatten(self._inputs))
         return [f"rows with checksum {checksums.of_contents(array)}" for array in arrays]
 
-    def first_batch(self) -> Any:
-        return self._take(self._columns, slice(0, min(self.batch_size, self.rows)))
-
     @functools.cached_property
     def _orders(self) -> tf.data.Dataset:
-        rows = np.arange(self.rows)
+        rows = np.arange(self._rows)
         adapter = keras_private.ArrayDataAdapter(rows, batch_size=len(rows), shuffle=True)
         options = tf.data.Options()
         options.autotune.enabled = False

@@ -2,75 +2,92 @@
 
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data.pipelines import Pipeline
+from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.data.referee import Origin
 from keras_xla_dist.integration.data.seeding import Seeded
+from keras_xla_dist.integration.data.sources import Source
 from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.keras_private import keras_private
 
 _Policy = tf.data.experimental.AutoShardPolicy
 
 
-class Datasets:
-    """What the user passed as it is read here: as global batches, or as this worker's shards."""
+class DatasetSource(Source):
+    """Reads global batches, or this worker's shards.
 
-    def __init__(self, engine: Engine, dataset: Any, predicts: bool) -> None:
-        self._engine = engine
+    Args:
+        class_weight: For a distributed dataset, to which Keras cannot add them.
+    """
+
+    def __init__(
+        self, engine: Engine, adapter: Any, progress: Progress, class_weight: Any, predicts: bool
+    ) -> None:
+        super().__init__(engine, adapter, progress)
         self._predicts = predicts
-        self._options = None
+        self._weigh = None if class_weight is None else keras_private.class_weigher(class_weight)
         self._seeded: dict[int, list[Seeded]] = {}
-        original = tf_private.original_dataset.of(dataset, None)
-        if original is not None:
-            self._options = tf_private.input_options.of(dataset)
-        plain = dataset if isinstance(dataset, tf.data.Dataset) else original
+        given = self._dataset
+        original = tf_private.original_dataset.of(given, None)
+        self._options = None if original is None else tf_private.input_options.of(given)
+        plain = given if isinstance(given, tf.data.Dataset) else original
         if engine.has_peers and plain is not None:
             if _policy(plain) in (_Policy.FILE, _Policy.OFF):
-                dataset = self._distributed(plain) if original is None else dataset
+                self._dataset = self._distributed(plain) if original is None else given
             elif original is not None and not self._is_divided_by_file(original):
-                dataset = original  # TensorFlow would take every n-th batch of each one's order.
-        self._dataset = dataset
-        self.is_sharded = isinstance(dataset, tf.distribute.DistributedDataset)
-        self._plain = [plain] if plain is not None else tf_private.own_datasets.of(dataset, [])
-        self.is_from_function = plain is None
+                self._dataset = original  # TensorFlow would take every n-th batch of each order.
+        self.is_sharded = isinstance(self._dataset, tf.distribute.DistributedDataset)
+        self._is_divided_here = self.is_sharded and given is plain
+        self._is_from_function = plain is None
+        self._plain = tf_private.own_datasets.of(given, []) if plain is None else [plain]
+        if self._is_from_function:  # That batches for one replica.
+            self.batches_in_a_step = len(engine.replicas.devices)
 
-    @functools.cached_property
-    def _pipelines(self) -> list[Pipeline]:
-        return [Pipeline(dataset) for dataset in self._plain]
+    @property
+    def length(self) -> int | None:
+        return None if self._is_divided_here else super().length
 
     @property
     def origin(self) -> Origin:
         def draws() -> bool | None:
             return self._pipelines[0].draws()
 
-        return Origin(draws, draws, functools.cache(lambda: self._pipelines[0].contents()))
+        return Origin(draws, draws, lambda: self._pipelines[0].contents)
 
-    @property
-    def needs_seeds(self) -> bool:
-        return any(pipeline.needs_seeds for pipeline in self._pipelines)
-
-    @property
+    @functools.cached_property
     def has_memory(self) -> bool:
         of_draws = tf_private.global_seed() is not None
         return not self._plain or any(p.has_memory(of_draws) for p in self._pipelines)
 
-    def next_pass(self, seed: int | None) -> Any:
-        """Returns what to iterate over once. With a seed, all that lacks one follows from it."""
-        if seed is None or not self.needs_seeds:
-            return self._dataset
-        if seed not in self._seeded:
+    @functools.cached_property
+    def _pipelines(self) -> list[Pipeline]:
+        return [Pipeline(dataset) for dataset in self._plain]
+
+    def _seed(self) -> int | None:
+        """Returns the seed from which all that lacks one follows, if the order must be known."""
+        if not self._needs_order or not any(p.needs_seeds for p in self._pipelines):
+            return None
+        seed = self.progress.shuffle_seed
+        return tf_private.global_seed() if seed is None else seed
+
+    def _iterator(self) -> Iterator[Any]:
+        seed = self._seed()
+        if seed is not None and seed not in self._seeded:
             self._seeded = {seed: self._with_seeds(seed)}
+        if seed is None or not self._seeded[seed]:
+            return super()._iterator()
         copies = [seeded.next_pass() for seeded in self._seeded[seed]]
-        if not copies:
-            return self._dataset
-        if not self.is_from_function:
-            return self._distributed(copies[0]) if self.is_sharded else copies[0]
+        if not self._is_from_function:
+            return iter(self._distributed(copies[0]) if self.is_sharded else copies[0])
         distributed = copy.copy(self._dataset)
         tf_private.own_datasets.set(distributed, copies)
-        return distributed
+        return iter(distributed)
 
     def _with_seeds(self, seed: int) -> list[Seeded]:
         """Returns none if TensorFlow cannot copy the data. Its batches are compared in any case."""

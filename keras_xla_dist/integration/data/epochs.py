@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,6 +19,9 @@ from keras_xla_dist.integration.data import checksums
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import CHECKED_BATCHES, Progress, iterations_of
+from keras_xla_dist.integration.data.arrays import ArraySource
+from keras_xla_dist.integration.data.datasets import DatasetSource
+from keras_xla_dist.integration.data.py_datasets import PyDatasetSource
 from keras_xla_dist.integration.data.sources import Source
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
@@ -46,13 +50,21 @@ def take_over(
     # Not TensorFlow's subclass, whose pipeline starts with a copy of all arrays.
     super(keras_private.EpochIterator, epochs).__init__(**arguments)
     epochs.__class__ = _epochs_class()
-    source = Source(engine, epochs.data_adapter, class_weight, progress, predicts)
+    common = engine, epochs.data_adapter, progress or Progress()
+    if is_distributed or isinstance(arguments["x"], tf.data.Dataset):
+        source: Source = DatasetSource(*common, class_weight, predicts)
+    elif isinstance(epochs.data_adapter, keras_private.ArrayDataAdapter):
+        source = ArraySource(*common)
+    elif isinstance(arguments["x"], keras.utils.PyDataset):
+        source = PyDatasetSource(*common)
+    else:
+        source = Source(*common)
     if engine.has_peers:
         agreement.require_same_data(engine, epochs, source.is_sharded, predicts)
     epochs.adopt(engine, source, engine.auto_steps if progress else None)
     if progress:
         progress.earlier_iterations = iterations_of(engine.model)
-    source.open()
+    source.open(trains=progress is not None)
     return source
 
 
@@ -89,7 +101,7 @@ class _Epochs:
         return self._source.peek()
 
     def reset(self) -> None:
-        if self._engine.has_peers and self._source.is_py_dataset:
+        if self._engine.has_peers and self._source.may_change_length:
             self._length = self._source.length  # As Keras, before the dataset hears of an end.
             agreement.require_same_contents(self._engine, f"{self._length} batches")
         super().reset()  # type: ignore[misc]

@@ -64,6 +64,7 @@ class Pipeline:
         is_opaque = any(_kind(stage) in ("Remote", "Variant") for stage in self._stages)
         return None if is_opaque or self._operations & {*_PYTHON, "PyFuncStateless"} else False
 
+    @functools.cached_property
     def contents(self) -> list[str]:
         shards = (tf_private.shard_index.of(s) for s in self._stages if _kind(s) == "Shard")
         sums = (checksums.of_contents(tensor) for tensor in self._tensors)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
+import tensorflow as tf
 
 from keras_xla_dist.core.private.hooks import without_autograph
 from keras_xla_dist.core.record import recorder
@@ -339,9 +340,8 @@ def engine_of(model: keras.Model) -> Engine | None:
 
 
 def _is_for_tensorflow(model: keras.Model) -> bool:
-    is_tpu = any(
-        base.__name__.startswith("TPUStrategy") for base in type(strategy_of(model)).__mro__
-    )
+    tpus = tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy
+    is_tpu = isinstance(strategy_of(model), tpus)
     return keras.backend.backend() == "tensorflow" and not is_tpu
 
 

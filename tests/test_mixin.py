@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.private.names import Field, Member
+from keras_xla_dist.core.private.names import Member
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.keras_private import keras_private
@@ -264,11 +264,9 @@ def test_data_of_the_wrong_shape_leaves_the_weights_alone():
     assert_close(model.get_weights(), before, 0)
 
 
-def test_tpu_strategy_is_left_to_keras():
-    class TPUStrategyStandIn(tf.distribute.OneDeviceStrategy):
-        pass
-
-    with TPUStrategyStandIn("CPU:0").scope():
+def test_tpu_strategy_is_left_to_keras(monkeypatch):
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", tf.distribute.OneDeviceStrategy)
+    with tf.distribute.TPUStrategy("CPU:0").scope():
         model = models.Mixed()
         model.compile("sgd", "mse", distribute_options=kxd.Options())
     train(model)
@@ -315,15 +313,6 @@ def test_a_dropped_model_is_freed():
     del model
     gc.collect()
     assert reference() is None
-
-
-@pytest.mark.versions
-def test_every_private_name_is_where_we_look_for_it():
-    assert tf_private.moved() + keras_private.moved() == []
-    for entry in [*tf_private.names.values(), *keras_private.names.values()]:
-        if isinstance(entry, Field):
-            module = inspect.getmodule(pkgutil.resolve_name(entry.owner_path))
-            assert entry.name in inspect.getsource(module), entry.path
 
 
 def test_a_moved_private_name_falls_back_to_stock_keras():

@@ -12,6 +12,7 @@ from keras_xla_dist.integration.saving.hub_private import hub_private
 from tests.kills import kill_everywhere
 from tests.support import assert_close, mirrored
 from tests.test_keras_nlp import SMALL, classifier, fit, masked_lm, nlp
+from tests.test_private import assert_in_place
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +76,7 @@ def assert_loads(cls, preset, model):
 
 
 def test_every_private_name_of_keras_hub_is_where_we_look_for_it():
-    assert hub_private.moved() == []
+    assert_in_place(hub_private)
 
 
 @pytest.mark.parametrize(

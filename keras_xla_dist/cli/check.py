@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from keras_xla_dist.errors import NotCompilableError, WorkerError
 from keras_xla_dist.integration.checks import version_problem
 from keras_xla_dist.integration.state.sharding import sharded_state
 from keras_xla_dist.model import accelerate
@@ -108,12 +109,13 @@ def _devices() -> tuple[list[str], str]:
 
 def _attempt(trial: _Trial, strategy: tf.distribute.Strategy, dump: Path) -> dict[str, Any]:
     result: dict[str, Any] = {"name": trial.name, "problems": []}
-    try:
-        if keras.backend.backend() != "tensorflow" or version_problem():
-            raise RuntimeError(version_problem() or "Set KERAS_BACKEND=tensorflow.")
-        _run(trial, strategy, dump, result)
-    except Exception as error:
-        result["problems"].append(f"{type(error).__name__}: {error}")
+    if keras.backend.backend() != "tensorflow" or version_problem():
+        result["problems"].append(version_problem() or "Set KERAS_BACKEND=tensorflow.")
+    else:
+        try:
+            _run(trial, strategy, dump, result)
+        except (tf.errors.OpError, NotCompilableError, WorkerError) as error:  # A device's.
+            result["problems"].append(f"{type(error).__name__}: {error}")
     return {**result, "passed": not result["problems"]}
 
 

@@ -1,6 +1,6 @@
 """Every private Keras name that this package relies on."""
 
-from keras_xla_dist.core.private.names import Field, Member, PrivateNames
+from keras_xla_dist.core.private.names import Field, Member, PrivateNames, undocumented
 
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 _OPTIMIZER = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
@@ -8,11 +8,22 @@ _BASE_OPTIMIZER = "keras.src.optimizers.base_optimizer:BaseOptimizer"
 _ADAPTERS = "keras.src.trainers.data_adapters"
 _ARRAYS = f"{_ADAPTERS}.array_data_adapter:ArrayDataAdapter"
 _PY_DATASETS = f"{_ADAPTERS}.py_dataset_adapter:PyDatasetAdapter"
+_EPOCHS = "keras.src.trainers.epoch_iterator:EpochIterator"
 _BACKUP = "keras.callbacks:BackupAndRestore"
 
 keras_private = PrivateNames(
+    *undocumented(_TRAINER, "train_function test_function predict_function"),
+    *undocumented("keras.layers:Dense", "lora_enabled lora_kernel_a lora_kernel_b"),
+    *undocumented("keras.optimizers:LossScaleOptimizer", "check_finite"),
+    *undocumented(_ARRAYS, "batch_size get_tf_dataset has_partial_batch num_batches"),
+    *undocumented(_PY_DATASETS, "class_weight enqueuer py_dataset shuffle"),
+    *undocumented(f"{_ADAPTERS}.array_slicing:TensorflowSparseSliceable", "sparse"),
+    *undocumented(_EPOCHS, "catch_stop_iteration data_adapter reset steps_per_epoch"),
+    *undocumented("keras.callbacks:CSVLogger", "csv_file sep"),
+    *undocumented("keras.callbacks:EarlyStopping", "best monitor_op stopped_epoch"),
     # Models and layers
     build_before_loop=Member("keras:Model._maybe_symbolic_build"),
+    can_use_cudnn=Member("keras.src.backend.tensorflow.rnn:cudnn_ok"),
     compile_config=Field("keras.src.trainers.trainer:_compile_config"),
     flatten_layers=Member("keras.layers:Layer._flatten_layers"),
     initialize=Member("keras:Variable._initialize_with_initializer"),
@@ -20,7 +31,6 @@ keras_private = PrivateNames(
     model_strategy=Field(f"{_TRAINER}:_distribute_strategy"),
     model_supports_jit="keras.src.trainers.trainer:model_supports_jit",
     resolve_auto_jit=Member("keras:Model._resolve_auto_jit_compile"),
-    rnn="keras.src.backend.tensorflow.rnn",
     seed_generator="keras.src.random.seed_generator",
     seed_generators=Field("keras.layers:Layer._seed_generators"),
     variable_value=Field("keras.src.backend.common.variables:Variable._value"),
@@ -50,14 +60,12 @@ keras_private = PrivateNames(
     concatenate=f"{_TRAINER}:potentially_ragged_concat",
     data_adapter=f"{_ADAPTERS}:get_data_adapter",
     epoch_calls=Member(f"{_TRAINER}:TFEpochIterator._enumerate_iterator"),
-    epoch_length=Field("keras.src.trainers.epoch_iterator:_num_batches"),
+    epoch_length=Field(f"{_EPOCHS}._num_batches"),
     new_pass=Member(f"{_TRAINER}:TFEpochIterator._get_iterator"),
     sliceable=f"{_ADAPTERS}.array_slicing:convert_to_sliceable",
     standardize_batch=Member(f"{_PY_DATASETS}._standardize_batch"),
     # Files
     ask_to_overwrite="keras.src.utils.io_utils:ask_to_proceed_with_overwrite",
-    backup_metadata=Field(f"{_BACKUP}._training_metadata_path"),
-    backup_weights=Field(f"{_BACKUP}._weights_path"),
     batches_since_save=Field("keras.callbacks:ModelCheckpoint._batches_seen_since_last_saving"),
     last_batch=Field("keras.callbacks:ModelCheckpoint._last_batch_seen"),
     is_swapped=Field("keras.callbacks:SwapEMAWeights._ema_weights_in_model"),

@@ -15,7 +15,7 @@ Hook = Callable[..., Any]
 @dataclasses.dataclass
 class _Patch:
     replaced: Any  # None when the owner only inherits the attribute.
-    hooks_by_thread: dict[int, list[Hook]] = dataclasses.field(default_factory=dict)
+    hooks_by_thread: dict[int, dict[Any, Hook]] = dataclasses.field(default_factory=dict)
 
 
 _patches: dict[tuple[int, str], _Patch] = {}
@@ -28,24 +28,34 @@ def hooked(owner: Any, name: str, hook: Hook) -> Iterator[None]:
 
     The attribute is a function, a method, a property, or a module, for which the hook is given the
     name to look up. It is restored when the last thread leaves.
+
+    Nested hooks chain: `original` is the next one out. Only a hook that is entered again, as by an
+    `evaluate` within `fit`, takes the place of its earlier self.
     """
     key, thread = (id(owner), name), threading.get_ident()
     with _lock:
         if key not in _patches:
             _patches[key] = _install(owner, name)
         patch = _patches[key]
-        patch.hooks_by_thread.setdefault(thread, []).append(hook)
+        outer = patch.hooks_by_thread.get(thread, {})
+        patch.hooks_by_thread[thread] = outer | {_code_of(hook): hook}
     try:
         yield
     finally:
         with _lock:
-            patch.hooks_by_thread[thread].pop()
+            patch.hooks_by_thread[thread] = outer
             if not any(patch.hooks_by_thread.values()):
                 del _patches[key]
                 if patch.replaced is None:
                     delattr(owner, name)
                 else:
                     setattr(owner, name, patch.replaced)
+
+
+def _code_of(hook: Hook) -> Any:
+    if isinstance(hook, functools.partial):
+        return _code_of(hook.func)
+    return getattr(hook, "__code__", type(hook))
 
 
 def _install(owner: Any, name: str) -> _Patch:
@@ -58,8 +68,10 @@ def _install(owner: Any, name: str) -> _Patch:
 
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        hooks = patch.hooks_by_thread.get(threading.get_ident())
-        return hooks[-1](original, *args, **kwargs) if hooks else original(*args, **kwargs)
+        call = original
+        for hook in patch.hooks_by_thread.get(threading.get_ident(), {}).values():
+            call = types.MethodType(hook, call)  # A `partial` would merge with a hook that is one.
+        return call(*args, **kwargs)
 
     stand_in = without_autograph(dispatch)
     if inspect.ismodule(attribute):

@@ -44,10 +44,16 @@ class Field(Member):
         setattr(holder, self.name, value)
 
 
+def undocumented(owner: str, names: str) -> list[Field]:
+    """Lists attributes that look public but are not documented. Code spells them out."""
+    return [Field(f"{owner}.{name}") for name in names.split()]
+
+
 class PrivateNames:
     """Gives members, and what `"module:path"` texts stand for, by this package's names for them."""
 
-    def __init__(self, **names: str | Member) -> None:
+    def __init__(self, *spelled_out: Field, **names: str | Member) -> None:
+        self.spelled_out = spelled_out
         self.names = names
 
     def __getattr__(self, name: str) -> Any:
@@ -61,7 +67,7 @@ class PrivateNames:
     def moved(self) -> list[str]:
         """Returns the paths that the installed version lacks. Only a test can look for a field."""
         missing = []
-        for entry in self.names.values():
+        for entry in (*self.spelled_out, *self.names.values()):
             path = entry if isinstance(entry, str) else entry.path
             try:
                 pkgutil.resolve_name(entry.owner_path if isinstance(entry, Field) else path)

@@ -1,6 +1,7 @@
 """A variable of which each replica holds one block, and which reads and assigns whole values."""
 
 import contextlib
+import contextvars
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +17,17 @@ from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.errors import WorkerError
 
 _TOPIC = "sharded optimizer state, which all workers must read or save together"
+_is_recorded = contextvars.ContextVar("is_recorded", default=False)
+
+
+@contextlib.contextmanager
+def recorded_as_whole() -> Iterator[None]:
+    """Lets a graph use a sharded variable, as if its first block were all of it."""
+    token = _is_recorded.set(True)
+    try:
+        yield
+    finally:
+        _is_recorded.reset(token)
 
 
 def block_width(size: int, replicas: int) -> int:
@@ -97,7 +109,10 @@ class ShardedVariable(tf.Variable):
         return self.read_value()
 
     def read_value(self) -> tf.Tensor:
-        self._require_eager()
+        if self._is_in_graph():
+            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
+            value.set_shape(self.shape)
+            return value
         with tf.device(HOST):
             return tf.constant(self.numpy())
 
@@ -127,7 +142,10 @@ class ShardedVariable(tf.Variable):
         return self.write("AssignSubVariableOp", delta)
 
     def write(self, op_type: str, value: Any) -> "ShardedVariable":
-        self._require_eager()
+        if self._is_in_graph():
+            value = tf.convert_to_tensor(value, self.dtype)
+            getattr(tf.raw_ops, op_type)(resource=self.handle, value=value)
+            return self
         with tf.device(HOST):
             whole = tf.convert_to_tensor(value, self.dtype).numpy()
         self.shape.assert_is_compatible_with(whole.shape)
@@ -186,9 +204,10 @@ class ShardedVariable(tf.Variable):
     def _shape_with(self, length: Any) -> list[Any]:
         return [length if axis == self.axis else size for axis, size in enumerate(self.shape)]
 
-    def _require_eager(self) -> None:
-        if not tf.executing_eagerly():
+    def _is_in_graph(self) -> bool:
+        if not tf.executing_eagerly() and not _is_recorded.get():
             raise RuntimeError(
                 f"'{self.name}' is sharded, so a `tf.function` of your own cannot use it. Use it "
                 "eagerly or in the model's `train_step`, or compile with `Options(shard=None)`."
             )
+        return not tf.executing_eagerly()

@@ -56,8 +56,8 @@ class Backup:
         self._callback = callback
         self._disk = keras_private.file_utils
         self._folder = str(callback.backup_dir)
-        self._weights = keras_private.backup_weights.of(callback)
-        self._metadata = keras_private.backup_metadata.of(callback)
+        self._weights = self._disk.join(self._folder, "latest.weights.h5")
+        self._metadata = self._disk.join(self._folder, "training_metadata.json")
         self._next_weights = self._disk.join(self._folder, "next.weights.h5")
         self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
         self._saved_at: tuple[int, int] | None = None

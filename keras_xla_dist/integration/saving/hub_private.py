@@ -3,11 +3,14 @@
 keras-hub is optional, so these are looked up only for a model of its own.
 """
 
-from keras_xla_dist.core.private.names import Member, PrivateNames
+from keras_xla_dist.core.private.names import Member, PrivateNames, undocumented
 
 _PRESETS = "keras_hub.src.utils.preset_utils"
 
 hub_private = PrivateNames(
+    *undocumented(f"{_PRESETS}:PresetLoader", "check_backbone_class"),
+    *undocumented("keras_hub.models:CausalLM", "generate_function make_generate_function"),
+    *undocumented("keras_hub.models:Task", "backbone_cls preprocess_samples"),
     Backbone="keras_hub.models:Backbone",
     find_task=Member("keras_hub.src.models.task:find_subclass"),
     preset_loader=f"{_PRESETS}:get_preset_loader",

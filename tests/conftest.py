@@ -12,7 +12,7 @@ import tempfile
 # The tests compile hundreds of tiny steps, and run each a few times.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 "
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
 # Replicas, workers and tests then share their compiled code. The cache starts empty in each run.
@@ -42,6 +42,28 @@ else:
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 6
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", help="run one of equal parts of the selected tests, as in 2/8")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.option.part:
+        return
+    own, count = map(int, config.option.part.split("/"))
+    parts = {}  # Tests that share a launch or an oracle stay together.
+
+    def part_of(index, item):
+        group = item.get_closest_marker("xdist_group")
+        return parts.setdefault(group.args if group else index, index * count // len(items) + 1)
+
+    items[:] = [item for index, item in enumerate(items) if part_of(index, item) == own]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection walks all of TensorFlow's modules.
 
 
 @pytest.fixture(autouse=True)

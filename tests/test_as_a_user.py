@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -45,8 +46,12 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
         requirement = f"keras-xla-dist @ git+{ROOT.as_uri()}"
     python = tmp_path / "environment" / "bin" / "python"
     run_python("-m", "uv", "venv", "--python", sys.executable, tmp_path / "environment")
-    run_python("-m", "uv", "pip", "install", "--python", python, requirement)
-    first, second = map(float, run_python("-c", TRAIN, python=python, cwd=tmp_path).split())
+    # The wheel proves the requirements. The other borrows this environment's, which are compiled.
+    borrowed = {"PYTHONPATH": sysconfig.get_path("purelib")} if source == "git" else {}
+    options = ["--no-deps"] if borrowed else []
+    run_python("-m", "uv", "pip", "install", "--python", python, *options, requirement)
+    output = run_python("-c", TRAIN, python=python, cwd=tmp_path, **borrowed)
+    first, second = map(float, output.split())
     assert second < first
     shutil.rmtree(tmp_path / "environment")
 
@@ -144,6 +149,29 @@ runpy.run_path("examples/ray_train.py", run_name="__main__")
     assert chief == other and float(chief[1]) < float(chief[0]) / 4
 
 
+TOKENIZERS = {
+    "distilbert/distilbert-base-uncased": ("tokenizer_config.json", "vocab.txt"),
+    "distilbert/distilgpt2": ("merges.txt", "vocab.json"),
+}
+
+
+def with_shallow_presets(code, folder):
+    """Has `code` load only the first block of its pretrained models. The example trains all."""
+
+    def shallow(match):
+        from huggingface_hub import hf_hub_download
+
+        name, preset = match[1], folder / match[1]
+        preset.mkdir(parents=True)
+        for file in ("model.safetensors", *TOKENIZERS[name]):
+            (preset / file).symlink_to(hf_hub_download(name, file))
+        config = Path(hf_hub_download(name, "config.json")).read_text()
+        (preset / "config.json").write_text(re.sub(r'("n_layers?"): \d+', r"\1: 1", config))
+        return repr(str(preset))
+
+    return re.sub(r'"hf://(\S+)"', shallow, code)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run(path, tmp_path, monkeypatch):
     import nbclient
@@ -151,6 +179,8 @@ def test_notebooks_run(path, tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.source = with_shallow_presets(cell.source, tmp_path)
     nbclient.NotebookClient(
         notebook, timeout=600, resources={"metadata": {"path": tmp_path}}
     ).execute()
@@ -176,7 +206,6 @@ warnings.filterwarnings("error", "Part of this step")
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 """
-    (tmp_path / "page.py").write_text(
-        "\n".join([two_cpus, *python_blocks(page), "print('the end')"])
-    )
+    code = "\n".join([two_cpus, *python_blocks(page), "print('the end')"])
+    (tmp_path / "page.py").write_text(with_shallow_presets(code, tmp_path))
     assert run_python("page.py", cwd=tmp_path).endswith("the end\n")

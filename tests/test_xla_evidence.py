@@ -1,6 +1,7 @@
 """Proof from XLA's own dump that the arithmetic is compiled and the collectives are not."""
 
 import json
+import os
 import re
 
 import pytest
@@ -64,13 +65,15 @@ print(json.dumps(new))
 """
 
 
+def dumping_to(folder):
+    return f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder}"
+
+
 @pytest.fixture(scope="module")
 def modules(tmp_path_factory):
     """Returns the text of the modules that XLA compiled during each run."""
     dump = tmp_path_factory.mktemp("dump")
-    output = support.run_python(
-        "-c", SCRIPT, dump, XLA_FLAGS=f"--xla_dump_to={dump}", TF_XLA_FLAGS=""
-    )
+    output = support.run_python("-c", SCRIPT, dump, XLA_FLAGS=dumping_to(dump), TF_XLA_FLAGS="")
     names = json.loads(output.splitlines()[-1])
     return {run: [(dump / name).read_text() for name in names[run]] for run in names}
 
@@ -150,7 +153,7 @@ def test_a_cache_serves_all_replicas_and_the_next_process_but_no_other_step(tmp_
     def run(name, *momenta):
         (dump := tmp_path / name).mkdir()
         flags = {
-            "XLA_FLAGS": f"--xla_dump_to={dump}",
+            "XLA_FLAGS": dumping_to(dump),
             "TF_XLA_FLAGS": f'--tf_xla_persistent_cache_directory="{cache}"',
         }
         output = support.run_python("-c", CACHED, dump, *momenta, **flags)

@@ -16,11 +16,11 @@ import tensorflow as tf
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.auto_steps import AutoSteps
 from keras_xla_dist.integration.data import checksums
+from keras_xla_dist.integration.data.arrays import ArraySource
 from keras_xla_dist.integration.data.batches import Batch
+from keras_xla_dist.integration.data.datasets import DatasetSource
 from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import CHECKED_BATCHES, Progress, iterations_of
-from keras_xla_dist.integration.data.arrays import ArraySource
-from keras_xla_dist.integration.data.datasets import DatasetSource
 from keras_xla_dist.integration.data.py_datasets import PyDatasetSource
 from keras_xla_dist.integration.data.sources import Source
 from keras_xla_dist.integration.engine import Engine

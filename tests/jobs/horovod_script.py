@@ -117,7 +117,7 @@ def main(folder):
     parts = [tf.config.LogicalDeviceConfiguration()] * (2 + hvd.local_rank())
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     dump = Path(folder) / f"dump{hvd.rank()}"
-    os.environ["XLA_FLAGS"] = f"--xla_dump_to={dump}"
+    os.environ["XLA_FLAGS"] += f" --xla_dump_to={dump}"
     results = {
         "places": [hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()],
         "devices": sum(f"task:{hvd.rank()}/" in d.name for d in tf.config.list_logical_devices()),

@@ -49,7 +49,7 @@ def make_step(variables, optimizer):
 def main(folder):
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     if resolver.task_type != "chief":
-        os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder}/{resolver.task_type}"
+        os.environ["XLA_FLAGS"] += f" --xla_dump_to={folder}/{resolver.task_type}"
         tf.distribute.Server(
             resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc"
         ).join()

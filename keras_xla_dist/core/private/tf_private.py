@@ -1,6 +1,6 @@
 """Every private TensorFlow name that this package relies on."""
 
-from keras_xla_dist.core.private.names import Field, Member, PrivateNames
+from keras_xla_dist.core.private.names import Field, Member, PrivateNames, undocumented
 
 _ROOT = "tensorflow.python"
 _OPS = f"{_ROOT}.framework.ops"
@@ -14,6 +14,20 @@ COLOCATION, MUST_COMPILE, NO_INLINE = "_class", "_XlaMustCompile", "_noinline"
 ABOUT_THE_GRAPH = frozenset({COLOCATION, "_output_shapes", "_gradient_op_type", "_XlaScope"})
 
 tf_private = PrivateNames(
+    *undocumented(f"{_ROOT}.autograph.impl.api:convert", "autograph_info__"),
+    *undocumented(
+        f"{_ROOT}.eager.context:Context",
+        "abort_collective_ops add_function_def call_function configure_collective_ops "
+        "configure_coordination_service enable_collective_ops function_call_options",
+    ),
+    *undocumented(
+        f"{_ROOT}.framework.func_graph:FuncGraph",
+        "capture capture_call_time_value captures deferred_external_captures "
+        "deferred_internal_captures external_captures is_control_flow_graph outer_graph",
+    ),
+    *undocumented(f"{_FUNCTIONS}.atomic_function:AtomicFunction", "cached_definition"),
+    *undocumented(f"{_FUNCTIONS}.concrete_function:ConcreteFunction", "captured_inputs"),
+    *undocumented(f"{_ROOT}.ops.control_flow_ops:ControlFlowContext", "Enter Exit"),
     # Graphs and functions
     add_control_input=Member(f"{_OPS}:Operation._add_control_input"),
     add_function=Member(f"{_OPS}:Graph._add_function_recursive"),

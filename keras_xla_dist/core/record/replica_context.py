@@ -190,6 +190,7 @@ def local_writes(
         hooked(strategy.extended, "update", update),
         tf_private.write_copies.hooked(write_copy),
         tf_private.write_central.hooked(write_central),
-        hooked(tf_private.StrategyBase, "num_replicas_in_sync", replica_count),
+        # One function for all callers, so that an inner count replaces an outer one.
+        hooked(tf_private.StrategyBase, "num_replicas_in_sync", lambda *a: replica_count(*a)),
     ):
         yield

@@ -11,8 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.integration.data import checksums
-from keras_xla_dist.integration.data.batches import Batch
-from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.data.referee import Origin
 from keras_xla_dist.integration.data.sources import IndexedPass, Source
@@ -44,9 +42,8 @@ class ArraySource(Source):
     def origin(self) -> Origin:
         return Origin(lambda: False, lambda: False, lambda: self._contents)
 
-    def peek(self) -> Batch | None:
-        first = self._take(self._columns, slice(0, min(self._size, self._rows)))
-        return Feed(self._engine, iter([first]), origin=None).peek()
+    def _first_batch(self) -> Any:
+        return self._take(self._columns, slice(0, min(self._size, self._rows)))
 
     def _iterator(self) -> Iterator[Any]:
         is_seeded = self._shuffle and self.progress.shuffle_seed is not None

@@ -33,7 +33,8 @@ class Pipeline:
 
     @functools.cached_property
     def functions(self) -> dict[str, Any]:
-        return {f.name.decode(): f for stage in self._stages for f in _functions(stage)}
+        wrappers = _attributes(list(map(vars, self._stages)), tf_private.DatasetFunction)
+        return {wrapper.function.name.decode(): wrapper.function for wrapper in wrappers}
 
     @functools.cached_property
     def needs_seeds(self) -> bool:
@@ -123,19 +124,14 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def _inputs(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return list(_attributes(list(vars(stage).values()), tf.data.Dataset))
-
-
-def _functions(stage: tf.data.Dataset) -> list[Any]:
-    wrappers = _attributes(list(vars(stage).values()), tf_private.DatasetFunction)
-    return [wrapper.function for wrapper in wrappers]
+    return list(_attributes(vars(stage), tf.data.Dataset))
 
 
 def _attributes(value: Any, kind: type) -> Iterator[Any]:
     if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in list(value.values()) if isinstance(value, dict) else value:
             yield from _attributes(item, kind)
 
 

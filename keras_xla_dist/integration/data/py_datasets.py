@@ -9,8 +9,7 @@ import keras
 
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data import checksums
-from keras_xla_dist.integration.data.batches import Batch, make_batch
-from keras_xla_dist.integration.data.feed import Feed
+from keras_xla_dist.integration.data.batches import make_batch
 from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.data.referee import Origin
 from keras_xla_dist.integration.data.reshuffles import Reshuffles, generator_states
@@ -47,7 +46,7 @@ class PyDatasetSource(Source):
         return "own" in self._drawn_from or (has_seed and bool(self._drawn_from))
 
     def open(self, trains: bool) -> None:
-        self._cleanup.enter_context(self._reshuffles.active(trains))
+        self._reshuffles.watch(self._cleanup, trains)
 
     def begin_epoch(self) -> None:
         self._reshuffles.catch_up()
@@ -58,9 +57,6 @@ class PyDatasetSource(Source):
     def close(self) -> None:
         self._cleanup.close()
         self._stop_reading()  # Keras leaves its own pool running when a loop ends early.
-
-    def peek(self) -> Batch | None:
-        return Feed(self._engine, iter([self._first()]), origin=None).peek()
 
     def _iterator(self) -> Iterator[Any]:
         if self._reads_by_index:
@@ -92,11 +88,11 @@ class PyDatasetSource(Source):
         if self._pool is not None:
             self._pool.stop()
 
-    def _first(self) -> Any:
+    def _first_batch(self) -> Any:
         return keras_private.standardize_batch.of(self._adapter)(self._adapter.py_dataset[0])
 
     def _reads_differ(self) -> bool:
-        reads = (make_batch(self._first(), self._engine.replicas) for _ in range(4))
+        reads = (make_batch(self._first_batch(), self._engine.replicas) for _ in range(4))
         return len({checksums.checksum(checksums.samples(batch)) for batch in reads}) > 1
 
 

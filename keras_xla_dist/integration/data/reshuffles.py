@@ -31,17 +31,14 @@ class Reshuffles:
         self._is_seeded = False
         self._postponed: list[Callable[[], None]] | None = None
 
-    @contextlib.contextmanager
-    def active(self, trains: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for name in ("on_epoch_begin", "on_epoch_end"):
-                stack.enter_context(hooked(self._adapter, name, self._call))
-            if trains and tf_private.global_seed() is None:
-                # Keras ends an epoch before the first, when no backup has yet told its seed.
-                self._postponed = []
-                callbacks = keras.callbacks.CallbackList
-                stack.enter_context(hooked(callbacks, "on_train_begin", self._begin_training))
-            yield
+    def watch(self, stack: contextlib.ExitStack, trains: bool) -> None:
+        for name in ("on_epoch_begin", "on_epoch_end"):
+            stack.enter_context(hooked(self._adapter, name, self._call))
+        if trains and tf_private.global_seed() is None:
+            # Keras ends an epoch before the first, when no backup has yet told its seed.
+            self._postponed = []
+            callbacks = keras.callbacks.CallbackList
+            stack.enter_context(hooked(callbacks, "on_train_begin", self._begin_training))
 
     def catch_up(self) -> None:
         postponed, self._postponed = self._postponed or [], None

@@ -57,6 +57,8 @@ class Source:
 
     def peek(self) -> Batch | None:
         """Returns a batch, and leaves all passes as they would have been."""
+        if (first := self._first_batch()) is not None:
+            return Feed(self._engine, iter([first]), origin=None).peek()
         self._waiting = self._seed(), self.start_pass()
         return self._waiting[1].peek()
 
@@ -75,6 +77,9 @@ class Source:
     def _needs_order(self) -> bool:
         """Whether other workers, or a run that resumes this one, must be able to repeat it."""
         return self.progress.is_backed_up or self._engine.has_peers
+
+    def _first_batch(self) -> Any:
+        """Returns None unless a batch can be read without starting a pass."""
 
     def _seed(self) -> int | None:
         """Returns the seed that a pass takes as soon as it is made."""

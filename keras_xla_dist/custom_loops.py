@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.comm import link
 from keras_xla_dist.core.config import StepConfig, WrittenFor
 from keras_xla_dist.core.graph.structures import flat_tensors
 from keras_xla_dist.core.partition.recording import Recording
@@ -44,7 +45,7 @@ class Function:
         self._notices = Notices()
         # Not `_call`: a `tf.function` around this copies its attributes over its own methods.
         self._dispatch = ReplicaCall(
-            self._record,
+            self._record_to_run,
             self._notices,
             options.max_shapes,
             before_first_run=FirstComparison().check,
@@ -91,6 +92,12 @@ class Function:
         program = call.program(strategy, (args, kwargs), mode)
         program.rehearse()
         return report_on(program, self._name)
+
+    def _record_to_run(self, *args: Any) -> tuple[Recording, StepConfig]:
+        recording, config = self._record(*args)
+        if recording.routes:  # It sums gradients, so the other workers are here too.
+            link.measure(config.replicas, config.options)
+        return recording, config
 
     def _record(
         self, replicas: Replicas, specs: Any, _: Rows, for_xla: bool

@@ -20,7 +20,8 @@ _speeds: list[float] = []  # Has one, once it is measured.
 
 def measure(replicas: Replicas, options: Options) -> None:
     """Does so once in a process, if a choice depends on it. All workers must call it together."""
-    if _speeds or options.overlap != "auto" or replicas.have_own_memory:
+    has_a_choice = options.overlap == "auto" and not replicas.have_own_memory
+    if _speeds or replicas.worker_count == 1 or not has_a_choice:
         return
     place = replicas.worker_count, replicas.worker_index, options.timeout
     team, channel = Team(*place), Channel(replicas.devices, RollCall(*place), "ring")

@@ -56,7 +56,7 @@ class Team:
             chore()
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
-        return self.gather_integers(flags, topic).any(axis=0).tolist()
+        return [bool(column.any()) for column in self.gather_integers(flags, topic).T]
 
     def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:
         def gathered(part: bytes, size: int) -> np.ndarray:

@@ -30,7 +30,7 @@ class SoloContext(tf.distribute.ReplicaContext):
 
 @contextlib.contextmanager
 def as_any_replica(replicas: Replicas) -> Iterator[None]:
-    """Lets the partitioner use variables of its own, such as the state of its random draws."""
+    """Lets the partitioner use variables of its own, such as the seed of its random draws."""
 
     def linked(variable: tf.Variable, value: Any) -> Any:
         link_copies(variable)
@@ -75,6 +75,7 @@ def local_writes(
         hooked(strategy.extended, "update", update),
         tf_private.write_copies.hooked(write_copy),
         tf_private.write_central.hooked(write_central),
-        hooked(tf_private.StrategyBase, "num_replicas_in_sync", replica_count),
+        # One function for all callers, so that an inner count replaces an outer one.
+        hooked(tf_private.StrategyBase, "num_replicas_in_sync", lambda *a: replica_count(*a)),
     ):
         yield

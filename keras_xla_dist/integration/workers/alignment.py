@@ -155,8 +155,6 @@ class FirstComparison:
         if replicas.worker_count == 1:
             return
         weights = [weight for weight in _trained_by(trace) if id(weight) not in self._compared]
-        if trace.routes:
-            link.measure(replicas, trace.config.options)
         if not weights:
             return
         team = Team(replicas.worker_count, replicas.worker_index, trace.config.options.timeout)

@@ -4,12 +4,17 @@ import functools
 import gc
 import time
 from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
 from workloads import SCALED, WORKLOADS, Workload, mlp
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core import pipeline
+from keras_xla_dist.core.run import program
 
 
 def resident_mb() -> float:
@@ -56,14 +61,23 @@ def working_memory() -> None:
 
 
 def planning() -> None:
-    for blocks, replicas in ((6, 2), (60, 2), (6, 4), (6, 8)):
+    """Times the way from a recording to a plan, without the recording and without XLA."""
+    seconds = []
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        result = pipeline.plan_step(*args)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    for blocks, replicas in ((6, 2), (60, 2), (6, 8)):
         workload = Workload(functools.partial(mlp, blocks=blocks), (64,), 64, 1)
         model = compiled(workload, replicas)
-        start = time.perf_counter()
-        kxd.explain(model, *workload.data(), batch_size=workload.batch)
-        print(
-            f"Planning {blocks} blocks on {replicas} replicas: {time.perf_counter() - start:.1f} s"
-        )
+        with mock.patch.object(program, "plan_step", timed):
+            for _ in range(3):
+                x, y = workload.data()
+                kxd.explain(model, x, y, batch_size=workload.batch, analyze_memory=False)
+        print(f"Planning {blocks} blocks on {replicas} replicas: {median(seconds[-3:]):.2f} s")
 
 
 def monitor_cost() -> None:

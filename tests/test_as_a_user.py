@@ -62,7 +62,7 @@ def test_check_passes_here():
     names = [check["name"] for check in report["checks"]]
     assert names == ["dense", "sparse", "mixed precision", "sharded"]
     assert all(
-        check["xla_modules"] >= 4 and check["stock_step_ms"] > 0 for check in report["checks"]
+        check["xla_modules"] >= 3 and check["stock_step_ms"] > 0 for check in report["checks"]
     )
 
 

@@ -123,8 +123,9 @@ def in_groups(sizes_of):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("distributes", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_short_batch_is_not_compiled_and_goes_to_as_few_replicas_as_have_room(distributes):
-    groups = {40: [20, 20], 35: [18, 17], 25: [13, 12], 19: [19], 1: [1]}
+@pytest.mark.parametrize("extra", [{}, pytest.param({25: [25]}, marks=pytest.mark.slow)], ids=str)
+def test_a_short_batch_is_compiled_only_if_it_needs_statistics_across_replicas(distributes, extra):
+    groups = {40: [20, 20], 35: [18, 17], 19: [19], 1: [1]} | extra
     model, _ = pair(normalising)
     oracle = in_groups(groups)
     oracle.set_weights(model.get_weights())
@@ -142,7 +143,7 @@ def test_a_short_batch_is_not_compiled_and_goes_to_as_few_replicas_as_have_room(
     for batch in batches:
         oracle.train_on_batch(*batch)
     assert_close(state_of(model), state_of(oracle))
-    assert engine_of(model).tally.compilations == 1
+    assert engine_of(model).tally.compilations == 1 + len(extra)
 
 
 @pytest.mark.slow

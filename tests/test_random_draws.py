@@ -11,11 +11,11 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from keras_xla_dist.core.record.trace import trace_step
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
 from keras_xla_dist.core.graph import random_numbers
+from keras_xla_dist.core.record.record import record_until_built
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.program import Program
 from tests import models, support
@@ -303,11 +303,12 @@ def test_filler_draws_what_the_row_that_it_copies_draws():
         turned = tf.random.stateless_uniform((2, rows, 3), seed)
         return tf.random.stateless_uniform((rows, 3), seed), tf.transpose(turned, (1, 0, 2))
 
-    trace = trace_step(step, tf.TensorSpec([None]), config)
-    assert trace.pads_rows
+    spec = tf.TensorSpec([None])
+    program = Program(record_until_built(step, spec, config), spec, config, False)
+    assert program.trace.pads_rows
     blocks = (0, 0, 2), (1, 2, 3), (2, 0, 0)  # A replica, its first row and its real rows.
     layouts = [Layout(*map(tf.constant, (*block, 5, 2, 4))) for block in blocks]
-    outputs = Program(trace, False).run(layouts, [[tf.zeros(4)]] * 3).outputs
+    outputs = program.run(layouts, [[tf.zeros(4)]] * 3).outputs
     for first, second, idle in zip(*outputs, strict=True):
         real = np.concatenate([first[:2], second[:3]])
         assert len(np.unique(real)) == real.size

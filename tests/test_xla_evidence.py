@@ -91,8 +91,8 @@ def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules
 
 
 @pytest.mark.slow
-def test_each_region_is_compiled_once_for_each_replica(modules):
-    assert len(modules["gather"]) == 4
+def test_only_the_update_is_compiled_for_each_logical_cpu(modules):
+    assert len(modules["gather"]) == 3
     assert modules["again"] == []
 
 

@@ -107,10 +107,10 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
     return _divided(as_tensors(data), replicas.count, replicas)
 
 
-def dealt_to(batch: Batch, busy: int, replicas: Replicas) -> Batch:
-    """Divides all the rows of a step among the first `busy` replicas."""
+def on_first_replica(batch: Batch, replicas: Replicas) -> Batch:
+    """Leaves the other replicas idle."""
     with tf.device("CPU:0"):
-        new = _divided(batch.whole(), busy, replicas)
+        new = _divided(batch.whole(), 1, replicas)
         if batch.is_global:
             return dataclasses.replace(batch, rows=new.rows, starts=new.starts)
         spans = zip(new.starts, new.rows, strict=True)

@@ -62,12 +62,10 @@ class ShortBatches:
         trace = roomy[held := min(roomy, key=sum)]
         chose_own_rows = trace.norm and not trace.norm.is_global
         if chose_own_rows and trace.config.options.batch_norm == "auto" and min(rows) < ENOUGH_ROWS:
-            if not batch.is_global and replicas.worker_count > 1:
+            # Such a batch is normalised as a whole, which one replica does if it has all the rows.
+            if sum(rows) > held[0] or (not batch.is_global and replicas.worker_count > 1):
                 return None
-            # Statistics need rows. So it goes to as few replicas as have room, if possible to one.
-            batch = batches.dealt_to(batch, min(-(-sum(rows) // min(held)), len(rows)), replicas)
-            if not all(map(int.__le__, batch.rows, held)):
-                return None
+            batch = batches.on_first_replica(batch, replicas)
         return batches.padded(
             dataclasses.replace(batch, undeclared=hidden), held, replicas.first_id
         )

@@ -27,7 +27,6 @@ tf_private = PrivateNames(
         "capture capture_call_time_value captures deferred_external_captures "
         "deferred_internal_captures external_captures is_control_flow_graph outer_graph",
     ),
-    *undocumented(f"{_FUNCTIONS}.atomic_function:AtomicFunction", "cached_definition"),
     *undocumented(f"{_FUNCTIONS}.concrete_function:ConcreteFunction", "captured_inputs"),
     *undocumented(f"{_ROOT}.ops.control_flow_ops:ControlFlowContext", "Enter Exit"),
     # Graphs and functions

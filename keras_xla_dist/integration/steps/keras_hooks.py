@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record.recorder import Recorder, eagerly
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.steps import cudnn, layer_scopes
+from keras_xla_dist.integration.steps import layer_scopes
 from keras_xla_dist.integration.steps.log import Variant
 from keras_xla_dist.integration.steps.optimizers import OptimizerWatch
 
@@ -38,7 +38,6 @@ def keras_hooks(recorder: Recorder, variant: Variant) -> Iterator[OptimizerWatch
     with (
         watch.watching(),
         layer_scopes.watching(recorder),
-        cudnn.only_on_gpus(recorder.replicas),
         hooked(keras_private.seed_generator, "global_seed_generator", draw_seed),
         keras_private.scale_loss.hooked(scale),
         keras_private.unscale_loss.hooked(scale),

@@ -13,6 +13,7 @@ from keras_xla_dist.core.partition.values import Holding
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record.recorder import Recorder
 from keras_xla_dist.core.record.scopes import PerReplica
+from keras_xla_dist.integration.keras_private import keras_private
 
 
 @contextlib.contextmanager
@@ -50,7 +51,11 @@ def watching(recorder: Recorder) -> Iterator[None]:
         **kwargs: Any,
     ) -> Any:
         def call(*arguments: Any) -> Any:
-            return original(layer, *arguments, **kwargs)
+            if getattr(layer, "use_cudnn", None) != "auto" or config.replicas.device_type == "GPU":
+                return original(layer, *arguments, **kwargs)
+            # Keras picks cuDNN if any GPU is visible, even for a step that runs on CPUs.
+            with keras_private.can_use_cudnn.hooked(lambda *_, **__: False):
+                return original(layer, *arguments, **kwargs)
 
         is_global = has_global_state(layer, config.typical_rows) and config.may_fix_rows
         if not layer.stateful or is_global:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 JitCompile = bool | Literal["auto"]
 
 NO_BFLOAT16 = (
-    'NCCL cannot carry bfloat16 in TensorFlow. Use `compression="float16"` or `collective="ring"`'
+    "TensorFlow cannot sum bfloat16 between GPUs, with NCCL or with the ring. Use "
+    '`Options(compression="float16")`, which halves the bytes too, under any dtype policy.'
 )
 _CHOICES = {
     "sparse": ("auto", "dense", "gather"),
@@ -30,7 +31,7 @@ class Options:
             table, `"gather"` sends only the rows in use, and `"auto"` takes, for each
             variable, the route that moves fewer bytes.
         compression: `"float16"` or `"bfloat16"` halves the bytes of dense float32 gradients, and
-            rounds them. TensorFlow's NCCL cannot carry bfloat16.
+            rounds them. `"bfloat16"` is for CPUs only.
         clip: `"after_sum"` clips the summed gradient, as one device does. `"before_sum"`
             clips each replica's share, which gives another result.
         loss_is_scaled: `True` if `train_step` already scales its loss for several replicas,
@@ -47,7 +48,7 @@ class Options:
         max_shapes: How many shapes of input a step is compiled for. Further ones run without XLA,
             unless they keep coming. A short batch does not count.
         overlap: Whether to exchange the first gradients while the later ones are computed.
-            `"auto"` does so on GPUs, and between CPU workers whose link is slow.
+            `"auto"` does so between CPU workers whose link is slow.
         shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
     """
 
@@ -76,7 +77,7 @@ class Options:
                     f"`Options({name}={example})`. Received: {name}={value!r}"
                 )
         if (self.compression, self.collective) == ("bfloat16", "nccl"):
-            raise ValueError(f"{NO_BFLOAT16}.")
+            raise ValueError(NO_BFLOAT16)
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(
                 "`timeout` must be a positive number of seconds, as in `Options(timeout=600)`. "

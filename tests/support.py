@@ -13,16 +13,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
-from tensorflow.python.distribute import (
-    collective_all_reduce_strategy,
-    mirrored_run,
-    mirrored_strategy,
-)
+from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.variables.sharded import ShardedVariable
-from keras_xla_dist.integration.data import prefetch
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-5
@@ -41,18 +35,6 @@ def mirrored(count=2):
     fresh_collective_keys()
     kind = os.environ["KXD_TEST_DEVICE"]
     return tf.distribute.MirroredStrategy([f"{kind}:{index + 1}" for index in range(count)])
-
-
-@contextlib.contextmanager
-def gpu_routes():
-    """Has TensorFlow, and this package, take the routes that they take on GPUs."""
-    with contextlib.ExitStack() as stack:
-        for module in (collective_all_reduce_strategy, mirrored_run, mirrored_strategy):
-            stack.enter_context(mock.patch.object(module, "_is_gpu_device", return_value=True))
-        stack.enter_context(mock.patch.object(Replicas, "scatters_in_order", False))
-        stack.enter_context(mock.patch.object(Replicas, "have_own_memory", True))
-        stack.enter_context(mock.patch.object(prefetch, "SMALLEST_BYTES", 1))
-        yield
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from tests import support
+from tests import dry_run, support
 from tests.matrix import CASES, FAMILIES, OPTIMIZERS
 
 # Replicas, jit_compile, and whether to take the routes of GPUs.
@@ -111,7 +111,7 @@ def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
     options = kxd.Options(**case.options)
     strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
     with (
-        support.gpu_routes() if gpu_like else contextlib.nullcontext(),
+        dry_run.gpus() if gpu_like else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         with strategy.scope():

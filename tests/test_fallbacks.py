@@ -1,5 +1,6 @@
 """What XLA cannot run runs outside it, and never silently."""
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -13,9 +14,8 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.functions import RegionFunction
-from tests import models, support
+from tests import dry_run, models, support
 from tests.support import assert_close, mirrored, pair, regression_data, state_of, train
 
 X, Y = regression_data()
@@ -246,7 +246,7 @@ def test_only_an_rnn_that_needs_cudnn_is_reported_for_it(device_type, layer, arg
     rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
     with (
         mock.patch.object(rnn, "_is_gpu_available", return_value=True),
-        mock.patch.object(Replicas, "device_type", device_type),
+        dry_run.gpus() if device_type == "GPU" else contextlib.nullcontext(),
     ):
         with mirrored().scope():
             model = kxd.accelerate(build())

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
-from tests import matrix, models, support
+from tests import dry_run, matrix, models, support
 from tests.support import assert_close, mirrored, pair, state_of, train
 from tests.test_cut_properties import seeded
 
@@ -300,7 +300,7 @@ def test_state_that_is_written_before_the_fault_is_known_is_put_back():
 
 
 def test_a_device_with_its_own_memory_is_not_asked_after_each_step():
-    with support.gpu_routes():
+    with dry_run.gpus():
         model, oracle = pair(words(), strategy=mirrored(3))
         bad, steps = with_one(12, at=5 * 15, values=IDS), []
         counter = keras.callbacks.LambdaCallback(

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.integration.data import batches, prefetch
-from tests import support
+from tests import dry_run, support
 
 
 def large_batch(number):
@@ -39,7 +39,7 @@ def test_the_next_batch_is_read_and_placed_before_it_is_asked_for():
 
 def test_no_batch_is_lost_between_epochs_that_share_an_iterator():
     dataset = tf.data.Dataset.from_tensor_slices(support.regression_data(rows=23)).batch(4)
-    with support.gpu_routes():
+    with dry_run.gpus():
         model, oracle = support.pair(optimizer=keras.optimizers.Adam)
         for trained in (model, oracle):
             trained.fit(dataset, epochs=3, steps_per_epoch=2, shuffle=False, verbose=0)

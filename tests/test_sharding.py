@@ -16,7 +16,7 @@ import keras_xla_dist as kxd
 from keras_xla_dist.core.comm.collectives import Group
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration.state import sharding
-from tests import matrix, support, test_conformance
+from tests import dry_run, matrix, support, test_conformance
 from tests.support import assert_close, mirrored, state_of, train
 from tests.test_cut_properties import seeded
 
@@ -58,7 +58,7 @@ def trains_as_one_device(case, replicas, gpu_like=False, jit_compile="auto"):
             oracle.optimizer.build(oracle.trainable_weights)
         expected = test_conformance.outcome(oracle, case)
     options = kxd.Options(shard="optimizer", **case.options)
-    with support.gpu_routes() if gpu_like else contextlib.nullcontext():
+    with dry_run.gpus() if gpu_like else contextlib.nullcontext():
         with mirrored(replicas).scope():
             model = test_conformance.compiled(
                 case, kxd.accelerate, jit_compile=jit_compile, distribute_options=options

@@ -13,7 +13,7 @@ from keras_xla_dist.core.comm import collectives, watchdog
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.graph import buckets
 from keras_xla_dist.core.replicas import Replicas
-from tests import support
+from tests import dry_run, support
 
 RING = kxd.Options(collective="ring")
 DTYPES = [
@@ -108,7 +108,7 @@ def test_several_steps_in_a_call_gather_changing_lengths():
             return tf.math.unsorted_segment_sum(rows, places[:, 0], tf.shape(ids)[0]) / 400
 
     options = kxd.Options(collective="ring", sparse="gather")
-    with support.gpu_routes(), mock.patch("warnings.warn"):
+    with dry_run.gpus(), mock.patch("warnings.warn"):
         model, oracle = support.pair(
             lambda: support.sequential(Picky(), shape=(400,), dtype="int32"),
             lambda: keras.optimizers.SGD(0.1),
@@ -135,7 +135,7 @@ def test_the_gpu_like_set_up_sums_with_collectives_and_reuses_their_keys():
 
         return run
 
-    with support.gpu_routes(), mock.patch.object(collectives, "_collective", spy):
+    with dry_run.gpus(), mock.patch.object(collectives, "_collective", spy):
         model, oracle = support.pair()
         support.train(model, epochs=1)
         at_first = list(keys)

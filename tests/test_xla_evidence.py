@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from tests import support
+from tests import dry_run, support
 
 pytestmark = pytest.mark.xdist_group("dump")
 
@@ -118,7 +118,7 @@ def test_the_model_on_which_stock_keras_fails_trains(route):
         return model
 
     data = support.token_data()
-    with support.gpu_routes():
+    with dry_run.gpus():
         stock = compile_in_scope(lambda model: model)
         stock.jit_compile = True
         with pytest.raises(tf.errors.InvalidArgumentError, match="CollectiveGatherV2"):

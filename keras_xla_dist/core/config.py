@@ -114,6 +114,7 @@ class Target:
     resources: Mapping[int, tf.Tensor] = dataclasses.field(default_factory=dict)
     equal_variables: frozenset[int] = frozenset()  # The ids of those whose copies never differ.
     ragged_inputs: Sequence[tf.Tensor] = ()  # Those whose size depends on the data.
+    ring: Sequence[int] | None = None  # The replicas in the collectives' order, if that is known.
 
     @property
     def replicas(self) -> Replicas:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.config import StepConfig, Target
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import flow as flows
@@ -25,7 +26,7 @@ PASSES: tuple[flows.Pass, ...] = (
 
 
 def plan_step(
-    recording: Recording, specs: Any, config: StepConfig, overlaps: bool
+    recording: Recording, specs: Any, config: StepConfig, transport: Transport
 ) -> tuple[Trace, Plan]:
     """`specs` describes one replica's arguments."""
     with phase("dividing it among the replicas"):
@@ -34,10 +35,11 @@ def plan_step(
         flow = flows.read(trace.graph, trace.inputs, trace.all_outputs)
         target = Target(
             trace.config,
-            overlaps,
+            transport.overlaps,
             flow.resources(trace.resources),
             trace.equal_variables,
             trace.ragged_inputs,
+            transport.ring(),
         )
         for run_pass in PASSES:
             flow = run_pass(flow, target)

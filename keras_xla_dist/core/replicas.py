@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.devices import kind_of
 from keras_xla_dist.core.private.tf_private import tf_private
 
 
@@ -48,7 +49,7 @@ class Replicas:
 
     @functools.cached_property
     def device_type(self) -> str:
-        return tf.DeviceSpec.from_string(self.devices[0]).device_type
+        return kind_of(self.devices[0])
 
     @property
     def have_own_memory(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core import devices
 from keras_xla_dist.core.comm import collectives, link, nccl, watchdog
 from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.comm.team import Team
@@ -21,6 +22,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from tests import support
 from tests.cluster import outcome_of, save_result, thread_count
+from tests.dry_run import PlayedGpus
 
 RING = tf.distribute.experimental.CommunicationImplementation.RING
 
@@ -217,7 +219,8 @@ def other_errors(strategy, index):
 
 def on_cards(card):
     """Has the replicas seem to be on a GPU. On a CPU, NCCL's collectives run as rings."""
-    return mock.patch.multiple(nccl, gpu_identities=lambda devices: [card], _groups={})
+    nccl._groups.clear()
+    return mock.patch.object(devices, "hardware", PlayedGpus(card, host_too=True))
 
 
 def choices(strategy, index):
@@ -227,7 +230,6 @@ def choices(strategy, index):
         )
         with (
             on_cards(card),
-            mock.patch.object(Replicas, "device_type", "GPU"),
             mock.patch.object(strategy.extended, "_communication_options", options),
         ):
             transport = Transport(Replicas.of(strategy), kxd.Options(collective=collective))

@@ -1,22 +1,23 @@
 """One round of sums and gathers between replicas, in one process or in several."""
 
-import concurrent.futures
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.comm import forecast, nccl, parcels
-from keras_xla_dist.core.comm.collectives import HOST, Group
+from keras_xla_dist.core.comm import failures, forecast, nccl, parcels, watchdog
+from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread
 from keras_xla_dist.core.comm.parcels import Parcel
 from keras_xla_dist.core.comm.roll_call import RollCall
-from keras_xla_dist.options import NO_BFLOAT16
+from keras_xla_dist.core.devices import kind_of
+from keras_xla_dist.core.graph.buckets import in_order
 
 T = TypeVar("T")
 _lanes = itertools.count(1)
+_rings: dict[Any, tuple[int, ...]] = {}
 
 
 class Load(NamedTuple):
@@ -39,29 +40,50 @@ class Channel:
         self._compresses = compresses  # Whether bfloat16 is meant to be summed as such.
         # Within a process, models may train in several threads at once.
         self._lane = next(_lanes) if roll_call.workers == 1 else 0
+        self._identity = devices, kind_of(devices[0]), roll_call.workers, wish
 
     @functools.cached_property
     def group(self) -> Group:
-        group = nccl.group_for(self._devices, self._roll_call, self._wish)
-        if self._compresses and group.implementation == "nccl":
-            warnings.warn(f"{NO_BFLOAT16}. Until then, gradients travel as float32.", stacklevel=1)
-        return group
+        return nccl.group_for(self._devices, self._roll_call, self._wish)
 
-    def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
+    @property
+    def knows_ring(self) -> bool:
+        """Whether `ring` can be asked without the other workers."""
+        return self._roll_call.workers == 1 or self._identity in _rings
+
+    def ring(self) -> tuple[int, ...]:
+        """Returns the replicas in the collectives' order, which follows names and GPUs' links."""
+
+        def gather(index: int, group: Group) -> tf.Tensor:
+            own = tf.constant([self._replica(index)], tf.int64)
+            return group.run("gather", self._devices[index], own, self._lane)
+
+        def learn() -> tuple[int, ...]:
+            groups = [self.group] * len(self._devices)
+            self._roll_call.gather("a question for the order of the ring", np.zeros(0, np.int64))
+            with watchdog.watching():
+                return tuple(self._on_each_device(gather, groups)[0].numpy().tolist())
+
+        if self._identity not in _rings:
+            _rings[self._identity] = in_own_thread(learn)
+        return _rings[self._identity]
+
+    def exchange(
+        self, loads: Sequence[Load], remark: str | tf.Tensor = "", in_ring_order: bool = False
+    ) -> list[Load]:
         """Takes and returns a load for each local device.
 
         Args:
             loads: Sums must have the same shape on all replicas, and gathers the same rows.
             remark: Anything else that must be the same on all workers, in whole lines.
+            in_ring_order: Whether the rows of scatters and stacks are, which saves copying them.
         """
-        is_alone, (sums, *others) = self._roll_call.workers == 1, loads[0]
-        opening: forecast.Opening = "gather", parcels.UNIT
-        if sums and not any(others):
-            summed: forecast.Opening = "sum", self._summed_as(sums[0].dtype)
-            opening = summed if is_alone or summed in forecast.OPENINGS else opening
+        is_alone, first = self._roll_call.workers == 1, loads[0]
+        if first.scatters or first.stacks or (first.gathers and is_alone):
+            self.ring()
         # Only a worker that is ready to send may start the clock, or be waited for.
         with tf.control_dependencies([] if is_alone else tf.nest.flatten(loads)):
-            received = self._exchange(loads, opening, remark)
+            received = self._exchange(loads, remark, in_ring_order)
         if is_alone:
             return received
         with tf.control_dependencies(tf.nest.flatten(received)):
@@ -72,31 +94,47 @@ class Channel:
                 lambda _, load: tf.nest.map_structure(tf.identity, load), received
             )
 
+    def _opening(self, load: Load) -> forecast.Opening | None:
+        """Returns the first collective, or None for a gather of parcels."""
+        opening: forecast.Opening
+        if load.gathers or not any(load):
+            return None
+        if load.sums:
+            opening = "sum", self._summed_as(load.sums[0].dtype)
+        elif load.stacks:
+            opening = "gather", load.stacks[0].dtype
+        else:
+            opening = "scatter", load.scatters[0].dtype
+        # Between workers, it must be one that can be foreseen.
+        return opening if self._roll_call.workers == 1 or opening in forecast.OPENINGS else None
+
     def _exchange(
-        self, loads: Sequence[Load], opening: forecast.Opening, remark: str | tf.Tensor
+        self, loads: Sequence[Load], remark: str | tf.Tensor, in_ring_order: bool
     ) -> list[Load]:
-        call, group, (kind, dtype) = self._roll_call, self.group, opening
+        call, group, opening = self._roll_call, self.group, self._opening(loads[0])
+        has_parcels, (kind, dtype) = opening is None, opening or parcels.OPENING
         head = f"an exchange of tensors by {group.implementation}\n"
         foot = f"nothing more in its {kind} of {dtype.name} in group {group.key}\n"
         subjects = self._on_each_device(lambda _, load: _subject(load, head, remark, foot), loads)
         is_settled = all(isinstance(s, str) for s in subjects) and len(set(subjects)) == 1
-        if kind == "sum":
-            sent = self._on_each_device(lambda _, load: self._flat(load.sums[0]), loads)
-            lengths = self._on_each_device(lambda _, flat: tf.size(flat), sent)
-        else:
-            sent = self._on_each_device(self._parcel, loads)
-            lengths = [parcel.length for parcel in sent]
+
+        def first_to_send(_: int, load: Load) -> tf.Tensor:
+            if kind == "scatter":
+                return self._table(load.scatters[0], in_ring_order)
+            return self._flat(load.sums[0]) if load.sums else tf.reshape(load.stacks[0], [-1])
+
+        sent = self._on_each_device(self._parcel if has_parcels else first_to_send, loads)
+        lengths = self._on_each_device(lambda _, s: s.length if has_parcels else tf.size(s), sent)
         with tf.device(HOST):
             texts, length = tf.stack(subjects), tf.cast(tf.reduce_max(lengths), tf.int64)
             if call.workers > 1:
-                terms = call.begin(texts, forecast.code_of(group, opening), length)
+                terms = call.begin(texts, forecast.code_of(group, (kind, dtype)), length)
                 length, before = terms[2], [terms]
             else:
                 before = [] if is_settled else [call.compare(texts)]
 
         def send(length: tf.Tensor, index: int, own: Any) -> tf.Tensor:
-            flat = own if kind == "sum" else own.packed(length)
-            return group.run(kind, self._devices[index], flat, self._lane)
+            return self._run(kind, index, own.packed(length) if has_parcels else own)
 
         def send_what_did_not_fit(index: int, own: Any) -> tf.Tensor:
             return tf.cond(fits, lambda: first[index], lambda: send(longest, index, own))
@@ -105,20 +143,24 @@ class Channel:
             got = first = self._on_each_device(functools.partial(send, length), sent)
         if call.workers > 1:
             with tf.device(self._devices[0]):
-                marks = first[0][:1] if kind == "sum" else sent[0].heads(first[0], group.size)
+                if has_parcels:
+                    marks = sent[0].heads(first[0], group.size)
+                else:
+                    marks = tf.reshape(first[0], [1 if kind == "sum" else group.size, -1])[:, 0]
             with tf.device(HOST):
-                marks, needs = (marks, length[None]) if kind == "sum" else parcels.needs(marks)
+                marks, needs = parcels.needs(marks) if has_parcels else (marks, length[None])
                 longest = call.confirm(texts, terms, marks, needs)
                 before, fits = [longest], longest <= length
-            if kind == "gather":
+            if has_parcels:
                 got = self._on_each_device(send_what_did_not_fit, sent)
-        with tf.control_dependencies(before):
-            finish = self._finish_sums if kind == "sum" else self._finish
-            return self._on_each_device(lambda i, load: finish(i, load, sent[i], got[i]), loads)
 
-    def _finish_sums(self, index: int, load: Load, sent: tf.Tensor, got: tf.Tensor) -> Load:
-        rest = [self._sum(self._devices[index], tensor) for tensor in load.sums[1:]]
-        return Load([_shaped(got, load.sums[0]), *rest], [], [], [])
+        def finish(index: int, load: Load) -> Load:
+            columns = self._unpacked(sent, index, got[index]) if has_parcels else []
+            arrived = {} if has_parcels else {(kind, 0): got[index]}
+            return self._finish(index, load, columns, arrived, in_ring_order)
+
+        with tf.control_dependencies(before):
+            return self._on_each_device(finish, loads)
 
     def _parcel(self, index: int, load: Load) -> Parcel:
         """Packs the gathers, and the sums that are too small for a collective of their own."""
@@ -136,47 +178,66 @@ class Channel:
             return tf.cond(tf.size(tensor, tf.int64) <= most, if_small, if_not)
         return if_small() if size <= most else if_not()
 
-    def _finish(self, index: int, load: Load, sent: Parcel, got: tf.Tensor) -> Load:
-        device, count = self._devices[index], self.group.size
-        ring, places, columns = sent.unpacked(got, count)
+    def _unpacked(self, sent: list[Parcel], index: int, got: tf.Tensor) -> list[list[tf.Tensor]]:
+        if self._roll_call.workers > 1:
+            return sent[index].unpacked(got, *sent[index].contents(got, self.group.size))
+        # The host knows all sizes, and need not wait for the device to read them.
+        return sent[index].unpacked(got, np.argsort(self.ring()), [one.rows for one in sent])
 
-        def total(tensor: tf.Tensor, terms: list[tf.Tensor] | None) -> tf.Tensor:
-            apart = functools.partial(self._sum, device, tensor)
-            if terms is None:
+    def _finish(
+        self,
+        index: int,
+        load: Load,
+        columns: list[list[tf.Tensor]],
+        arrived: dict[tuple[Kind, int], tf.Tensor],
+        in_ring_order: bool,
+    ) -> Load:
+        """Sends the rest. `arrived` has the first collective's result, by its kind and place."""
+
+        def moved(kind: Kind, place: int, flatten: Callable[[], tf.Tensor]) -> tf.Tensor:
+            got = arrived.get((kind, place))
+            return self._run(kind, index, flatten()) if got is None else got
+
+        def total(place: int, tensor: tf.Tensor) -> tf.Tensor:
+            def apart() -> tf.Tensor:
+                return _shaped(moved("sum", place, lambda: self._flat(tensor)), tensor)
+
+            if not (terms := columns[len(load.gathers) + place :]):
                 return apart()
-            return self._by_size(tensor, lambda: _shaped(tf.add_n(terms), tensor), apart)
+            return self._by_size(tensor, lambda: _shaped(tf.add_n(terms[0]), tensor), apart)
 
-        sums = itertools.zip_longest(load.sums, columns[len(load.gathers) :])
+        def scatter(place: int, table: tf.Tensor) -> tf.Tensor:
+            own = moved("scatter", place, lambda: self._table(table, in_ring_order))
+            return tf.reshape(tf.cast(own, table.dtype), [1, table.shape[1]])
+
+        def stack(place: int, row: tf.Tensor) -> tf.Tensor:
+            rows = moved("gather", place, lambda: tf.reshape(row, [-1]))
+            rows = tf.reshape(rows, [self.group.size, row.shape[1]])
+            return rows if in_ring_order else in_order(rows, np.argsort(self.ring()))
+
         return Load(
-            list(itertools.starmap(total, sums)),
+            list(itertools.starmap(total, enumerate(load.sums))),
             [tf.concat(blocks, 0) for blocks in columns[: len(load.gathers)]],
-            [self._scatter(device, table, self._replica(index), ring) for table in load.scatters],
-            [tf.gather(self._stack(device, row), places) for row in load.stacks],
+            list(itertools.starmap(scatter, enumerate(load.scatters))),
+            list(itertools.starmap(stack, enumerate(load.stacks))),
         )
 
     def _replica(self, index: int) -> int:
         return self._roll_call.worker * len(self._devices) + index
 
-    def _scatter(self, device: str, table: tf.Tensor, replica: int, ring: tf.Tensor) -> tf.Tensor:
-        if not self.group.can_scatter:
-            return self._sum(device, table)[replica : replica + 1]
-        flat = tf.reshape(tf.gather(tf.cast(table, self._summed_as(table.dtype)), ring), [-1])
-        own = self.group.run("scatter", device, flat, self._lane)
-        return tf.reshape(tf.cast(own, table.dtype), [1, table.shape[1]])
+    def _run(self, kind: Kind, index: int, flat: tf.Tensor) -> tf.Tensor:
+        if kind != "scatter" or self.group.can_scatter:
+            return self.group.run(kind, self._devices[index], flat, self._lane)
+        totals = tf.reshape(self._run("sum", index, flat), [self.group.size, -1])
+        return totals[self.ring().index(self._replica(index))]
 
-    def _stack(self, device: str, row: tf.Tensor) -> tf.Tensor:
-        """Returns all replicas' rows, in the order of the ring."""
-        rows = self.group.run("gather", device, tf.reshape(row, [-1]), self._lane)
-        return tf.reshape(rows, [self.group.size, row.shape[1]])
+    def _table(self, table: tf.Tensor, in_ring_order: bool) -> tf.Tensor:
+        rows = table if in_ring_order else in_order(table, self.ring())
+        return tf.reshape(tf.cast(rows, self._summed_as(table.dtype)), [-1])
 
     def _summed_as(self, dtype: tf.DType) -> tf.DType:
-        is_carried = (
-            dtype == tf.bfloat16 and self._compresses and self.group.implementation == "ring"
-        )
+        is_carried = dtype == tf.bfloat16 and self._compresses
         return dtype if is_carried else summed_as(dtype.real_dtype)
-
-    def _sum(self, device: str, tensor: tf.Tensor) -> tf.Tensor:
-        return _shaped(self.group.run("sum", device, self._flat(tensor), self._lane), tensor)
 
     def _flat(self, tensor: tf.Tensor) -> tf.Tensor:
         real = tf.bitcast(tensor, tensor.dtype.real_dtype) if tensor.dtype.is_complex else tensor
@@ -193,8 +254,7 @@ class Channel:
 
         if not tf.executing_eagerly() or len(loads) == 1:
             return list(map(run, range(len(loads))))
-        with concurrent.futures.ThreadPoolExecutor(len(loads)) as pool:  # Each waits for all.
-            return list(pool.map(run, range(len(loads))))
+        return failures.side_by_side([functools.partial(run, i) for i in range(len(loads))])
 
 
 def _shaped(flat: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

@@ -14,6 +14,7 @@ from typing import Literal, TypeVar, get_args
 
 import tensorflow as tf
 
+from keras_xla_dist.core.devices import kind_of
 from keras_xla_dist.core.private.tf_private import NO_INLINE, tf_private
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Group:
     @property
     def can_scatter(self) -> bool:
         """NCCL has a reduce-scatter, and the ring of CPUs an all-to-all. GPUs' has neither."""
-        return self.implementation == "nccl" or "CPU" in self.devices[0].rpartition("/")[2]
+        return self.implementation == "nccl" or kind_of(self.devices[0]) == "CPU"
 
     @property
     def key(self) -> int:

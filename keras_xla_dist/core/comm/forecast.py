@@ -12,11 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread, sealed
+from keras_xla_dist.core.devices import kind_of
 
 Opening = tuple[Kind, tf.DType]
 # The collectives that can be foreseen. Their codes count from 1.
 OPENINGS: tuple[Opening, ...] = (
     ("gather", tf.float16),
+    ("gather", tf.float32),
     ("sum", tf.float32),
     ("sum", tf.float16),
     ("sum", tf.bfloat16),
@@ -82,8 +84,10 @@ def spoiler(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
         with tf.control_dependencies(results):
             return tf.identity(True)
 
+    is_on_cpus = kind_of(group.devices[0]) == "CPU"
+
     def spoil(entry: tf.Tensor) -> tf.Tensor:
-        carried = (o for o in OPENINGS if o[1] != tf.bfloat16 or group.implementation == "ring")
+        carried = (o for o in OPENINGS if o[1] != tf.bfloat16 or is_on_cpus)
         branches = [functools.partial(join, *opening, entry[2]) for opening in carried]
         return tf.switch_case(tf.cast(entry[1] - 1, tf.int32), branches)
 

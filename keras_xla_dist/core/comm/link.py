@@ -1,4 +1,4 @@
-"""Whether the link between the workers is slow, as all of them have measured it together."""
+"""What the workers find out together about the link between them, before a step is planned."""
 
 import time
 
@@ -18,8 +18,16 @@ _PROBE_BYTES, _PROBES = 2**22, 4
 _speeds: list[float] = []  # Has one, once it is measured.
 
 
+def channel_for(replicas: Replicas, options: Options) -> Channel:
+    roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
+    wish = replicas.chosen_collective if options.collective == "auto" else options.collective
+    return Channel(replicas.devices, roll_call, wish, options.compression == "bfloat16")
+
+
 def measure(replicas: Replicas, options: Options) -> None:
     """Does so once in a process, if a choice depends on it. All workers must call it together."""
+    if options.shard and replicas.worker_count > 1:
+        channel_for(replicas, options).ring()
     has_a_choice = options.overlap == "auto" and not replicas.have_own_memory
     if _speeds or replicas.worker_count == 1 or not has_a_choice:
         return

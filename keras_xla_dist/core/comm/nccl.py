@@ -2,8 +2,6 @@
 
 import concurrent.futures
 import hashlib
-import re
-import socket
 import threading
 
 import numpy as np
@@ -12,37 +10,23 @@ import tensorflow as tf
 from keras_xla_dist.core.comm import watchdog
 from keras_xla_dist.core.comm.collectives import Group, in_own_thread
 from keras_xla_dist.core.comm.roll_call import RollCall
-from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.devices import cards_of, kind_of
 from keras_xla_dist.errors import WorkerError
 
 # Workers trace at different times, so each choice is discussed only once.
-_groups: dict[tuple[tuple[str, ...], int, str], Group] = {}
+_groups: dict[tuple[tuple[str, ...], str, int, str], Group] = {}
 
 
 def group_for(devices: tuple[str, ...], roll_call: RollCall, wish: str) -> Group:
     """Returns a group that is ready for use. `wish` is "auto", "nccl" or "ring"."""
-    key = devices, roll_call.workers, wish
+    key = devices, kind_of(devices[0]), roll_call.workers, wish
     if key not in _groups:
         _groups[key] = in_own_thread(lambda: _choose(devices, roll_call, wish))
     return _groups[key]
 
 
-def gpu_identities(devices: tuple[str, ...]) -> list[str]:
-    """Names the card behind each device. Logical devices and MIG slices share their card's name."""
-    specs = [tf.DeviceSpec.from_string(device) for device in devices]
-    if any(spec.device_type != "GPU" for spec in specs):
-        return []
-    descriptions = {
-        tf.DeviceSpec.from_string(device.name).device_index: device.physical_device_desc
-        for device in tf_private.list_local_devices(tf_private.context().config)
-        if device.device_type == "GPU"
-    }
-    buses = [re.findall(r"pci bus id: ([^,]*)", descriptions[s.device_index]) for s in specs]
-    return [f"{socket.gethostname()} {bus}" for bus in buses]
-
-
 def _choose(devices: tuple[str, ...], roll_call: RollCall, wish: str) -> Group:
-    own = [] if wish == "ring" else gpu_identities(devices)
+    own = [] if wish == "ring" else cards_of(devices)
     if not own:
         return Group(devices, roll_call.workers)
     digests = b"".join(hashlib.sha256(identity.encode()).digest()[:8] for identity in own)

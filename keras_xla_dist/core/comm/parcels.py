@@ -1,13 +1,16 @@
 """One buffer for all the tensors that a replica gives to a gather."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST
+from keras_xla_dist.core.comm.forecast import Opening
 
 # The buffer's dtype. It holds any byte's value, and its size divides that of all larger dtypes.
 UNIT = tf.float16
+OPENING: Opening = "gather", UNIT
 _UNITS_OF_INTEGER = tf.int64.size // UNIT.size
 # The lengths that buffers have. Each takes a key, so lengths which keep changing must need few.
 _LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
@@ -22,7 +25,7 @@ class Parcel:
         self._shapes = [tf.shape(tensor) for tensor in tensors]
         self._head_size = (3 + len(tensors)) * _UNITS_OF_INTEGER
         with tf.device(HOST):
-            rows = [shape[0] for shape in self._shapes]
+            self.rows = rows = [shape[0] for shape in self._shapes]
             widths = (tf.reduce_prod(shape[1:]) for shape in self._shapes)
             self._widths = [n * _units_in(t.dtype) for n, t in zip(widths, tensors, strict=True)]
             sizes = (n * width for n, width in zip(rows, self._widths, strict=True))
@@ -41,22 +44,20 @@ class Parcel:
     def heads(self, gathered: tf.Tensor, count: int) -> tf.Tensor:
         return tf.reshape(gathered, [count, -1])[:, : self._head_size]
 
-    def unpacked(
-        self, gathered: tf.Tensor, count: int
-    ) -> tuple[tf.Tensor, tf.Tensor, list[list[tf.Tensor]]]:
-        """Takes apart all replicas' buffers.
-
-        They come in the order of the ring, which follows the tasks' names and the GPUs' links.
-
-        Returns:
-            The ids in that order, each id's place in it, and each tensor's blocks by id.
-        """
-        heads, size = self.heads(gathered, count), tf.size(gathered)
+    def contents(self, gathered: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """Reads each replica's place among the gathered buffers, and its rows, from the heads."""
+        heads = self.heads(gathered, count)
         with tf.device(HOST):
             table = tf.cast(_integers(heads), tf.int32)
-            ring = table[:, 2]
-            places = tf.math.invert_permutation(ring)
-            rows = tf.gather(table[:, 3:], places)
+            places = tf.math.invert_permutation(table[:, 2])
+            return places, tf.gather(table[:, 3:], places)
+
+    def unpacked(self, gathered: tf.Tensor, places: Any, rows: Any) -> list[list[tf.Tensor]]:
+        """Takes apart all replicas' buffers, and returns each tensor's blocks by replica."""
+        size = tf.size(gathered)
+        with tf.device(HOST):
+            places, rows = tf.cast(places, tf.int32), tf.convert_to_tensor(rows, tf.int32)
+            count = places.shape[0]
             sizes = rows * tf.convert_to_tensor(self._widths, tf.int32)
             starts = tf.cumsum(sizes, 1, exclusive=True) + places[:, None] * (size // count)
             facts = tf.stack([starts + self._head_size, sizes, rows], 2)
@@ -71,7 +72,7 @@ class Parcel:
             block = tf.reshape(_converted(block, like.dtype), shape)
             block.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
             columns[index].append(block)
-        return ring, places, columns
+        return columns
 
 
 def needs(heads: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.comm import link, watchdog
-from keras_xla_dist.core.comm.channel import Channel, Load
-from keras_xla_dist.core.comm.roll_call import RollCall
+from keras_xla_dist.core.comm.channel import Load, summed_as
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.options import Options
+from keras_xla_dist.options import NO_BFLOAT16, Options
 
 
 class Transport:
@@ -23,23 +22,26 @@ class Transport:
                 f'`Options(collective="nccl")` needs GPUs, but the replicas are on '
                 f'{replicas.device_type}s. Use `Options(collective="auto")`.'
             )
+        if options.compression == "bfloat16" and replicas.have_own_memory and replicas.count > 1:
+            raise ValueError(NO_BFLOAT16)
         self.shares_memory = replicas.read_each_other(options.collective)
-        # Cutting the backward pass costs processor time, which only waiting makes up for.
-        waits = replicas.have_own_memory or (replicas.worker_count > 1 and link.is_slow())
+        # Cutting the backward pass costs time, which only waiting for a slow link makes up for.
+        # A GPU starts an exchange after all work that is queued, which is often the next stage.
+        pays = replicas.worker_count > 1 and not replicas.have_own_memory and link.is_slow()
         self.overlaps: bool = (
-            (waits if options.overlap == "auto" else options.overlap)
+            (pays if options.overlap == "auto" else options.overlap)
             and not self.shares_memory
             and options.compression != "float16"  # Its scales need every gradient first.
         )
+        self._is_sharded = bool(options.shard)
         self._channel = None
         if replicas.count > 1 and not self.shares_memory and replicas.use_collectives:
-            roll_call = RollCall(replicas.worker_count, replicas.worker_index, options.timeout)
-            wish = (
-                replicas.chosen_collective if options.collective == "auto" else options.collective
-            )
-            self._channel = Channel(
-                replicas.devices, roll_call, wish, options.compression == "bfloat16"
-            )
+            self._channel = link.channel_for(replicas, options)
+
+    def ring(self) -> tuple[int, ...] | None:
+        """Returns the order in which blocks of sharded state travel, if that is known yet."""
+        channel = self._channel
+        return channel.ring() if self._is_sharded and channel and channel.knows_ring else None
 
     def sum(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         loads = [Load(sums=[tf.convert_to_tensor(part)]) for part in parts]
@@ -54,12 +56,14 @@ class Transport:
         assert self.shares_memory
         return [[tensor for own in parts for tensor in own]] * len(parts)
 
-    def exchange(self, loads: Sequence[Load], remark: str | tf.Tensor = "") -> list[Load]:
-        """Does several sums and gathers in one round. `remark` must be equal on all workers."""
+    def exchange(
+        self, loads: Sequence[Load], remark: str | tf.Tensor = "", in_ring_order: bool = False
+    ) -> list[Load]:
+        """Does several sums and gathers in one round, as `Channel.exchange` describes."""
         has_strings = any(tensor.dtype == tf.string for tensor in loads[0].gathers)
         if self._channel and not has_strings:
             with watchdog.watching():
-                return self._channel.exchange(loads, remark)
+                return self._channel.exchange(loads, remark, in_ring_order)
         if self._replicas.worker_count > 1:
             raise TypeError(
                 "The step gathers strings, which cannot travel between workers. Turn them into "
@@ -88,8 +92,11 @@ class Transport:
         placed = []
         for device, part in zip(replicas.devices, parts, strict=True):
             with tf.device(device):
-                placed.append(tf.identity(part))
+                placed.append(tf.identity(tf.cast(part, summed_as(part.dtype))))
         value = tf_private.PerReplica(placed)
         total = replicas.strategy.extended.reduce_to("SUM", value, value)
         results = list(replicas.strategy.experimental_local_results(total))
+        for index, result in enumerate(results):
+            with tf.device(result.device):
+                results[index] = tf.cast(result, parts[0].dtype)
         return results * (len(parts) // len(results))

@@ -102,7 +102,10 @@ def watching() -> Iterator[None]:
         was_waiting = watchdog.wait_under_way() is not None
         with tf.init_scope():
             watchdog.end()
-        if isinstance(error, _LOST_WORKER) and (was_waiting or _is_aborted()):
+        abort = _abort() if isinstance(error, _LOST_WORKER) else None
+        if isinstance(abort, tf.errors.AbortedError):  # As by `failures`, with a worker's error.
+            message = f"{lost_worker(watchdog.worker)} TensorFlow says: {abort.message}"
+        elif abort or (was_waiting and isinstance(error, _LOST_WORKER)):
             message = watchdog.verdict or lost_worker(watchdog.worker)
         elif _letters:
             message = _letters.pop()
@@ -119,12 +122,12 @@ def fail_if_aborted() -> tf.Tensor:
     return Group((host,), 1).run("sum", host, tf.zeros([1]))
 
 
-def _is_aborted() -> bool:
+def _abort() -> tf.errors.OpError | None:
     try:
         in_own_thread(fail_if_aborted)
-    except _LOST_WORKER:
-        return True
-    return False
+    except _LOST_WORKER as error:
+        return error
+    return None
 
 
 def watch_from_now_on() -> None:

@@ -1,7 +1,7 @@
 """Flat buffers in which small tensors travel together."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -69,3 +69,9 @@ def _unpacked(
     else:
         pieces = tf.split(buffer, sizes)
     return list(map(tf.reshape, pieces, shapes))
+
+
+def in_order(rows: tf.Tensor, order: Iterable[int]) -> tf.Tensor:
+    """Copies the rows only if they are out of order."""
+    places = list(order)
+    return rows if places == sorted(places) else tf.gather(rows, places)

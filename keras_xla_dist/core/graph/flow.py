@@ -18,6 +18,7 @@ from keras_xla_dist.core.graph import bodies, marks, op_facts
 from keras_xla_dist.core.private.tf_private import tf_private
 
 _NUMERIC_CHECKS = "CheckNumerics", "CheckNumericsV2"
+_TRUSTING = "CudnnRNN"  # These read memory by lengths that only an assertion has checked.
 
 
 @dataclasses.dataclass(eq=False)
@@ -188,7 +189,8 @@ class Edit:
             node.controls = self._live_controls(node, nodes)
             # Arithmetic does not wait for a check, which would cut its region. Writes do.
             after = [nodes[op] for op in node.controls if node.has_effect or not nodes[op].is_check]
-            after += [last_check] if last_check and (node.writes or node.is_check) else []
+            must_wait = node.writes or node.is_check or node.type.startswith(_TRUSTING)
+            after += [last_check] if last_check and must_wait else []
             if node.exchange and (awaited := self._awaited(node)):
                 node.mark = dataclasses.replace(node.exchange, not_before=awaited)
                 after += [nodes[tensor.op] for tensor in awaited if tensor.op in nodes]

@@ -61,6 +61,7 @@ class Exchange(Mark):
     turn: int | None = None  # Of gradients: their place in the order that they are ready in.
     cause: Cause | None = None
     parts: tuple[tf.Tensor, ...] = ()  # What was flattened into its buffers.
+    in_ring_order: bool = False  # Whether a scatter's or stack's rows are, and not by replica.
     not_before: tuple[tf.Tensor, ...] = ()  # It starts only once these are computed.
 
 

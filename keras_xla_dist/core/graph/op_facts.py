@@ -19,6 +19,12 @@ VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "As
 MEASUREMENTS = frozenset(
     {"Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListElementShape"}
 )
+# They pass on a tensor's own memory.
+VIEWS = frozenset(
+    """
+    EnsureShape ExpandDims Identity IdentityN PlaceholderWithDefault ReadVariableOp Reshape Squeeze
+    """.split()
+)
 # The inputs of an operation whose values decide the size of its result.
 SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     op_type: inputs

@@ -57,6 +57,10 @@ def use(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] 
         _pool(builder, variable)
     elif variable.holding is not Holding.EQUAL:
         variable.has_diverged = True
+    if op.type == "ReadVariableOp" and variable.term is not None and not variable.version:
+        (value,) = emitting.run_whole(builder, op, inputs)
+        value.forms[SUM] = variable.term  # What adds to the metric need not wait for the pooling.
+        return [value]
     if op.type in op_facts.VARIABLE_READS:
         return _read(builder, op, inputs, variable) if variable.has_diverged else None
 
@@ -157,10 +161,10 @@ def _pool(builder: Builder, variable: Variable) -> None:
     """
 
     def add_up() -> None:
-        _write(variable, exchange.all_sum(builder, [_own_copy(variable)], _METRICS)[0])
+        variable.term = _own_copy(variable)
+        _write(variable, exchange.all_sum(builder, [variable.term], _METRICS)[0])
 
     if not variable.is_pooled:
-        variable.is_pooled = True
         sizes.within(builder.graph, add_up)
 
 

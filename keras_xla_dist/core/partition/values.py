@@ -58,8 +58,13 @@ class Variable:
     distributed: Any  # None if there is only one copy.
     holding: Holding
     has_diverged: bool = False
-    is_pooled: bool = False  # Each copy holds the whole sum, until the step ends.
+    term: tf.Tensor | None = None  # What this replica's copy held before it was pooled.
     version: int = 0  # Grows with each operation that may write to it.
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether each copy holds the whole sum, until the step ends."""
+        return self.term is not None
 
     @property
     def is_plain(self) -> bool:

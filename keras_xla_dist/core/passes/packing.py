@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Target
@@ -95,8 +96,14 @@ def _rows(
 ) -> list[tf.Tensor]:
     filled = buckets.fill(tables, target.config.options.bucket_bytes, target.config.shares_memory)
     buffers = [tf.concat([tables[index] for index in bucket], 1) for bucket in filled]
+    ring = target.ring or ()  # XLA puts the rows in its order as part of the copy that packs them.
+    if kind == "scatter":
+        buffers = [buckets.in_order(buffer, ring) for buffer in buffers]
+    with marks.exchanges_with(in_ring_order=bool(ring)):
+        received = marks.exchange(buffers, kind, *labels)
     results: dict[int, tf.Tensor] = {}
-    for bucket, got in zip(filled, marks.exchange(buffers, kind, *labels), strict=True):
+    for bucket, got in zip(filled, received, strict=True):
+        got = buckets.in_order(got, np.argsort(ring)) if kind == "stack" else got
         pieces = tf.split(got, [tables[index].shape[1] for index in bucket], 1)
         results.update(zip(bucket, pieces, strict=True))
     return [results[index] for index in range(len(tables))]

@@ -1,14 +1,14 @@
 """Cuts a graph into regions, exchanges and control flow, to be run one after another."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Target
-from keras_xla_dist.core.graph import levels, marks
+from keras_xla_dist.core.graph import levels, marks, op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
-from keras_xla_dist.core.plan import overlap, placement
+from keras_xla_dist.core.plan import overlap, placement, repeats
 from keras_xla_dist.core.plan.placement import Lane, Place
 
 
@@ -24,6 +24,7 @@ class Region:
     around: Target
     # Whether the first replica's device and variables can serve all replicas, in one compilation.
     is_shared: bool = False
+    not_before: tuple[tf.Tensor, ...] = ()  # It is launched only once these have arrived.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +64,10 @@ def make_plan(flow: Flow, target: Target) -> Plan:
         if not work[0].exchange:
             rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
     groups, places = _group(flow.nodes, rounds, target, {})
-    return Plan(flow.inputs, _steps(groups, places, flow.outputs, target), flow.outputs)
+    steps = _steps(groups, places, flow.outputs, target)
+    if target.overlaps and target.replicas.have_own_memory:
+        steps = tuple(_paced(steps))
+    return Plan(flow.inputs, steps, flow.outputs)
 
 
 def last_uses(plan: Plan) -> dict[int, Step]:
@@ -71,7 +75,7 @@ def last_uses(plan: Plan) -> dict[int, Step]:
     found: dict[int, Step] = {}
     for step in plan.steps:
         if isinstance(step, Region):
-            tensors = [*step.inputs, *step.outputs]
+            tensors = [*step.inputs, *step.outputs, *step.not_before]
         else:
             nodes = step.nodes if isinstance(step, Round) else [step.node]
             tensors = [tensor for node in nodes for tensor in (*_needs(node), *node.op.outputs)]
@@ -85,6 +89,22 @@ def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...
     """Returns steps that do what `region` does, with the refused nodes outside XLA."""
     groups, places = _group(region.nodes, [list(region.nodes)], region.around, refused)
     return _steps(groups, places, region.outputs, region.around)
+
+
+def _paced(steps: Sequence[Step]) -> Iterator[Step]:
+    """Holds back each stage of the backward pass until the last exchange but one has ended.
+
+    A GPU's exchange starts after all that is queued on it, and the host would queue every stage
+    during the first exchange.
+    """
+    staged: list[Round] = []
+    for step in steps:
+        if isinstance(step, Round) and any(mark.turn is not None for mark in step.exchanges):
+            staged.append(step)
+        elif isinstance(step, Region) and len(staged) > 1:
+            arrived = tuple(tensor for node in staged[-2].nodes for tensor in node.op.outputs)
+            step = dataclasses.replace(step, not_before=arrived)
+        yield step
 
 
 def _group(
@@ -134,16 +154,26 @@ def _steps(
     outputs: Sequence[tf.Tensor],
     around: Target,
 ) -> tuple[Step, ...]:
-    merged: list[tuple[Lane | None, list[Node]]] = []
+    merged: repeats.Groups = []
+    is_far = around.replicas.have_own_memory
+    sizes = repeats.size_nodes([node for group in groups for node in group]) if is_far else set()
+
+    def pays_to_compile(node: Node) -> bool:
+        # Outside XLA, a GPU launches each operation alone, and sends int32 to the host.
+        is_launched = is_far and node not in sizes and node.type not in op_facts.VIEWS
+        return is_launched or bool(node.writes) or placement.is_arithmetic(node)
+
     for group in groups:
         lane = None if group[0].exchange else places[group[0]].lane
-        if lane is Lane.XLA and not any(map(placement.is_arithmetic, group)):
-            lane = lane if any(node.writes for node in group) else Lane.PLAIN
+        if lane is Lane.XLA and not any(map(pays_to_compile, group)):
+            lane = Lane.PLAIN
         if lane is Lane.PLAIN and merged and merged[-1][0] is Lane.PLAIN:
             merged[-1][1].extend(group)
         else:
             merged.append((lane, list(group)))
-    _repeat_reads(merged)
+    repeats.repeat_reads(merged)
+    if is_far:
+        repeats.repeat_sizes(merged, sizes)
     shared = [group for lane, group in merged if lane is Lane.XLA and _can_share(group, around)]
     for group in shared:
         if own_reads := [node for node in group if _uses_own_copy(node, around)]:
@@ -169,21 +199,6 @@ def _steps(
             steps.append(Region(lane, tuple(group), places, arguments, results, around, is_shared))
         wanted.update(inputs)
     return tuple(reversed(steps))
-
-
-def _repeat_reads(groups: list[tuple[Lane | None, list[Node]]]) -> None:
-    """Lets a region read a variable again, instead of being handed a copy of its value."""
-    unchanged: dict[int, list[Node]] = {}  # Earlier reads that are still current, by handle.
-    for lane, group in groups:
-        if lane is Lane.XLA:
-            current = {read for reads in unchanged.values() for read in reads}
-            own_reads = [node for node in group if node.type == "ReadVariableOp"]
-            group[:0] = dict.fromkeys(s for node in group for s in node.sources if s in current)
-            for read in own_reads:
-                unchanged.setdefault(id(read.inputs[0]), []).append(read)
-        for node in group:
-            for handle in node.writes:
-                unchanged.pop(id(handle), None)
 
 
 def _can_share(nodes: list[Node], around: Target) -> bool:

@@ -20,7 +20,8 @@ tf_private = PrivateNames(
     *undocumented(
         f"{_ROOT}.eager.context:Context",
         "abort_collective_ops add_function_def call_function configure_collective_ops "
-        "configure_coordination_service enable_collective_ops function_call_options",
+        "configure_coordination_service enable_collective_ops function_call_options "
+        "report_error_to_cluster wait_at_barrier",
     ),
     *undocumented(
         f"{_ROOT}.framework.func_graph:FuncGraph",
@@ -35,6 +36,9 @@ tf_private = PrivateNames(
     create_op=Member(f"{_OPS}:Graph._create_op_internal"),
     get_function=Member(f"{_OPS}:Graph._get_function"),
     handle_data=Field(f"{_ROOT}.ops.handle_data_util:_handle_data"),
+    mark_as_return=Member(
+        f"{_ROOT}.framework.auto_control_deps:AutomaticControlDependencies.mark_as_return"
+    ),
     set_attr=Member(f"{_OPS}:Operation._set_attr"),
     set_device=Member(f"{_OPS}:Operation._set_device"),
     uses_autograph=Field(f"{_FUNCTIONS}.polymorphic_function:Function._autograph"),

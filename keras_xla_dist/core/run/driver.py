@@ -59,7 +59,7 @@ class Driver:
         if not is_eager:
             results = self._in_graph(tensors)
         elif is_new:
-            with compiling(), watchdog.watching():
+            with compiling(), watchdog.watching(), program.minding_failure():
                 results, *rest = self._step(tensors, self._earlier_faults(notices))
             self.proven[key] = program.branch_bits
             self._note(key, notices, *rest)
@@ -119,11 +119,12 @@ class Driver:
         elif self.proven[key] or self.inner_shapes:
             patience = 1 + 3 * self._seconds
             waiting = phase("a long step: XLA may be compiling a new branch or size", patience)
-        with waiting, watchdog.watching():
+        with waiting, watchdog.watching(), self.program.minding_failure():
             if graph is None:
                 specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
                 trace = tf.function(function, autograph=False).get_concrete_function
-                graph = self._graphs[name] = trace(specs, [faults.SPEC] * len(earlier))
+                with tf_private.mark_as_return.hooked(_returned_in_place):
+                    graph = self._graphs[name] = trace(specs, [faults.SPEC] * len(earlier))
             # Matching the arguments to the signature again would take a fifth of a small step.
             results, *rest = tf_private.call_flat.of(graph)(
                 tensors + earlier, graph.captured_inputs
@@ -154,3 +155,9 @@ class Driver:
             lambda i, *_: i < count, step, start, any_shape, parallel_iterations=1
         )
         return results, [], [bits], found
+
+
+def _returned_in_place(original: Any, dependencies: Any, tensor: Any) -> Any:
+    """Or a result would go by way of the first device, and the call would wait for those copies."""
+    with tf.device(getattr(tensor, "device", None) or None):
+        return original(dependencies, tensor)

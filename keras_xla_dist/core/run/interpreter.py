@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.channel import Load, packed
+from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import op_facts
@@ -78,6 +79,7 @@ class Interpreter:
             with (
                 tf.device(host.device),
                 tf.control_dependencies(waits_for if function.is_stateful else []),
+                tf.control_dependencies(frame.read(region.not_before)),
             ):
                 results, op = function(_arguments(region, frame, first))
             frame.write(region.outputs, results)
@@ -133,7 +135,9 @@ class Interpreter:
         if any(inputs):
             loads = [Load(*(sent(frame, tensors) for tensors in inputs)) for frame in frames]
             remark = packed([tensor for mark in step.exchanges for tensor in mark.parts])
-            for frame, load in zip(frames, self._transport.exchange(loads, remark), strict=True):
+            in_ring_order = any(mark.in_ring_order for mark in step.exchanges)
+            received = self._transport.exchange(loads, remark, in_ring_order)
+            for frame, load in zip(frames, received, strict=True):
                 frame.write(tf.nest.flatten(outputs), tf.nest.flatten(load))
 
     def _run_control(self, control: Control, frames: list[Frame]) -> None:
@@ -205,7 +209,8 @@ def _arguments(region: Region, own: Frame, first: Frame) -> list[tf.Tensor]:
 
 
 def together(bits: Sequence[tf.Tensor]) -> tf.Tensor:
-    return functools.reduce(tf.bitwise.bitwise_or, bits)
+    with tf.device(HOST):
+        return functools.reduce(tf.bitwise.bitwise_or, bits)
 
 
 def _has_lane(steps: Sequence[Step], lane: Lane) -> bool:

@@ -19,7 +19,8 @@ from keras_xla_dist.core.plan.plan import Control, Region, Round, Step
 from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
-from keras_xla_dist.core.variables import deferred_sums
+from keras_xla_dist.core.variables import deferred_sums, torn
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
@@ -50,13 +51,17 @@ class Program:
         self.why_not_compiled = why_not_compiled
         self.replicas = config.replicas
         self.transport = Transport(self.replicas, config.options)
-        self.trace, self.plan = plan_step(recording, specs, config, self.transport.overlaps)
+        self.trace, self.plan = plan_step(recording, specs, config, self.transport)
         captures = self.trace.graph.captures
         self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in captures]
         used = {id(outer): distributed_variable(outer) for outer, _ in captures}
         averaged = {key for key, held in recording.holdings.items() if held is Holding.MEAN}
         self._deferred = [variable for key, variable in used.items() if key in averaged]
         self._must_be_equal = [variable for key, variable in used.items() if key not in averaged]
+        equal = (used.get(key) for key in self.trace.equal_variables)
+        self._mirrored = [variable for variable in equal if variable is not None]
+        is_sharded = any(isinstance(variable, ShardedVariable) for variable in used.values())
+        self._holds_shares = is_sharded or bool(averaged)
         self._last_uses = planning.last_uses(self.plan)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
@@ -123,8 +128,18 @@ class Program:
 
     def prepare_variables(self) -> None:
         """Comes before each call that runs this program."""
+        torn.mend(self._mirrored)
         deferred_sums.settle(self._must_be_equal)
         deferred_sums.note(self._deferred, self.transport)
+
+    @contextlib.contextmanager
+    def minding_failure(self) -> Iterator[None]:
+        """Surrounds each call that runs this program."""
+        try:
+            yield
+        except Exception:
+            torn.doubt(self._mirrored, can_mend=not self._holds_shares)
+            raise
 
     def run(
         self,

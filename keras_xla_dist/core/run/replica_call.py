@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.comm import failures
 from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
 from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
@@ -87,7 +88,8 @@ class ReplicaCall:
         trace = driver.program.trace
         if self._before_first_run and not driver.proven:
             self._before_first_run(trace)
-        outputs = driver.run(shapes, tensors, self._notices)
+        with failures.on_all_workers(replicas):
+            outputs = driver.run(shapes, tensors, self._notices)
         width = len(trace.outputs)
         results = [trace.pack(outputs[i * width : (i + 1) * width]) for i in range(len(parts))]
         return tf_private.regroup(results) if len(results) > 1 else results[0]

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.comm import failures
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.program import Program
@@ -42,7 +43,7 @@ class Runner:
     def run(self, group: Sequence[Batch], log: StepLog, compares_workers: bool) -> Any:
         """Runs a step for each batch. Returns the last logs, or all the predictions."""
         results = []
-        with self._turn:
+        with self._turn, failures.on_all_workers(self._engine.replicas):
             if self._engine.runs_eagerly:
                 for batch in group:
                     results.append(eager.run_step(self._engine, self._kind, batch))

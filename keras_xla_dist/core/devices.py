@@ -1,0 +1,43 @@
+"""What kind of device a name stands for. Whatever differs between CPUs and GPUs asks here."""
+
+import re
+import socket
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.private.tf_private import tf_private
+
+
+class Hardware:
+    """This machine's own. The dry run puts one in its place whose logical CPUs play GPUs."""
+
+    def kind(self, device: str) -> str:
+        """Returns "CPU" or "GPU"."""
+        return tf.DeviceSpec.from_string(device).device_type
+
+    def cards(self, gpus: Sequence[str]) -> list[str]:
+        """Names the card behind each GPU. Logical devices and MIG slices share their card."""
+        descriptions = {
+            _index(device.name): device.physical_device_desc
+            for device in tf_private.list_local_devices(tf_private.context().config)
+            if device.device_type == "GPU"
+        }
+        buses = (re.findall(r"pci bus id: ([^,]*)", descriptions[_index(gpu)]) for gpu in gpus)
+        return [f"{socket.gethostname()} {bus}" for bus in buses]
+
+
+hardware = Hardware()
+
+
+def kind_of(device: str) -> str:
+    return hardware.kind(device)
+
+
+def cards_of(devices: Sequence[str]) -> list[str]:
+    """Returns none, unless all are GPUs."""
+    return hardware.cards(devices) if all(kind_of(one) == "GPU" for one in devices) else []
+
+
+def _index(device: str) -> int:
+    return tf.DeviceSpec.from_string(device).device_index

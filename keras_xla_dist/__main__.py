@@ -5,8 +5,9 @@ import os
 import sys
 from collections.abc import Callable
 
-from keras_xla_dist.cli import xla_cache
+from keras_xla_dist.cli.check import check
 from keras_xla_dist.cli.launch import launch
+from keras_xla_dist.cli.trials import TRIALS
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -25,6 +26,15 @@ def main() -> int:
         "check", help="prove on this machine that training is compiled and right"
     )
     checking.add_argument("--json", action="store_true", help="print the results as JSON")
+    checking.add_argument(
+        "-n", "--workers", type=_at_least(2), help="run as so many workers on this machine"
+    )
+    checking.add_argument(
+        "--only", nargs="+", choices=TRIALS, default=TRIALS, metavar="TRIAL", help="%(choices)s"
+    )
+    checking.add_argument(
+        "--timeout", type=_at_least(1), default=300, help="seconds after which a trial has failed"
+    )
     launching = commands.add_parser(
         "launch", help="run a script as several workers on this machine"
     )
@@ -39,10 +49,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     if arguments.command == "check":
-        xla_cache.turn_off()  # XLA dumps only what it compiles.
-        from keras_xla_dist.cli.check import check  # `launch` does without TensorFlow.
-
-        return check(arguments.json)
+        return check([*arguments.only], arguments.workers, arguments.timeout, arguments.json)
     if not os.path.exists(arguments.script):
         launching.error(f"no such script: {arguments.script}")
     try:

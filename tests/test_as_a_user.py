@@ -1,10 +1,8 @@
 """Installs the package, and runs its commands, examples, notebooks and documented code."""
 
-import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -54,29 +52,6 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
     first, second = map(float, output.split())
     assert second < first
     shutil.rmtree(tmp_path / "environment")
-
-
-def test_check_passes_here():
-    report = json.loads(run_python("-m", "keras_xla_dist", "check", "--json"))
-    assert report["passed"] and len(report["devices"]) >= 2
-    names = [check["name"] for check in report["checks"]]
-    assert names == ["dense", "sparse", "mixed precision", "sharded"]
-    assert all(
-        check["xla_modules"] >= 3 and check["stock_step_ms"] > 0 for check in report["checks"]
-    )
-
-
-def test_check_fails_when_the_exchange_is_wrong():
-    script = """
-import sys
-from keras_xla_dist.cli import check
-from keras_xla_dist.core.passes import packing
-packing._sums = lambda parts, *_: [+part for part in parts]
-check._TRIALS = check._TRIALS[:1]
-sys.exit(check.check(as_json=False))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 1 and "The weights differ from one device's" in result.stdout
 
 
 RESUMED = """

@@ -166,5 +166,5 @@ def test_bfloat16_travels_as_such(summed):
     assert ("bfloat16", model.count_params()) in summed
     for ours, theirs, first in zip(model.get_weights(), oracle.get_weights(), start, strict=True):
         assert 0 < np.abs(ours - theirs).max() < 2**-6 * np.abs(theirs - first).max()
-    with pytest.raises(ValueError, match="NCCL cannot carry bfloat16"):
+    with pytest.raises(ValueError, match="cannot sum bfloat16 between GPUs"):
         kxd.Options(compression="bfloat16", collective="nccl")

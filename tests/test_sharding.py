@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import pickle
-from unittest import mock
 
 import keras
 import numpy as np
@@ -13,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.comm.collectives import Group
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration.state import sharding
 from tests import dry_run, matrix, support, test_conformance
@@ -251,7 +249,7 @@ def test_a_table_that_outweighs_the_model_stays_whole_and_explain_says_so():
 
 @pytest.mark.slow
 def test_a_ring_without_a_scatter_sums_and_takes_its_block():
-    with mock.patch.object(Group, "can_scatter", False):
+    with dry_run.gpus("ring"):
         trains_as_one_device(
             matrix.Case(uneven, optimizer=matrix.adam(), infers=False), 3, True, False
         )

@@ -23,6 +23,6 @@ def private_cache() -> Iterator[dict[str, str]]:
 
 
 def turn_off() -> None:
-    """Must come before TensorFlow is imported."""
-    if _FLAG in os.environ.get(_VARIABLE, ""):
-        os.environ[_VARIABLE] += f" {_FLAG}="
+    """Is for the processes that this one starts."""
+    if re.match(r"\s*(-|$)", flags := os.environ.get(_VARIABLE, "")):
+        os.environ[_VARIABLE] = f"{flags} {_FLAG}="

@@ -1,0 +1,43 @@
+"""What `check` tries: one trial for each path that a job may take."""
+
+import dataclasses
+from typing import Literal
+
+from keras_xla_dist.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    name: str
+    options: Options = dataclasses.field(default_factory=Options)
+    has_table: bool = False
+    policy: str = "float32"
+    accumulates: bool = False
+    last_rows: int = -1  # Of the last batch. If negative, so many fewer than the others have.
+    # The largest difference in a weight that passes, as a fraction of the largest change that
+    # training made. A replica's gradient lost or counted twice gives 0.1 or more.
+    tolerance: float = 1e-3
+    rival: Literal["stock Keras", "the default"] = "the default"  # What its step is timed against.
+
+
+TRIALS = {
+    trial.name: trial
+    for trial in (
+        Trial("dense", rival="stock Keras"),
+        Trial("ring", Options(collective="ring")),
+        Trial("nccl", Options(collective="nccl")),
+        Trial("overlap", Options(overlap=True)),
+        Trial("float16-compression", Options(compression="float16"), tolerance=3e-2),
+        Trial("bfloat16-compression", Options(compression="bfloat16"), tolerance=3e-2),
+        Trial("sparse", has_table=True, rival="stock Keras"),
+        Trial("sparse-ring", Options(collective="ring"), has_table=True),
+        Trial("sparse-as-dense", Options(sparse="dense"), has_table=True),
+        Trial("sharded", Options(shard="optimizer")),
+        Trial("sharded-ring", Options(shard="optimizer", collective="ring")),
+        Trial("accumulation", accumulates=True),
+        Trial("mixed-float16", policy="mixed_float16", tolerance=3e-2),
+        Trial("mixed-bfloat16", policy="mixed_bfloat16", tolerance=3e-2),
+        Trial("short-batch", has_table=True, last_rows=1),
+    )
+}
+RESULT = "kxd check result: "  # Begins the lines in which a trial's process reports.

@@ -8,7 +8,11 @@ operations could run there, and which of their tensors would be in the host's me
 import collections
 import contextlib
 import dataclasses
+import fcntl
 import functools
+import json
+import os
+from pathlib import Path
 from unittest import mock
 
 import tensorflow as tf
@@ -28,6 +32,7 @@ from keras_xla_dist.integration.data import prefetch
 
 # By `CreateCollective` in base_collective_executor.cc, and `ToNcclType` in nccl_manager.cc.
 _CARRIED = tf.float16, tf.float32, tf.float64, tf.int64
+_COUNTS = Path(__file__).with_name("gpu_path_counts.json")
 _STRICT_COLLECTIVES = {}
 _RAW_OPS, _make_collective = dict(vars(tf.raw_ops)), collectives._collective.__wrapped__
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
@@ -67,12 +72,14 @@ def gpus(collective="ring"):
             stack.enter_context(mock.patch.object(module, "_is_gpu_device", return_value=True))
         stack.enter_context(mock.patch.object(devices, "hardware", played))
         stack.enter_context(mock.patch.object(prefetch, "SMALLEST_BYTES", 1))
-        stack.enter_context(mock.patch.object(collectives, "_collective", _strict_collective))
+        strict = functools.partial(_strict_collective, collective)
+        stack.enter_context(mock.patch.object(collectives, "_collective", strict))
         yield
 
 
-def _strict_collective(group, kind, device, dtype):
+def _strict_collective(expected, group, kind, device, dtype):
     """Traces the package's own function, over operations that refuse what GPUs refuse."""
+    assert _is_host(device) or group.implementation == expected
     key = group, kind, device, dtype
     if key not in _STRICT_COLLECTIVES:
         names = "ReduceV2", "GatherV2", "ReduceScatterV2", "AllToAllV2"
@@ -131,6 +138,39 @@ def steady_steps():
         yield steps
 
 
+def assert_fit_for_gpus(name, steps, may_wait=False, on_the_host=()):
+    """With `KXD_RECORD_COUNTS=1`, it writes down the counts in place of comparing them.
+
+    Args:
+        may_wait: Whether the step's author has asked for a value that only a GPU has.
+        on_the_host: Operations that the author has chosen, although no GPU has them.
+    """
+    if tf.config.list_logical_devices("GPU"):
+        return
+    assert steps, "No step has run as a graph."
+    counts = list(map(max, zip(*(step.counts for step in steps), strict=True)))
+    if os.environ.get("KXD_RECORD_COUNTS"):
+        _record(name, counts)
+    missing = {label for step in steps for label in step.without_kernel}
+    missing = sorted(label for label in missing if not label.startswith(tuple(on_the_host)))
+    assert not missing, f"GPUs have no kernel for {missing}."
+    waits = sorted({wait for step in steps for wait in step.waits})
+    assert bool(waits) == may_wait, f"The host waits for {waits}."
+    recorded = json.loads(_COUNTS.read_text())[name]
+    is_within = all(count <= most for count, most in zip(counts, recorded, strict=True))
+    assert is_within, f"Launches, copies and collectives are {counts}, and were {recorded}."
+
+
+def _record(name, counts):
+    with _COUNTS.open("r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        table = json.load(file) | {name: counts}
+        file.seek(0)
+        lines = (f"  {json.dumps(key)}: {table[key]}" for key in sorted(table))
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
+        file.truncate()
+
+
 def read(graph):
     """Takes a graph that is placed and optimised."""
     nodes = {node.name: node for node in graph.node}
@@ -153,9 +193,9 @@ def read(graph):
     return Step(
         without_kernel,
         sorted(max(waits.values(), key=len, default={}).values()),
-        most(lambda node: _launches(node) and not _is_collective(node)),
+        most(lambda node: _launches(node) and not is_collective(node)),
         max(map(len, copies.values()), default=0),
-        most(_is_collective),
+        most(is_collective),
         graph,
     )
 
@@ -164,11 +204,11 @@ def _is_host(device):
     return tf.DeviceSpec.from_string(device).device_index in (0, None)
 
 
-def _is_compiled(node):
+def is_compiled(node):
     return node.op in _CALLS and node.attr[MUST_COMPILE].b
 
 
-def _is_collective(node):
+def is_collective(node):
     name = node.attr["f"].func.name if node.op in _CALLS else node.op
     return name.startswith(("__inference_collective_", "Collective", "Nccl"))
 
@@ -182,7 +222,7 @@ def _launches(node):
 
 def _label(node):
     if node.op in _CALLS:
-        return "XLA" if _is_compiled(node) else "a call"
+        return "XLA" if is_compiled(node) else "a call"
     dtypes = sorted({tf.as_dtype(value.type).name for value in node.attr.values() if value.type})
     return f"{node.op}({', '.join(dtypes)})"
 
@@ -235,7 +275,7 @@ def _memory(node, side, index):
     name, dtype = _arguments(node, side)[index]
     if _is_host(node.device) or dtype in _ALWAYS_ON_THE_HOST:
         return None
-    if _is_compiled(node):  # XLA takes sizes from the host, and leaves every result on the GPU.
+    if is_compiled(node):  # XLA takes sizes from the host, and leaves every result on the GPU.
         is_on_host = side == "input" and index in node.attr["_input_hostmem"].list.i
     elif node.op in (*_CALLS, "_Arg", "_Retval"):
         is_on_host = dtype == _INT32

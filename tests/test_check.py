@@ -24,7 +24,7 @@ if any("proving" in word for word in sys.orig_argv):
         if options.compression:
             print("```the card fell off the bus", file=sys.stderr, flush=True)
             os.abort()
-        return [+part for part in parts]
+        return [part * 1 for part in parts]
     packing._sums = sums
 """
 

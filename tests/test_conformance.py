@@ -15,14 +15,19 @@ import keras_xla_dist as kxd
 from tests import dry_run, support
 from tests.matrix import CASES, FAMILIES, OPTIMIZERS
 
-# Replicas, jit_compile, and whether to take the routes of GPUs.
+# Replicas, jit_compile, and the collective of the GPUs that they play in a dry run.
 SETUPS = {
-    "2 replicas": (2, "auto", False),
-    "3 GPU-like replicas": (3, "auto", True),
-    "3 replicas, no XLA": (3, False, False),
-    "5 replicas": (5, "auto", False),
-    "no strategy": (0, "auto", False),
+    "2 replicas": (2, "auto", None),
+    "3 GPUs, NCCL": (3, "auto", "nccl"),
+    "3 GPUs, ring": (3, "auto", "ring"),
+    "3 replicas, no XLA": (3, False, None),
+    "5 replicas": (5, "auto", None),
+    "no strategy": (0, "auto", None),
 }
+# Steps that need a GPU's value on the host, and what for.
+WAITS = {}
+# Their authors have chosen operations that GPUs lack.
+ON_THE_HOST = {}
 # These run in every set-up, and on the oldest and the newest versions.
 CROSS_SECTION = {
     "loss scaling, gathered",
@@ -89,10 +94,12 @@ def setups_for(name):
         return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"}
     if optimizer in OPTIMIZERS:
         is_routed = route == "gathered" and optimizer in ONE_OF_EACH_KIND
-        return {"2 replicas", "3 GPU-like replicas"} if is_routed else {"2 replicas"}
+        if route == "dense" and name not in QUICK:
+            return {"3 GPUs, ring"}
+        return {"2 replicas", "3 GPUs, NCCL"} if is_routed else {"2 replicas"}
     if name in ON_CPU_ROUTES:
         return {"2 replicas"}
-    hardest = "5 replicas" if name in FAMILIES else "3 GPU-like replicas"
+    hardest = "5 replicas" if name in FAMILIES else "3 GPUs, NCCL"
     return {hardest, "2 replicas"} if name in QUICK else {hardest}
 
 
@@ -101,17 +108,19 @@ def runs():
         marks = [] if setup == "2 replicas" and name in QUICK else [pytest.mark.slow]
         marks += [pytest.mark.xdist_group(name)]  # One process computes a case's oracle.
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
+        marks += [pytest.mark.gpu_path] if SETUPS[setup][2] else []
         if setup in setups_for(name):
             yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)
 
 
-@pytest.mark.parametrize(("name", "replicas", "jit_compile", "gpu_like"), list(runs()))
-def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
+@pytest.mark.parametrize(("name", "replicas", "jit_compile", "collective"), list(runs()))
+def test_replicas_train_as_one_device(name, replicas, jit_compile, collective):
     case, expected = CASES[name], oracle(name)
     options = kxd.Options(**case.options)
     strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
     with (
-        dry_run.gpus() if gpu_like else contextlib.nullcontext(),
+        dry_run.gpus(collective) if collective else contextlib.nullcontext(),
+        dry_run.steady_steps() if collective else contextlib.nullcontext() as steps,
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         with strategy.scope():
@@ -128,3 +137,5 @@ def test_replicas_train_as_one_device(name, replicas, jit_compile, gpu_like):
     assert [message for message in ours if not case.warns or case.warns not in message] == []
     if case.warns and replicas and jit_compile:
         assert any(case.warns in str(warning.message) for warning in caught)
+    if collective:
+        dry_run.assert_fit_for_gpus(name, steps, name in WAITS, ON_THE_HOST.get(name, ()))

@@ -45,6 +45,7 @@ def ring(route):
 central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], "CPU:0")
 runs = {
     "dense": ring("dense"), "gather": ring("gather"), "custom loop": loop(),
+    "shared memory": fit(support.mirrored()),
     "central storage": fit(central), "one device": fit(tf.distribute.OneDeviceStrategy("CPU:3")),
     "no strategy": fit(tf.distribute.get_strategy()),
     "off": fit(support.mirrored(), jit_compile=False),
@@ -92,7 +93,7 @@ def test_products_and_the_optimizer_are_compiled_and_collectives_are_not(modules
 
 @pytest.mark.slow
 def test_only_the_update_is_compiled_for_each_logical_cpu(modules):
-    assert len(modules["gather"]) == 3
+    assert (len(modules["shared memory"]), len(modules["gather"])) == (3, 4)
     assert modules["again"] == []
 
 

@@ -10,6 +10,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,4 @@ def _in_words(report: dict[str, Any]) -> str:
         lines += [_line(result), *(f"     {problem}" for problem in result["problems"])]
     lines += ["", "All checks passed." if report["passed"] else "FAILED."]
     # Indented, Markdown shows it as it is, whatever the errors hold.
-    return "\n".join(
-        ["Report, to be pasted into a bug:", "", *(f"    {x}".rstrip() for x in lines)]
-    )
+    return "Report, to be pasted into a bug:\n\n" + textwrap.indent("\n".join(lines), "    ")

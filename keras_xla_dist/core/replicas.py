@@ -80,8 +80,10 @@ class Replicas:
     @property
     def chosen_collective(self) -> str:
         """Returns "ring" if the strategy's `communication_options` ask for it, else "auto"."""
-        options = tf_private.communication_options.of(self.strategy.extended, None)
-        return "ring" if options and options.implementation.name == "RING" else "auto"
+        if not isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return "auto"  # No other takes them from the user.
+        options = tf_private.communication_options.of(self.strategy.extended)
+        return "ring" if options.implementation.name == "RING" else "auto"
 
     def copies(self, captured: tf.Tensor) -> list[tf.Tensor]:
         """Returns each local replica's counterpart of a tensor that the first one captured."""

@@ -42,10 +42,28 @@ def on_all_workers(replicas: Replicas) -> Iterator[None]:
         raise
     except Exception as error:
         if replicas.worker_count > 1 and not _fails_everywhere():
-            obituary = _obituary(f"Worker {replicas.worker_index}", error, "all workers")
-            with contextlib.suppress(tf.errors.OpError):  # Another may have been first.
-                tf_private.context().report_error_to_cluster(tf.errors.ABORTED, obituary)
+            _tell_workers(replicas, error)
         raise
+
+
+@contextlib.contextmanager
+def around_a_graph(replicas: Replicas) -> Iterator[None]:
+    """An error cancels a graph's collectives halfway. The next step might get what they left."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        # That one is the end of the data, which comes before any exchange.
+        if replicas.worker_count > 1 and not isinstance(error, tf.errors.OutOfRangeError):
+            _tell_workers(replicas, error)
+        raise
+
+
+def _tell_workers(replicas: Replicas, error: Exception) -> None:
+    """Aborts the collectives of all workers."""
+    obituary = _obituary(f"Worker {replicas.worker_index}", error, "all workers")
+    with contextlib.suppress(tf.errors.OpError):  # Another may have been first.
+        tf_private.context().report_error_to_cluster(tf.errors.ABORTED, obituary)
+    tf_private.context().abort_collective_ops(tf.errors.ABORTED, obituary)
 
 
 def _fails_everywhere() -> bool:
@@ -59,6 +77,6 @@ def _fails_everywhere() -> bool:
 
 def _obituary(subject: str, error: BaseException, what_to_restart: str) -> str:
     return (
-        f"{subject} failed while others waited for it, so no exchange works any more. Restart "
+        f"{subject} failed in the middle of a step, so no exchange works any more. Restart "
         f"{what_to_restart}. Its error was {type(error).__name__}: {str(error)[:_LONGEST_QUOTE]}"
     )

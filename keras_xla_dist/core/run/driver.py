@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm import watchdog
+from keras_xla_dist.core.comm import failures, watchdog
 from keras_xla_dist.core.config import Layout
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import faults
@@ -59,7 +59,7 @@ class Driver:
         if not is_eager:
             results = self._in_graph(tensors)
         elif is_new:
-            with compiling(), watchdog.watching(), program.minding_failure():
+            with compiling(), watchdog.watching(), program.minding_failure(is_graph=False):
                 results, *rest = self._step(tensors, self._earlier_faults(notices))
             self.proven[key] = program.branch_bits
             self._note(key, notices, *rest)
@@ -119,7 +119,12 @@ class Driver:
         elif self.proven[key] or self.inner_shapes:
             patience = 1 + 3 * self._seconds
             waiting = phase("a long step: XLA may be compiling a new branch or size", patience)
-        with waiting, watchdog.watching(), self.program.minding_failure():
+        with (
+            waiting,
+            self.program.minding_failure(is_graph=True),
+            failures.around_a_graph(self.program.replicas),
+            watchdog.watching(),
+        ):
             if graph is None:
                 specs = [tf.TensorSpec([None] * t.shape.rank, t.dtype) for t in tensors]
                 trace = tf.function(function, autograph=False).get_concrete_function

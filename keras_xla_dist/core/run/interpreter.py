@@ -50,6 +50,7 @@ class Interpreter:
         self._transport = transport
         self._writes_shared = _has_lane(steps, Lane.ONCE)
         self.parts_tried = 0
+        self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
         # Each body with compiled code has a bit, and a run ends with those that it has entered.
         bodies = [body for step in steps if isinstance(step, Control) for body in step.bodies]
         compiled = (body for body in bodies if _has_lane(body.steps, Lane.XLA))
@@ -72,6 +73,7 @@ class Interpreter:
     def _run_region(self, region: Region, frames: list[Frame]) -> None:
         function = self._regions.function(region)
         first, before = frames[0], frames[0].previous
+        written = [id(region.around.resources.get(id(h))) for n in region.nodes for h in n.writes]
 
         def call(frame: Frame) -> None:
             host = first if region.is_shared else frame
@@ -83,6 +85,7 @@ class Interpreter:
             ):
                 results, op = function(_arguments(region, frame, first))
             frame.write(region.outputs, results)
+            self.written.update(written)
             if function.is_stateful and op is not None:
                 host.previous = [op] if host is frame else [*host.previous, op]
 

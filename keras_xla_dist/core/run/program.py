@@ -24,6 +24,8 @@ from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
+_OF_DATA = tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError
+
 
 class Outcome(NamedTuple):
     outputs: list[list[tf.Tensor]]  # Of each local replica.
@@ -60,8 +62,11 @@ class Program:
         self._must_be_equal = [variable for key, variable in used.items() if key not in averaged]
         equal = (used.get(key) for key in self.trace.equal_variables)
         self._mirrored = [variable for variable in equal if variable is not None]
-        is_sharded = any(isinstance(variable, ShardedVariable) for variable in used.values())
-        self._holds_shares = is_sharded or bool(averaged)
+        self._shares = {
+            key: variable
+            for key, variable in used.items()
+            if key in averaged or isinstance(variable, ShardedVariable)
+        }
         self._last_uses = planning.last_uses(self.plan)
         self._is_strict = False
         self._regions = Regions(self._refuse_if_strict)
@@ -128,17 +133,23 @@ class Program:
 
     def prepare_variables(self) -> None:
         """Comes before each call that runs this program."""
-        torn.mend(self._mirrored)
+        torn.mend(self._mirrored, self._shares.values())
         deferred_sums.settle(self._must_be_equal)
         deferred_sums.note(self._deferred, self.transport)
 
     @contextlib.contextmanager
-    def minding_failure(self) -> Iterator[None]:
+    def minding_failure(self, is_graph: bool) -> Iterator[None]:
         """Surrounds each call that runs this program."""
         try:
             yield
-        except Exception:
-            torn.doubt(self._mirrored, can_mend=not self._holds_shares)
+        except BaseException as error:
+            if is_graph:  # Nothing tells how far each replica came, but bad data stops them all.
+                is_torn = isinstance(error, tf.errors.OpError) and not isinstance(error, _OF_DATA)
+                written = set(self._shares) if is_torn else set()
+            else:  # After a refusal, all is undone.
+                is_undone = isinstance(error, NotCompilableError)
+                written = set() if is_undone else self._interpreter.written & self._shares.keys()
+            torn.note(self._mirrored, [self._shares[key] for key in written])
             raise
 
     def run(
@@ -162,7 +173,7 @@ class Program:
                 [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
             )
             frames.append(frame)
-        self._interpreter.parts_tried = 0
+        self._interpreter.parts_tried, self._interpreter.written = 0, set()
         with self._undoing_if_refused(frames):
             for step in self.plan.steps:
                 self._interpreter.run([step], frames)

@@ -2,40 +2,36 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from keras_xla_dist.core.comm.collectives import in_own_thread
 
 # By the id of the distributed variable.
 _doubted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_beyond_mending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_spoiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def doubt(variables: Sequence[Any], can_mend: bool) -> None:
-    """`can_mend` says that the first replica holds all of the step's state."""
-    for record in [_doubted] if can_mend else [_doubted, _beyond_mending]:
-        record.update({id(variable): variable for variable in variables})
+def note(mirrored: Collection[Any], shares: Collection[Any]) -> None:
+    """Takes those whose copies must be equal, and those of which each replica has a share."""
+    _doubted.update({id(variable): variable for variable in mirrored})
+    _spoiled.update({id(variable): variable for variable in shares})
 
 
-def mend(variables: Collection[Any]) -> None:
-    """Gives each copy of those that are in doubt the first replica's value."""
-    for variable in variables if _doubted else ():
+def mend(mirrored: Collection[Any], shares: Collection[Any]) -> None:
+    """Gives the copies that are in doubt the first replica's value. Shares cannot be mended."""
+    if _spoiled and any(id(variable) in _spoiled for variable in shares):
+        raise RuntimeError(
+            "An earlier step failed when only some replicas may have changed their share of the "
+            "optimizer's state. Restart the process, and resume from the last backup."
+        )
+    for variable in mirrored if _doubted else ():
         if id(variable) in _doubted:
-            in_own_thread(functools.partial(_mend, variable))
+            in_own_thread(functools.partial(_copy_the_first, variable))
             del _doubted[id(variable)]
-            _beyond_mending.pop(id(variable), None)
 
 
-def _mend(variable: Any) -> None:
+def _copy_the_first(variable: Any) -> None:
     first, *others = variable.values
-    value = first.numpy()
     for copy in others:
-        if copy.numpy().tobytes() != value.tobytes():
-            if id(variable) in _beyond_mending:
-                raise RuntimeError(
-                    "A step failed on some replicas after others had changed their share of the "
-                    "optimizer's state. Restart the process, or load the last saved model and "
-                    f"optimizer. The replicas differ in {first.name}."
-                )
-            copy.assign(value)
+        copy.assign(first)

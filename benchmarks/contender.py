@@ -17,12 +17,14 @@ CONTENDERS = {
     "kxd": "This package",
     "kxd-spe": f"This package, steps_per_execution={STEPS_PER_EXECUTION}",
     "kxd-sharded": 'This package, shard="optimizer"',
+    "kxd-overlap": "This package, overlap=True",
     "kxd-cache": "This package, with an empty cache of compiled code",
     "kxd-warm": "This package, with the cache that kxd-cache has filled",
     "kxd-function": "`kxd.function` in a custom loop",
     "stock": "Stock Keras 3",
     "autocluster": "Stock Keras 3 with XLA auto-clustering",
-    "tf-keras": "tf-keras, with XLA on GPUs",
+    "tf-keras": "tf-keras",
+    "tf-keras-xla": "tf-keras with XLA and dense gradients, which needs GPUs or one replica",
     "hand-split": "Custom loop, forward and backward compiled",
     "jax": "Keras on JAX, DataParallel",
     "jax-spe": f"Keras on JAX, steps_per_execution={STEPS_PER_EXECUTION}",
@@ -34,6 +36,7 @@ WORKER_CONTENDERS = {
     "kxd-workers": "This package, two workers",
     "tf-keras-workers": "tf-keras, two workers",
 }
+OPTIONS = {"kxd-sharded": {"shard": "optimizer"}, "kxd-overlap": {"overlap": True}}
 # Called with the number of steps that have just ended.
 Tick = Callable[[int], None]
 
@@ -46,6 +49,8 @@ def tensorflow_strategy(name: str, replicas: int) -> Any:
     if name == "one-device":
         return tf.distribute.get_strategy()
     gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and os.environ.get("KXD_BENCHMARK_GPUS"):  # Or CPUs would pass for them.
+        raise SystemExit('TensorFlow sees no GPU. Install it with `pip install ".[cuda]"`.')
     if len(gpus) > 1:
         return tf.distribute.MirroredStrategy()
     device = (gpus or tf.config.list_physical_devices("CPU"))[0]
@@ -108,6 +113,16 @@ def custom_loop(
     return train
 
 
+def sum_densely(optimizer: Any) -> None:
+    """XLA cannot compile the gather of a sparse gradient."""
+    import tensorflow as tf
+
+    aggregate = optimizer.aggregate_gradients
+    optimizer.aggregate_gradients = lambda pairs: aggregate(
+        [(tf.convert_to_tensor(gradient), variable) for gradient, variable in pairs]
+    )
+
+
 def prepare(
     name: str, workload: Workload, tick: Tick, replicas: int, options: dict[str, Any], epochs: int
 ) -> Callable[[], float]:
@@ -116,7 +131,7 @@ def prepare(
         import torch_peer
 
         return torch_peer.prepare(workload, name == "torch-compile", tick, epochs)
-    options = options | ({"shard": "optimizer"} if name == "kxd-sharded" else {})
+    options = options | OPTIONS.get(name, {})
     steps_per_call = STEPS_PER_EXECUTION if name.endswith("-spe") else 1
     settings: dict[str, Any] = {"steps_per_execution": steps_per_call}
     os.environ["KERAS_BACKEND"] = "jax" if name.startswith("jax") else "tensorflow"
@@ -145,14 +160,13 @@ def prepare(
 
             settings["jit_compile"] = options.pop("jit_compile", "auto")
             kxd.accelerate(model, distribute_options=kxd.Options(**options))
-        elif name.startswith("tf-keras"):
-            settings["jit_compile"] = (
-                "GPU" in strategy.extended.worker_devices[0] and not workload.vocabulary
-            )
-        elif name == "one-device":
-            settings["jit_compile"] = True
+        elif name.startswith("tf-keras") or name == "one-device":
+            settings["jit_compile"] = name in ("tf-keras-xla", "one-device")
+        optimizer = workload.make_optimizer(keras, **clipping)
+        if name == "tf-keras-xla":
+            sum_densely(optimizer)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(workload.make_optimizer(keras, **clipping), loss, metrics=[], **settings)
+        model.compile(optimizer, loss, metrics=[], **settings)
     if name in ("hand-split", "kxd-function"):
         return custom_loop(name, strategy, model, workload, tick, epochs)
     return fit(keras, model, workload, tick, steps_per_call, epochs)

@@ -1,6 +1,7 @@
 """Times the contenders on every workload, each in a process of its own.
 
 python benchmarks/run.py                # data, table and chart in benchmarks/results
+python benchmarks/run.py --gpu          # the same on this machine's GPUs
 python benchmarks/run.py --workloads mlp --contenders kxd stock --repeats 1
 """
 
@@ -18,10 +19,15 @@ import results
 from contender import CONTENDERS, WORKER_CONTENDERS
 from workloads import SCALED, WORKLOADS
 
+from keras_xla_dist.cli.gpus import visible_gpus
+
 HERE = Path(__file__).parent
 # All wait in memory for their turns, and these fit in 20 GB.
 USUAL = ["kxd", "kxd-cache", "kxd-warm", "stock", "autocluster", "tf-keras", "hand-split", "jax"]
 USUAL += ["torch", "torch-compile"]
+ON_GPUS = ["kxd", "kxd-overlap", "stock", "tf-keras-xla", "hand-split"]
+# They share the cards, of which each would otherwise take all the memory.
+SHARING = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def applies(contender: str, workload: str) -> bool:
@@ -105,19 +111,25 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=[*WORKLOADS, *SCALED], default=list(WORKLOADS)
     )
-    parser.add_argument("--contenders", nargs="+", choices=everyone, default=USUAL)
+    parser.add_argument("--contenders", nargs="+", choices=everyone)
+    parser.add_argument("--gpu", action="store_true", help="run on GPUs, beside tf-keras with XLA")
     parser.add_argument("--repeats", type=int, default=5, help="rounds")
     parser.add_argument("--output", type=Path, default=HERE / "results")
     parser.add_argument("--append", action="store_true", help="add rounds to those in --output")
     parser.add_argument("--publish", action="store_true", help="put the results in the manual")
     arguments, extra = parser.parse_known_args()  # The rest goes to contender.py.
+    if arguments.gpu and not visible_gpus():
+        parser.error("--gpu needs a GPU, and neither nvidia-smi nor CUDA_VISIBLE_DEVICES shows one")
+    on_gpus = SHARING | {"KXD_BENCHMARK_GPUS": "1"}
+    os.environ |= on_gpus if arguments.gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    contenders = arguments.contenders or (ON_GPUS if arguments.gpu else USUAL)
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     saved = arguments.output / "runs.csv"
     runs = results.read(saved) if arguments.append else []
     for workload in arguments.workloads if arguments.repeats else ():
         done = max((int(run["round"]) for run in runs if run["workload"] == workload), default=0)
-        new = race(workload, arguments.contenders, arguments.repeats, extra)
+        new = race(workload, contenders, arguments.repeats, extra)
         runs += [run | {"round": done + run["round"]} for run in new]
         results.write(saved, runs)
     (arguments.output / "table.md").write_text(results.full_table(runs))

@@ -88,7 +88,7 @@ def test_bfloat16_compression_is_refused_before_a_step_with_advice_that_works(co
     with dry_run.gpus(collective):
         options = kxd.Options(compression="bfloat16")
         model, oracle = pair(strategy=mirrored(3), distribute_options=options)
-        with pytest.raises(ValueError, match='Use `Options.compression="float16".`'):
+        with pytest.raises(ValueError, match=r'Use `Options\(compression="float16"\)`'):
             train(model)
     assert_close(model.get_weights(), oracle.get_weights(), 0)
 

@@ -47,17 +47,18 @@ _FREE = frozenset(
 )
 
 
+@dataclasses.dataclass(frozen=True)
 class PlayedGpus(devices.Hardware):
     """With a card each, they get NCCL. On one card, they get the ring."""
 
-    def __init__(self, card=None, host_too=False):
-        self._card, self._host_too = card, host_too
+    card: str | None = None
+    host_too: bool = False
 
     def kind(self, device):
-        return "GPU" if self._host_too or not _is_host(device) else "CPU"
+        return "GPU" if self.host_too or not _is_host(device) else "CPU"
 
     def cards(self, gpus):
-        return [self._card or gpu for gpu in gpus]
+        return [self.card or gpu for gpu in gpus]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
@@ -37,6 +37,11 @@ def kind_of(device: str) -> str:
 def cards_of(devices: Sequence[str]) -> list[str]:
     """Returns none, unless all are GPUs."""
     return hardware.cards(devices) if all(kind_of(one) == "GPU" for one in devices) else []
+
+
+def identity(devices: Sequence[str]) -> Hashable:
+    """Returns the key under which to keep what has been learned about these devices."""
+    return hardware, *devices
 
 
 def _index(device: str) -> int:

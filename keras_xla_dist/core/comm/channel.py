@@ -12,7 +12,7 @@ from keras_xla_dist.core.comm import failures, forecast, nccl, parcels, watchdog
 from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread
 from keras_xla_dist.core.comm.parcels import Parcel
 from keras_xla_dist.core.comm.roll_call import RollCall
-from keras_xla_dist.core.devices import kind_of
+from keras_xla_dist.core.devices import identity
 from keras_xla_dist.core.graph.buckets import in_order
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Channel:
         self._compresses = compresses  # Whether bfloat16 is meant to be summed as such.
         # Within a process, models may train in several threads at once.
         self._lane = next(_lanes) if roll_call.workers == 1 else 0
-        self._identity = devices, kind_of(devices[0]), roll_call.workers, wish
+        self._identity = identity(devices), roll_call.workers, wish
 
     @functools.cached_property
     def group(self) -> Group:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import hashlib
 import threading
+from collections.abc import Hashable
 
 import numpy as np
 import tensorflow as tf
@@ -10,16 +11,16 @@ import tensorflow as tf
 from keras_xla_dist.core.comm import watchdog
 from keras_xla_dist.core.comm.collectives import Group, in_own_thread
 from keras_xla_dist.core.comm.roll_call import RollCall
-from keras_xla_dist.core.devices import cards_of, kind_of
+from keras_xla_dist.core.devices import cards_of, identity
 from keras_xla_dist.errors import WorkerError
 
 # Workers trace at different times, so each choice is discussed only once.
-_groups: dict[tuple[tuple[str, ...], str, int, str], Group] = {}
+_groups: dict[Hashable, Group] = {}
 
 
 def group_for(devices: tuple[str, ...], roll_call: RollCall, wish: str) -> Group:
     """Returns a group that is ready for use. `wish` is "auto", "nccl" or "ring"."""
-    key = devices, kind_of(devices[0]), roll_call.workers, wish
+    key = identity(devices), roll_call.workers, wish
     if key not in _groups:
         _groups[key] = in_own_thread(lambda: _choose(devices, roll_call, wish))
     return _groups[key]

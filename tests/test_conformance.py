@@ -25,9 +25,26 @@ SETUPS = {
     "no strategy": (0, "auto", None),
 }
 # Steps that need a GPU's value on the host, and what for.
-WAITS = {}
+WAITS = {
+    "accumulation, dense": "whether to exchange",
+    "accumulation, gathered": "whether to exchange",
+    "steps_per_execution, gathered": "whether to exchange",
+    "in_a_loop": "whether its loop of exchanges goes on",
+    "critic steps in a loop": "whether its loop of exchanges goes on",
+    "py_function": "its argument",
+    **dict.fromkeys(
+        ("a size from the data", "strings", "strings of any length, RNN", "ragged", "sparse"),
+        "sizes that depend on the data",
+    ),
+    "the replica's id, read and not used": "the size of `tf.unique`",
+    "tracker in a tf.function": "a log of int32, which lives on the host",
+}
 # Their authors have chosen operations that GPUs lack.
-ON_THE_HOST = {}
+ON_THE_HOST = {
+    "py_function": ["EagerPyFunc"],
+    "strings": ["RaggedTensorToTensor"],
+    "strings of any length, RNN": ["RaggedTensorToTensor"],
+}
 # These run in every set-up, and on the oldest and the newest versions.
 CROSS_SECTION = {
     "loss scaling, gathered",

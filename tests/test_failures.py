@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.run.functions import RegionFunction
+from keras_xla_dist.integration.state.sharding import sharded_state
 from tests import dry_run, matrix, support
 from tests.cluster import run_job
 from tests.support import assert_close, mirrored, pair, state_of, train
@@ -68,9 +69,10 @@ def test_a_replica_that_missed_an_update_gets_the_first_ones_weights(monkeypatch
 def test_sharded_state_that_a_failure_has_torn_is_refused(monkeypatch):
     with dry_run.gpus():
         options = kxd.Options(shard="optimizer")
-        build, optimizer = matrix.around(lambda: keras.layers.Dense(600)), matrix.sgd(momentum=0.5)
+        build, optimizer = matrix.around(lambda: keras.layers.Dense(999)), matrix.sgd(momentum=0.5)
         model, _ = pair(build, optimizer, strategy=mirrored(3), distribute_options=options)
         fail_on_the_last_replica(model, monkeypatch, writes=False)
+        assert sharded_state(model)
         fail_on_the_last_replica(model, monkeypatch)  # The first came before any write.
         for _ in range(2):
             with pytest.raises(RuntimeError, match="Restart the process"):

@@ -14,6 +14,7 @@ from keras_xla_dist.core.comm.parcels import Parcel
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.devices import identity
 from keras_xla_dist.core.graph.buckets import in_order
+from keras_xla_dist.core.graph.slices import with_zeros
 
 T = TypeVar("T")
 _lanes = itertools.count(1)
@@ -245,7 +246,10 @@ class Channel:
         if tensor.shape.num_elements():
             return flat
         # It may be empty, which can crash the collective. Padding by nothing is no copy.
-        return tf.pad(flat, [[0, 1 - tf.minimum(tf.size(flat), 1)]])
+        missing = 1 - tf.minimum(tf.size(flat), 1)
+        if flat.dtype.is_integer:
+            return with_zeros(flat, after=missing)
+        return tf.pad(flat, [[0, missing]])
 
     def _on_each_device(self, work: Callable[[int, Any], T], loads: Sequence[Any]) -> list[T]:
         def run(index: int) -> T:

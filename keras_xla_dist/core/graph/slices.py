@@ -56,7 +56,7 @@ def pad_to_bucket(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     missing = tf.reduce_min(tf.where(buckets >= length, buckets, buckets[-1])) - length
     padded = tf.pad(values, [[0, missing]] + [[0, 0]] * (values.shape.rank - 1))
     padded.set_shape([None, *values.shape[1:]])
-    indices = marks.bucketed(tf.pad(indices, [[0, missing]]))
+    indices = marks.bucketed(with_zeros(indices, after=missing))
     return tf.IndexedSlices(marks.bucketed(padded), indices, gradient.dense_shape)
 
 
@@ -78,3 +78,8 @@ def _add_in_order(
         same = tf.equal(indices, tf.gather(indices, ahead)) & (positions + 2**power < length)
         values += only_rows(same, tf.gather(values, ahead))
     return tf.maximum(indices, 0), only_rows(_starts_run(indices), values)
+
+
+def with_zeros(vector: tf.Tensor, before: int = 0, after: int | tf.Tensor = 0) -> tf.Tensor:
+    """Is for indices, since GPUs have no `Pad` for int64."""
+    return tf.concat([tf.zeros([before], vector.dtype), vector, tf.zeros([after], vector.dtype)], 0)

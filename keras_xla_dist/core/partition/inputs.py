@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import Lengths, WrittenFor
 from keras_xla_dist.core.graph import faults
+from keras_xla_dist.core.graph.slices import with_zeros
 from keras_xla_dist.core.partition import emitting, exchange, folding, moves, sizes, state, uneven
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
@@ -117,7 +118,7 @@ def _row_splits(builder: Builder, splits: tf.Tensor, rows: Size | None) -> Value
     lengths = exchange.all_gather(
         builder, splits[1:] - splits[:-1], _SIZES, 0, builder.rows.refuse_padding()
     )
-    whole = tf.pad(tf.cumsum(lengths), [[1, 0]])
+    whole = with_zeros(tf.cumsum(lengths), before=1)
     return value_of(whole, REPLICATED, Source.BATCH, [None if rows is None else rows + 1])
 
 
@@ -133,7 +134,7 @@ def _sparse(
         return sizes.unknown(lambda: shape[axis], least=0) if known is None else known
 
     start = pointers.offset(builder, rows, rows.total, tf.int64)
-    places = _split(builder, indices + tf.pad(start[None], [[0, spec.shape.rank - 1]]), blocks)
+    places = _split(builder, indices + with_zeros(start[None], after=spec.shape.rank - 1), blocks)
     places.pointer = Pointer(Split(0, blocks), rows, rows.total, is_column=True)
     dims = [rows.total, *map(size, range(1, spec.shape.rank))]
     return [places, _split(builder, values, blocks), folding.value_from(builder, dims, tf.int64)]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph.slices import with_zeros
 from keras_xla_dist.core.partition import folding, moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.sizes import Size
@@ -34,7 +35,7 @@ def own_indices(builder: Builder, indices: Value, pointer: Pointer) -> tf.Tensor
     """Returns this replica's share of `indices`, counted from the start of its block."""
     start = offset(builder, pointer.blocks, pointer.size, indices.dtype)
     if pointer.is_column:
-        start = tf.pad(start[None], [[0, indices.dims[-1] - 1]])
+        start = with_zeros(start[None], after=indices.dims[-1] - 1)
     own = moves.move(builder, indices, pointer.split) - start
     if pointer.unclamped is None:
         return own

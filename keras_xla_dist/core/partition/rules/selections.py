@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import copying
+from keras_xla_dist.core.graph.slices import with_zeros
 from keras_xla_dist.core.partition import emitting, exchange, filler, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
@@ -50,7 +51,7 @@ def _where(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
         builder.blocks[key] = counted_blocks(builder, lambda: tf.shape(found)[0], typical)
     result = Split(0, builder.blocks[key])
     start = pointers.offset(builder, split.blocks, mask.dims[0], tf.int64)
-    indices = found + tf.pad(start[None], [[0, mask.rank - 1]])
+    indices = found + with_zeros(start[None], after=mask.rank - 1)
     shape = [result.blocks.total, mask.rank]
     value = emitting.describe(indices, op.outputs[0], result, mask.source, shape)
     value.pointer = Pointer(result, split.blocks, mask.dims[0], is_column=True)

@@ -18,7 +18,7 @@ from keras_xla_dist.core.graph import random_numbers
 from keras_xla_dist.core.record.record import record_until_built
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.program import Program
-from tests import models, support
+from tests import models, support, watching
 from tests.support import assert_close, mirrored, regression_data, state_of, train
 
 X, Y = regression_data()
@@ -334,6 +334,21 @@ def fitted_alone():
 @pytest.mark.parametrize("replicas", [1, 2, 3, 5])
 def test_a_noisy_model_gets_the_same_weights_on_any_number_of_replicas(replicas):
     assert_close(fitted(mirrored(replicas)), fitted_alone())
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("fitted alone")
+def test_a_noisy_model_resumes_on_another_number_of_replicas(tmp_path):
+    def resumable(replicas):
+        model, _ = support.pair(models.noisy, strategy=mirrored(replicas), jit_compile=False)
+        return model, keras.callbacks.BackupAndRestore(tmp_path, save_freq=1)
+
+    model, backup = resumable(2)
+    with pytest.raises(watching.Stopped):
+        train(model, batch_size=11, callbacks=[backup, watching.stop_before(model, 4)])
+    model, backup = resumable(3)
+    train(model, batch_size=11, callbacks=[backup])
+    assert_close(state_of(model), fitted_alone()[1])
 
 
 def test_draws_add_no_exchange():

@@ -12,6 +12,7 @@ import fcntl
 import functools
 import json
 import os
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +35,7 @@ from keras_xla_dist.integration.data import prefetch
 _CARRIED = tf.float16, tf.float32, tf.float64, tf.int64
 _COUNTS = Path(__file__).with_name("gpu_path_counts.json")
 _STRICT_COLLECTIVES = {}
+_one_thread = threading.Lock()  # Patches that overlap would not be undone.
 _RAW_OPS, _make_collective = dict(vars(tf.raw_ops)), collectives._collective.__wrapped__
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
 _ALWAYS_ON_THE_HOST = tf.string.as_datatype_enum, tf.resource.as_datatype_enum
@@ -85,7 +87,7 @@ def _strict_collective(expected, group, kind, device, dtype):
     if key not in _STRICT_COLLECTIVES:
         names = "ReduceV2", "GatherV2", "ReduceScatterV2", "AllToAllV2"
         strict = {f"Collective{name}": functools.partial(_as_on_gpus, name) for name in names}
-        with mock.patch.dict(vars(tf.raw_ops), {} if _is_host(device) else strict):
+        with _one_thread, mock.patch.dict(vars(tf.raw_ops), {} if _is_host(device) else strict):
             _STRICT_COLLECTIVES[key] = _make_collective(*key)
     return _STRICT_COLLECTIVES[key]
 

@@ -204,7 +204,7 @@ def test_the_dry_run_finds_an_operation_that_gpus_lack():
 def test_the_dry_run_finds_a_sum_of_bfloat16():
     with dry_run_fails("GPUs refuse a ReduceV2 of bfloat16"), dry_run.gpus("ring"):
         between = transport.Transport(Replicas.of(mirrored(3)), kxd.Options())
-        with mock.patch.object(channel, "summed_as", lambda dtype: dtype):
+        with mock.patch.object(channel, "wire_dtype", lambda dtype: dtype):
             tf.function(between.sum, autograph=False)([tf.ones(2, tf.bfloat16)] * 3)
 
 

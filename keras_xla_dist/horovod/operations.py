@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm.channel import packed, summed_as
+from keras_xla_dist.core.comm.channel import packed
 from keras_xla_dist.core.graph import buckets, marks, slices
+from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.horovod import world
 from keras_xla_dist.horovod.world import global_process_set
 from keras_xla_dist.options import Options
@@ -201,7 +202,7 @@ def _sum(
         return tensors
 
     def sent_as(dtype: tf.DType) -> tf.DType:
-        return tf.float16 if compression.value and dtype.is_floating else summed_as(dtype)
+        return tf.float16 if compression.value and dtype.is_floating else wire_dtype(dtype)
 
     def move(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
         sharing = [tensor for tensor in sent if not any(tensor is buffer for buffer in buffers)]

@@ -14,6 +14,7 @@ from keras_xla_dist.core.comm.parcels import Parcel
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.devices import identity
 from keras_xla_dist.core.graph.buckets import in_order
+from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.core.graph.slices import with_zeros
 
 T = TypeVar("T")
@@ -238,7 +239,7 @@ class Channel:
 
     def _summed_as(self, dtype: tf.DType) -> tf.DType:
         is_carried = dtype == tf.bfloat16 and self._compresses
-        return dtype if is_carried else summed_as(dtype.real_dtype)
+        return dtype if is_carried else wire_dtype(dtype.real_dtype)
 
     def _flat(self, tensor: tf.Tensor) -> tf.Tensor:
         real = tf.bitcast(tensor, tensor.dtype.real_dtype) if tensor.dtype.is_complex else tensor
@@ -300,10 +301,3 @@ def packed(tensors: Sequence[tf.Tensor]) -> str:
 def _in_words(shape: tf.TensorShape) -> str:
     """Spells a shape as `tf.strings.format` does, or leaves a gap for that to fill."""
     return f"[{' '.join(map(str, shape))}]" if shape.is_fully_defined() else "{}"
-
-
-def summed_as(dtype: tf.DType) -> tf.DType:
-    """NCCL takes neither bfloat16 nor booleans, and int32 lives on the host."""
-    if dtype == tf.bfloat16:
-        return tf.float32
-    return tf.int64 if dtype.is_integer or dtype.is_bool else dtype

@@ -30,7 +30,7 @@ def _choose(devices: tuple[str, ...], roll_call: RollCall, wish: str) -> Group:
     own = [] if wish == "ring" else cards_of(devices)
     if not own:
         return Group(devices, roll_call.workers)
-    digests = b"".join(hashlib.sha256(identity.encode()).digest()[:8] for identity in own)
+    digests = b"".join(hashlib.sha256(card.encode()).digest()[:8] for card in own)
     cards = roll_call.gather(f"its {len(own)} GPUs, for NCCL", np.frombuffer(digests, np.int64))
     if len(np.unique(cards)) < cards.size:
         if wish == "nccl":

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.comm import link, watchdog
-from keras_xla_dist.core.comm.channel import Load, summed_as
+from keras_xla_dist.core.comm.channel import Load
+from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.options import NO_BFLOAT16, Options
@@ -92,7 +93,7 @@ class Transport:
         placed = []
         for device, part in zip(replicas.devices, parts, strict=True):
             with tf.device(device):
-                placed.append(tf.identity(tf.cast(part, summed_as(part.dtype))))
+                placed.append(tf.identity(tf.cast(part, wire_dtype(part.dtype))))
         value = tf_private.PerReplica(placed)
         total = replicas.strategy.extended.reduce_to("SUM", value, value)
         results = list(replicas.strategy.experimental_local_results(total))

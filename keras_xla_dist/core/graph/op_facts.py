@@ -61,6 +61,13 @@ def is_real(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_complex
 
 
+def wire_dtype(dtype: tf.DType) -> tf.DType:
+    """NCCL takes neither bfloat16 nor booleans, and int32 lives on the host."""
+    if dtype == tf.bfloat16:
+        return tf.float32
+    return tf.int64 if dtype.is_integer or dtype.is_bool else dtype
+
+
 def byte_size(tensor: tf.Tensor) -> int:
     return tensor.shape.num_elements() * tensor.dtype.size
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import marks
+from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.core.partition.builder import Builder
 
 IsReal = Callable[[], tf.Tensor] | None
@@ -82,13 +83,6 @@ def only_if(is_real: IsReal, tensor: tf.Tensor, otherwise: float = 0) -> tf.Tens
         return tensor
     # A select, because a product would keep the NaN of a filler row.
     return tf.where(is_real(), tensor, tf.cast(tf.constant(otherwise), tensor.dtype))
-
-
-def wire_dtype(dtype: tf.DType) -> tf.DType:
-    """NCCL takes neither bfloat16 nor booleans, and int32 lives on the host."""
-    if dtype == tf.bfloat16:
-        return tf.float32
-    return tf.int64 if dtype.is_integer or dtype.is_bool else dtype
 
 
 def _through(tensors: Sequence[tf.Tensor], kind: marks.Kind, label: str) -> list[tf.Tensor]:

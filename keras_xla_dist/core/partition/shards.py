@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import marks
-from keras_xla_dist.core.partition import exchange
+from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import Split, Value
 
@@ -44,7 +44,7 @@ def scatter_sum(builder: Builder, term: tf.Tensor, split: Split, label: str) -> 
     count, shape = builder.replicas.count, term.shape.as_list()
     if builder.config.shares_memory:
         terms = marks.exchange([term] * count, "blocks", label)
-        blocks = (tf.cast(own_block(t, split, shape), exchange.wire_dtype(t.dtype)) for t in terms)
+        blocks = (tf.cast(own_block(t, split, shape), wire_dtype(t.dtype)) for t in terms)
         return tf.cast(functools.reduce(tf.add, blocks), term.dtype)
     table = tf.reshape(_widened(term, split, shape, count), [count, -1])
     (row,) = marks.exchange([table], "scatter", label)
@@ -58,7 +58,7 @@ def gather(builder: Builder, block: tf.Tensor, split: Split, shape: Sequence[int
         return tf.reshape(tf.concat(blocks, split.axis), shape)
     length = math.prod(_along(split, shape, split.blocks.width))
     row = tf.reshape(_widened(block, split, shape, 1), [1, length])
-    sent = tf.cast(row, exchange.wire_dtype(row.dtype))
+    sent = tf.cast(row, wire_dtype(row.dtype))
     (rows,) = marks.exchange([sent], "stack", marks.UPDATES)
     return _narrowed(tf.cast(rows, row.dtype), split, shape, count, shape[split.axis])
 

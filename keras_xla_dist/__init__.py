@@ -3,7 +3,13 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from keras_xla_dist.errors import FallbackWarning, NotCompilableError, WorkerError
+from keras_xla_dist.errors import (
+    FallbackWarning,
+    MemoryLimitError,
+    MemoryPlanWarning,
+    NotCompilableError,
+    WorkerError,
+)
 from keras_xla_dist.options import Options
 from keras_xla_dist.version import __version__
 
@@ -17,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = [
     "DistributedXLAModel",
     "FallbackWarning",
+    "MemoryLimitError",
+    "MemoryPlanWarning",
     "NotCompilableError",
     "Options",
     "Report",

@@ -9,10 +9,11 @@ import tensorflow as tf
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.data import batches, declared
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.state import sharding
+from keras_xla_dist.integration.state import room, sharding
 from keras_xla_dist.integration.state.memory import memory_of
 from keras_xla_dist.integration.steps.runner import runner_for
 from keras_xla_dist.model import engine_of
+from keras_xla_dist.options import Options
 from keras_xla_dist.report import Report, report_on
 
 _DEFAULT_BATCH_SIZE = 32
@@ -26,6 +27,7 @@ def explain(
     batch_size: int | None = None,
     step: Literal["train", "test", "predict"] = "train",
     analyze_memory: bool = True,
+    memory_limit: int | None = None,
 ) -> Report:
     """Traces and plans a step for the first batch of the data, without running it.
 
@@ -37,7 +39,10 @@ def explain(
         x, y, sample_weight, batch_size: As in `fit`. A generator loses its first batches.
         step: The step of `fit`, of `evaluate` or of `predict`.
         analyze_memory: Whether to have XLA size the temporaries, which takes a compilation.
+        memory_limit: Bytes on each device to plan for, in place of the model's own limit. The
+            report's `memory.fits` says whether the step would fit.
     """
+    memory_limit = Options(memory_limit=memory_limit).memory_limit
     if step not in ("train", "test", "predict"):
         raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
     engine = engine_of(model)
@@ -53,19 +58,14 @@ def explain(
     data, declare = _first_batch(model, x, y, sample_weight, batch_size)
     batch = batches.make_batch(data, engine.replicas)
     batch = batch if step == "predict" else declare(batch)
-    program = runner_for(engine, step).traces.preview(batch)
-    temporaries = None
-    if analyze_memory:
-        layouts, inputs = batches.spread(
-            batches.step_tensors(batch, engine.replicas),
-            batch.specs(frozenset()),
-            engine.replicas.count > 1,
-            batch.odd_leaves,
-            len(engine.replicas.devices),
-        )
-        temporaries = program.temporary_bytes(layouts[0], inputs[0])
-    memory = memory_of(engine, step == "train", program, temporaries)
-    return report_on(program, f"{step} step of '{model.name}'", memory)
+    trains = step == "train"
+    if trains and model.built and engine.has_stock_train_step:
+        room.build_optimizer(engine, engine.notices)
+    driver = runner_for(engine, step).traces.preview(batch)
+    tensors = batches.step_tensors(batch, engine.replicas)
+    fitted = driver.preview(tensors, room.room_for(engine, trains, memory_limit), analyze_memory)
+    memory = memory_of(engine, trains, fitted, analyze_memory)
+    return report_on(fitted.program, f"{step} step of '{model.name}'", memory)
 
 
 def _first_batch(

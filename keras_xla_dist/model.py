@@ -267,7 +267,9 @@ class DistributedXLAModel(_Base):
         if getattr(load, "__self__", None) is type(self):
             # Pickle cannot find the class that `accelerate` made by its name.
             load = getattr(self.__class__, load.__name__)
-        settings = (engine.mode, engine.options, engine.auto_steps is not None) if engine else ()
+        settings = (
+            (engine.mode, engine.given_options, engine.auto_steps is not None) if engine else ()
+        )
         return _unpickle, (load, arguments, *settings), *rest
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from typing import Any, Literal
 
 JitCompile = bool | Literal["auto"]
@@ -10,6 +11,7 @@ NO_BFLOAT16 = (
     "TensorFlow cannot sum bfloat16 between GPUs, with NCCL or with the ring. Use "
     '`Options(compression="float16")`, which halves the bytes too, under any dtype policy.'
 )
+_FEWEST_BYTES = 1024  # Less was meant as gigabytes, or as a share.
 _CHOICES = {
     "sparse": ("auto", "dense", "gather"),
     "compression": (None, "float16", "bfloat16"),
@@ -50,6 +52,8 @@ class Options:
         overlap: Whether to exchange the first gradients while the later ones are computed.
             `"auto"` does so between CPU workers whose link is slow.
         shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
+        memory_limit: The bytes that weights, optimizer state and a step may take on each device.
+            The fastest plan that fits is taken. `None` is a GPU's own memory, and no limit on CPUs.
     """
 
     sparse: Literal["auto", "dense", "gather"] = "auto"
@@ -63,6 +67,7 @@ class Options:
     max_shapes: int = 32
     overlap: bool | Literal["auto"] = "auto"
     shard: Literal["optimizer"] | None = None
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -76,6 +81,14 @@ class Options:
                     f"`{name}` must be an integer of {least} or more, as in "
                     f"`Options({name}={example})`. Received: {name}={value!r}"
                 )
+        if (limit := self.memory_limit) is not None:
+            is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
+            if not is_number or not _FEWEST_BYTES <= limit < math.inf:
+                raise ValueError(
+                    f"`memory_limit` must be None or a number of bytes, {_FEWEST_BYTES} or more, "
+                    f"as in `Options(memory_limit=24 * 2**30)`. Received: memory_limit={limit!r}"
+                )
+            object.__setattr__(self, "memory_limit", int(limit))
         if (self.compression, self.collective) == ("bfloat16", "nccl"):
             raise ValueError(NO_BFLOAT16)
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:

@@ -18,7 +18,7 @@ from keras_xla_dist.core.run import gathers
 from keras_xla_dist.core.run.gathers import Gather
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.integration.state.memory import Memory
-from keras_xla_dist.integration.state.memory import size_in_words as _size
+from keras_xla_dist.words import size_in_words as _size
 
 _WIDTH = 100
 _OF_UPDATES = {marks.ACCUMULATED, marks.UPDATES}

@@ -55,12 +55,16 @@ class PlayedGpus(devices.Hardware):
 
     card: str | None = None
     host_too: bool = False
+    bytes: int = 2**34
 
     def kind(self, device):
         return "GPU" if self.host_too or not _is_host(device) else "CPU"
 
     def cards(self, gpus):
         return [self.card or gpu for gpu in gpus]
+
+    def memory(self, gpu):
+        return self.bytes
 
 
 @contextlib.contextmanager

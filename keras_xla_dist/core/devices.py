@@ -1,8 +1,10 @@
 """What kind of device a name stands for. Whatever differs between CPUs and GPUs asks here."""
 
+import functools
 import re
 import socket
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,13 +20,13 @@ class Hardware:
 
     def cards(self, gpus: Sequence[str]) -> list[str]:
         """Names the card behind each GPU. Logical devices and MIG slices share their card."""
-        descriptions = {
-            _index(device.name): device.physical_device_desc
-            for device in tf_private.list_local_devices(tf_private.context().config)
-            if device.device_type == "GPU"
-        }
-        buses = (re.findall(r"pci bus id: ([^,]*)", descriptions[_index(gpu)]) for gpu in gpus)
+        descriptions = (_gpus()[_index(gpu)].physical_device_desc for gpu in gpus)
+        buses = (re.findall(r"pci bus id: ([^,]*)", text) for text in descriptions)
         return [f"{socket.gethostname()} {bus}" for bus in buses]
+
+    def memory(self, gpu: str) -> int:
+        """Returns the bytes that TensorFlow may use of it."""
+        return _gpus()[_index(gpu)].memory_limit
 
 
 hardware = Hardware()
@@ -39,9 +41,21 @@ def cards_of(devices: Sequence[str]) -> list[str]:
     return hardware.cards(devices) if all(kind_of(one) == "GPU" for one in devices) else []
 
 
+def memory_of(devices: Sequence[str]) -> int | None:
+    """Returns the least that any has, if all are GPUs."""
+    are_gpus = all(kind_of(one) == "GPU" for one in devices)
+    return min(map(hardware.memory, devices)) if are_gpus else None
+
+
 def identity(devices: Sequence[str]) -> Hashable:
     """Returns the key under which to keep what has been learned about these devices."""
     return hardware, *devices
+
+
+@functools.cache
+def _gpus() -> dict[int, Any]:
+    found = tf_private.list_local_devices(tf_private.context().config)
+    return {_index(device.name): device for device in found if device.device_type == "GPU"}
 
 
 def _index(device: str) -> int:

@@ -1,4 +1,7 @@
-"""The way from a recorded step to its plan. A new pass is a file in `passes/` and a line here."""
+"""The way from a recorded step to its schedule. A new pass is a file in `passes/` and a line here.
+
+`memory/` may then rewrite the schedule, once the size of a batch is known.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from keras_xla_dist.core.passes.guarding import guard_writes, share_fault
 from keras_xla_dist.core.passes.packing import pack_exchanges
 from keras_xla_dist.core.passes.respelling import respell_for_cpus
 from keras_xla_dist.core.passes.row_updates import update_by_rows
-from keras_xla_dist.core.plan.plan import Plan, make_plan
+from keras_xla_dist.core.plan.plan import Schedule, make_schedule
 
 PASSES: tuple[flows.Pass, ...] = (
     respell_for_cpus,
@@ -27,7 +30,7 @@ PASSES: tuple[flows.Pass, ...] = (
 
 def plan_step(
     recording: Recording, specs: Any, config: StepConfig, transport: Transport
-) -> tuple[Trace, Plan]:
+) -> tuple[Trace, Target, Schedule]:
     """`specs` describes one replica's arguments."""
     with phase("dividing it among the replicas"):
         trace = partition(recording, specs, config)
@@ -43,4 +46,4 @@ def plan_step(
         )
         for run_pass in PASSES:
             flow = run_pass(flow, target)
-        return trace, make_plan(flow, target)
+        return trace, target, make_schedule(flow, target)

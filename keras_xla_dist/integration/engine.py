@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core import devices
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.config import StepConfig, WrittenFor
 from keras_xla_dist.core.diagnostics.progress import phase
@@ -41,7 +42,10 @@ class Engine:
     def __init__(self, model: keras.Model) -> None:
         self._model = weakref.ref(model)
         self.mode: JitCompile = "auto"
-        self.options = Options()
+        self.given_options = Options()
+        self.options = Options()  # With the sharding that a lack of memory has made necessary.
+        self.shards_accumulators = False  # Of a sharded optimizer, even if that costs exchanges.
+        self.may_shard = True  # Unasked. False once a step has turned out not to allow it.
         self.auto_steps: AutoSteps | None = None  # Set for `steps_per_execution="auto"`.
         self.notices = Notices()
         self.tally = Tally()
@@ -85,12 +89,38 @@ class Engine:
         return sum("train_step" in vars(base) for base in type(self.model).__mro__) <= 2
 
     def configure(self, mode: JitCompile, options: Options | None = None) -> None:
-        self.mode, self.options = mode, options or self.options
+        self.mode = mode
+        if options:
+            self.given_options = self.options = options
+            self.shards_accumulators = False
         let_optimizers_build_alone(self.model)
         self.forget_traces()
 
+    def shard_optimizer(self, with_accumulators: bool) -> None:
+        self.options = dataclasses.replace(self.options, shard="optimizer")
+        self.shards_accumulators = with_accumulators
+        self.forget_traces()
+
+    def give_up_sharding(self) -> None:
+        self.options, self.may_shard = self.given_options, False
+        self.forget_traces()
+
+    @property
+    def memory_limit(self) -> int | None:
+        return self.options.memory_limit or self._device_memory
+
+    @functools.cached_property
+    def _device_memory(self) -> int | None:
+        return devices.memory_of(self.replicas.devices)
+
+    def agree_on_memory(self) -> None:
+        """Has all workers plan for the smallest GPU."""
+        if self.replicas.have_own_memory:
+            self._device_memory = min(self.team.gather_json(self._device_memory, "memory"))
+
     def start_afresh(self, has_auto_steps: bool) -> None:
         """Follows `compile`."""
+        self.options, self.shards_accumulators, self.may_shard = self.given_options, False, True
         self.auto_steps = AutoSteps() if has_auto_steps and not self.has_peers else None
         self.has_met_workers = False
         self.forget_optimizer_states()

@@ -91,6 +91,8 @@ class Builder:
         self.variables: list[Variable] = []
         self.guard = Guard()
         self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
+        # Each of the step's own operations, after how many the graph had when its turn came.
+        self.visits: list[tuple[int, tf.Operation | None]] = []
         # What batch norm has made of each replica's own rows, and the gradients of that.
         self.normalised: list[tf.Tensor] = []
         self.norms_upstream: list[tf.Tensor] = []

@@ -79,31 +79,41 @@ def value_from(
 
 def fold(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
     """Returns the outputs of `op`, if they follow from what is known of sizes."""
-    if op.type not in _FOLDS and op.type not in MEASURES:
+    if not may_fold(op):
         return None
-    if op.outputs[0].dtype not in (tf.int32, tf.int64):
-        return None
-    try:
-        if op.type in MEASURES:
-            results = [_MEASURE[op.type](value.dims) for value in inputs]
-        else:
-            known = [value.entries for value in inputs if value.entries is not None]
-            is_wanted = op.type in ("Pack", "ConcatV2") or any(map(_has_formula, known))
-            is_possible = all(
-                is_small_integer(value.dtype, value.shape) and value.placement is REPLICATED
-                for value in inputs
-            )
-            if not is_possible or not (is_wanted or len(known) == len(inputs)):
-                return None
-            results = _FOLDS[op.type](op, *(entries(builder, value) for value in inputs))
-            results = results if op.type in _SEVERAL_RESULTS else [results]
-    except (NoRule, IndexError, ValueError, ZeroDivisionError):
-        return None  # If the operation is at fault, it says so when it runs.
-    if any(np.size(as_entries(result)) > _MOST_ENTRIES for result in results):
+    if op.type not in MEASURES:
+        known = [value.entries for value in inputs if value.entries is not None]
+        is_wanted = op.type in ("Pack", "ConcatV2") or any(map(_has_formula, known))
+        is_possible = all(
+            is_small_integer(value.dtype, value.shape) and value.placement is REPLICATED
+            for value in inputs
+        )
+        if not is_possible or not (is_wanted or len(known) == len(inputs)):
+            return None
+    if (results := evaluated(builder, op, inputs)) is None:
         return None
     source = min(max(value.source for value in inputs), Source.BATCH)
     pairs = zip(results, op.outputs, strict=True)
     return [value_from(builder, result, output.dtype, source) for result, output in pairs]
+
+
+def may_fold(op: tf.Operation) -> bool:
+    is_listed = op.type in _FOLDS or op.type in MEASURES
+    return is_listed and op.outputs[0].dtype in (tf.int32, tf.int64)
+
+
+def evaluated(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[np.ndarray] | None:
+    """Returns the entries of the outputs of an operation that `may_fold`, if they are few."""
+    try:
+        if op.type in MEASURES:
+            results = [_MEASURE[op.type](value.dims) for value in inputs]
+        else:
+            results = _FOLDS[op.type](op, *(entries(builder, value) for value in inputs))
+            results = results if op.type in _SEVERAL_RESULTS else [results]
+    except (NoRule, IndexError, ValueError, ZeroDivisionError):
+        return None  # If the operation is at fault, it says so when it runs.
+    results = list(map(as_entries, results))
+    return None if any(result.size > _MOST_ENTRIES for result in results) else results
 
 
 def slice_spec(op: tf.Operation, begin: Any, end: Any, strides: Any) -> list[Any]:
@@ -244,6 +254,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "ExpandDims": lambda op, data, axis: np.expand_dims(data, _plain(axis).item()),
     "Squeeze": lambda op, data: data.squeeze(tuple(op.get_attr("squeeze_dims")) or None),
     "Transpose": lambda op, data, order: data.transpose(_plain(order)),
+    "InvertPermutation": lambda op, order: np.argsort(_plain(order)),
     "StridedSlice": lambda op, data, *at: data[tuple(slice_spec(op, *map(_plain, at)))],
     "Slice": _slice,
     "GatherV2": _gather,

@@ -44,8 +44,7 @@ def sum_dense(
     # In the order of the recording, which is the same on all workers whether they compile or not.
     position = {recorded: place for place, recorded in enumerate(op.graph.get_operations())}
     turns = [position[op.inputs[index].op] for index in terms]
-    label = marks.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
-    totals = _add_up(builder, list(terms.values()), turns, label, [None] * len(terms))
+    totals = _add_up(builder, list(terms.values()), turns, _label(origin), [None] * len(terms))
     results = list(inputs)
     for index, turn, total in zip(terms, turns, totals, strict=True):
         old = inputs[index]
@@ -58,7 +57,9 @@ def sum_dense(
     return [moves.placed(builder, value, REPLICATED) for value in results]
 
 
-def to_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def to_shards(
+    origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
+) -> list[Value]:
     """Sums each replica's block alone, for gradients of the shape of sharded state.
 
     The sums of the whole gradients are dropped, unless the step uses those too.
@@ -66,7 +67,7 @@ def to_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
     chosen = [v for v in inputs if v.shape in builder.shards and v.turn is not None]
     splits = [builder.shards[value.shape] for value in chosen]
     terms = [tf.ensure_shape(v.term, v.shape) for v in chosen]
-    blocks = _add_up(builder, terms, [v.turn or 0 for v in chosen], _LABEL, splits)
+    blocks = _add_up(builder, terms, [v.turn or 0 for v in chosen], _label(origin), splits)
     results = {
         value: value_of(
             emitting.with_unknown_size(block, split.axis), split, value.source, value.shape
@@ -156,6 +157,10 @@ def own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[V
             term = moves.move(builder, value, SUM)
         results.append(local(moves.whole(builder, value) if term is None else term))
     return results
+
+
+def _label(origin: Origin) -> str:
+    return marks.ACCUMULATED if origin is Origin.ACCUMULATOR else _LABEL
 
 
 def _term(origin: Origin, builder: Builder, value: Value) -> tf.Tensor | None:

@@ -50,7 +50,9 @@ def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
         again = builder.graph.capture_call_time_value(make, spec)
         for old, new in zip(*(tf.nest.flatten(t, True) for t in (inner, again)), strict=True):
             values[id(old)] = value_of(new, REPLICATED, Source.VARIABLES)
-    return _visit_all(builder, recorded, values)
+    outputs = _visit_all(builder, recorded, values)
+    builder.visits.append((builder.graph.num_operations(), None))
+    return outputs
 
 
 def _captured(builder: Builder, outer: tf.Tensor, inner: tf.Tensor) -> Value:
@@ -76,6 +78,8 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
             is_verbatim = outer.is_verbatim or op in recording.scaled_ops
             is_backward = outer.is_backward or op in recording.backward_ops
             builder.at = Position(is_verbatim, op, around, is_backward, False, outer.paths_differ)
+            if not around:
+                builder.visits.append((builder.graph.num_operations(), op))
             inputs = [values[id(tensor)] for tensor in op.inputs]
             if builder.shards and any(value.is_shard for value in inputs):
                 inputs = _with_shards(builder, op, inputs)

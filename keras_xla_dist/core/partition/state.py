@@ -12,6 +12,7 @@ from keras_xla_dist.core.partition.values import (
     LOCAL,
     REPLICATED,
     SUM,
+    CannotShard,
     Holding,
     Source,
     Value,
@@ -108,7 +109,7 @@ def _use_block(
     is_local = builder.at.paths_differ or any(value.placement is LOCAL for value in arguments)
     if is_local or op.type not in {"ReadVariableOp", *op_facts.VARIABLE_ASSIGNMENTS}:
         use = "in a way that differs between replicas" if is_local else f"through {op.type}"
-        raise ValueError(
+        raise CannotShard(
             f"The optimizer cannot be sharded, because the step uses '{variable.distributed.name}' "
             f"{use}. Compile with `Options(shard=None)`."
         )

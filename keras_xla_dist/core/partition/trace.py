@@ -1,5 +1,6 @@
 """Turns a recording into the graph of one replica."""
 
+import bisect
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,12 @@ class Trace:
     # The operations that work on rows, each with its rough cost, and whether it runs whole.
     arithmetic: tuple[tuple[int, bool, tf.Operation], ...]
     norm: NormChoice | None  # If the step has batch norm to decide about.
+    visits: Sequence[tuple[int, tf.Operation | None]]  # As in `Builder`.
+
+    def recorded_at(self, position: int) -> tf.Operation | None:
+        """Returns the recorded operation for which the one at `position` was made."""
+        index = bisect.bisect_right(self.visits, position, key=lambda visit: visit[0])
+        return self.visits[index - 1][1] if index else None
 
     @property
     def resources(self) -> Mapping[int, tf.Tensor]:
@@ -131,6 +138,7 @@ def _build(builder: Builder, specs: Any, placeholders: list[tf.Tensor]) -> Trace
         pads_rows=builder.rows.is_padded,
         arithmetic=tuple(builder.arithmetic),
         norm=builder.assumed.norm if recording.has_batch_norm else None,
+        visits=builder.visits,
     )
 
 

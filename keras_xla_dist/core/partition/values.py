@@ -35,6 +35,10 @@ class NeedsWholeLists(WrongAssumption):
         super().__init__(splits_lists=False)
 
 
+class CannotShard(ValueError):
+    """The step uses sharded state in a way that needs all of it."""
+
+
 class NeedsEqualLengths(Exception):
     """The recorded operation given, or else a result, has no meaning for uneven lengths."""
 

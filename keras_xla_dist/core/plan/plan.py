@@ -57,14 +57,31 @@ class Plan:
     outputs: tuple[tf.Tensor, ...]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schedule:
+    """A flow's nodes in groups, each of exchanges or of one lane, that run one after another."""
+
+    flow: Flow
+    groups: list[list[Node]]
+    places: Mapping[Node, Place]
+
+
 def make_plan(flow: Flow, target: Target) -> Plan:
+    return plan_of(make_schedule(flow, target), target)
+
+
+def make_schedule(flow: Flow, target: Target) -> Schedule:
     rounds = levels.group_by_exchange(flow.nodes)
     for index in reversed(range(1, len(rounds))) if target.overlaps else ():
         work, exchanges = rounds[index - 1 : index + 1]
         if not work[0].exchange:
             rounds[index - 1 : index + 1] = overlap.interleaved(work, exchanges)
-    groups, places = _group(flow.nodes, rounds, target, {})
-    steps = _steps(groups, places, flow.outputs, target)
+    return Schedule(flow, *_group(flow.nodes, rounds, target, {}))
+
+
+def plan_of(schedule: Schedule, target: Target) -> Plan:
+    flow = schedule.flow
+    steps = _steps(list(filter(None, schedule.groups)), schedule.places, flow.outputs, target)
     if target.overlaps and target.replicas.have_own_memory:
         steps = tuple(_paced(steps))
     return Plan(flow.inputs, steps, flow.outputs)

@@ -45,6 +45,9 @@ tf_private = PrivateNames(
     # What a recording hooks
     batch_indices=Member(f"{_ROOT}.ops.array_grad:_GetBatchIndices"),
     branch_stand_ins=Member(f"{_ROOT}.ops.cond_v2:_create_fakeparams"),
+    batch_gather_gradient=Member(f"{_ROOT}.ops.array_grad:_BatchGatherGrad"),
+    custom_gradient=Member(f"{_ROOT}.ops.custom_gradient:_graph_mode_decorator"),
+    stacked_product=Member(f"{_ROOT}.ops.gen_math_ops:batch_mat_mul_v2"),
     call_python=Member(f"{_ROOT}.ops.script_ops:_internal_py_func"),
     generators_replica=Member(f"{_ROOT}.ops.stateful_random_ops:get_replica_id"),
     graph_gradients=Member(f"{_ROOT}.ops.gradients_util:_GradientsHelper"),

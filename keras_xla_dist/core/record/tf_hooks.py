@@ -9,7 +9,13 @@ import tensorflow as tf
 
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.record import gradients, python_calls, replica_context, variables
+from keras_xla_dist.core.record import (
+    activations,
+    gradients,
+    python_calls,
+    replica_context,
+    variables,
+)
 from keras_xla_dist.core.record.recorder import Recorder, adding_to
 from keras_xla_dist.core.variables import sharded
 
@@ -73,6 +79,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         replica_context.recording(recorder) if replicas.has_strategy else contextlib.nullcontext(),
         tf.variable_creator_scope(functools.partial(variables.create_outside_trace, recorder)),
         sharded.recorded_as_whole(),
+        activations.recording(recorder),
         hooked(tf_private.Function, "__call__", inline),
         hooked(tf.GradientTape, "gradient", tape_gradient),
         tf_private.graph_gradients.hooked(graph_gradient),

@@ -11,13 +11,16 @@ from keras_xla_dist.core.comm import failures, watchdog
 from keras_xla_dist.core.config import Layout
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import faults
+from keras_xla_dist.core.memory.planner import Room
 from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.run.fitting import Fitted, Fitting
 from keras_xla_dist.core.run.interpreter import together
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.errors import MemoryPlanWarning
 
-# Turns a call's tensors into each local replica's layout and inputs.
-Spread = Callable[[Sequence[tf.Tensor]], tuple[list[Layout], list[list[tf.Tensor]]]]
+Shards = tuple[list[Layout], list[list[tf.Tensor]]]  # Each local replica's layout and inputs.
+Spread = Callable[[Sequence[tf.Tensor]], Shards]
 # Picks what a call returns from each local replica's outputs.
 Collect = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 
@@ -26,7 +29,9 @@ class Driver:
     """Runs a new shape region by region, so that XLA can fail without harm, then as one graph."""
 
     def __init__(self, program: Program, spread: Spread, collect: Collect) -> None:
-        self.program = program
+        self.program = program  # Of the last call. They differ only in how they save memory.
+        self._fitting = Fitting(program)
+        self._programs: dict[Hashable, Program] = {}
         self._spread = spread
         self._collect = collect
         # The shapes that have run, each with the bits of the compiled branches that it has not.
@@ -43,32 +48,72 @@ class Driver:
         tensors: list[tf.Tensor],
         notices: Notices,
         compiling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        room: Callable[[], Room] | None = None,
     ) -> list[tf.Tensor]:
         """Runs one step, or adds it to the current graph.
 
         Args:
             key: Equal only for calls whose tensors have equal shapes.
             compiling: Surrounds the first run of a key.
+            room: The memory for it. By default, what the variables that it uses leave.
         """
-        program, is_new, is_eager = self.program, key not in self.proven, tf.executing_eagerly()
-        program.prepare_variables()
-        if is_new:
-            program.check_strictly()
-            # In a graph no region runs now, so none can show its failure by running.
-            program.rehearse(bodies_only=is_eager)
-        if not is_eager:
-            results = self._in_graph(tensors)
-        elif is_new:
-            with compiling(), watchdog.watching(), program.minding_failure(is_graph=False):
-                results, *rest = self._step(tensors, self._earlier_faults(notices))
-            self.proven[key] = program.branch_bits
-            self._note(key, notices, *rest)
-            self.compiled_late = None
+        self.program.prepare_variables()
+        if tf.executing_eagerly() and key in self.proven:
+            self.program = self._programs[key]
+            return self._call(key, self._step, tensors, notices)
+        if tf.executing_eagerly():
+            with watchdog.watching():
+                results = self._first_run(key, self._spread(tensors), notices, compiling, room)
         else:
-            results = self._call(key, self._step, tensors, notices)
-        if is_new:
-            notices.review(program)
+            watchdog.watch_from_now_on()
+            results = self._in_graph(key, self._spread(tensors), room)
+        notices.review(self.program)
         return results
+
+    def fit(self, tensors: list[tf.Tensor], room: Callable[[], Room]) -> None:
+        """Plans the memory for a call, as its first run would."""
+        self._fitting.fitted(self._fitting.sample(*self._spread(tensors)), room)
+
+    def preview(self, tensors: list[tf.Tensor], room: Room, asks_xla: bool) -> Fitted:
+        """Returns how a call would run in `room`, and changes no later one."""
+        found = self._fitting.preview(self._fitting.sample(*self._spread(tensors)), room, asks_xla)
+        if found.program not in self._programs.values():
+            found.program.rehearse()
+        return found
+
+    def _first_run(
+        self,
+        key: Hashable,
+        shards: Shards,
+        notices: Notices,
+        compiling: Callable[[], contextlib.AbstractContextManager[Any]],
+        room: Callable[[], Room] | None,
+    ) -> list[tf.Tensor]:
+        fitted = self._fitting.fitted(self._fitting.sample(*shards), room)
+        self._prepare(fitted.program)
+        with compiling(), self.program.minding_failure(is_graph=False):
+            while True:
+                try:
+                    results, *rest = self._on_shards(shards, self._earlier_faults(notices))
+                    break
+                except tf.errors.ResourceExhaustedError:
+                    if not self.program.can_run_again or not (
+                        leaner := self._fitting.leaner(fitted)
+                    ):
+                        raise
+                fitted = leaner
+                notices.remind(_ran_out(fitted), MemoryPlanWarning, str(fitted.decision.choice))
+                self._prepare(fitted.program)
+        self._programs[key], self.proven[key] = self.program, self.program.branch_bits
+        self._note(key, notices, *rest)
+        self.compiled_late = None
+        return results
+
+    def _prepare(self, program: Program) -> None:
+        self.program = program
+        program.check_strictly()
+        # In a graph no region runs now, so none can show its failure by running.
+        program.rehearse(bodies_only=tf.executing_eagerly())
 
     def can_loop(self, key: Hashable) -> bool:
         is_regular = not self.program.trace.ragged_inputs and len(self.inner_shapes) <= 1
@@ -80,6 +125,7 @@ class Driver:
         """Runs steps of one proven shape in a single call, and returns the last one's results."""
         with tf.device("CPU:0"):
             stacked = [tf.stack(column) for column in zip(*steps, strict=True)]
+        self.program = self._programs[key]
         self.program.prepare_variables()
         return self._call(key, self._steps, stacked, notices)
 
@@ -99,9 +145,14 @@ class Driver:
         if found:
             notices.faults.note(program.trace.checks, found, program.replicas.have_own_memory)
 
-    def _in_graph(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        watchdog.watch_from_now_on()
-        outcome = self.program.run(*self._spread(tensors))
+    def _in_graph(
+        self, key: Hashable, shards: Shards, room: Callable[[], Room] | None
+    ) -> list[tf.Tensor]:
+        if key in self.proven:
+            self.program = self._programs[key]
+        else:
+            self._prepare(self._fitting.fitted(self._fitting.sample(*shards), room).program)
+        outcome = self.program.run(*shards)
         # Raising cancels whatever has not run, and a peer may still need that.
         with tf.control_dependencies([*outcome.ends, *tf.nest.flatten(outcome.outputs)]):
             for fault in outcome.faults:
@@ -111,7 +162,7 @@ class Driver:
     def _call(
         self, key: Hashable, function: Any, tensors: list[tf.Tensor], notices: Notices
     ) -> list[tf.Tensor]:
-        name = function.__name__, len(tensors), self.program.revision
+        name = function.__name__, len(tensors), self.program, self.program.revision
         earlier, start = self._earlier_faults(notices), time.monotonic()
         waiting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if (graph := self._graphs.get(name)) is None:
@@ -139,7 +190,10 @@ class Driver:
         return results
 
     def _step(self, tensors: list[tf.Tensor], earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
-        outputs, shapes, bits, found, _ = self.program.run(*self._spread(tensors), earlier_faults)
+        return self._on_shards(self._spread(tensors), earlier_faults)
+
+    def _on_shards(self, shards: Shards, earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
+        outputs, shapes, bits, found, _ = self.program.run(*shards, earlier_faults)
         shapes = [tf.concat(shapes, 0)] if shapes else []
         return self._collect(outputs), shapes, [together(bits)] if bits else [], found
 
@@ -160,6 +214,14 @@ class Driver:
             lambda i, *_: i < count, step, start, any_shape, parallel_iterations=1
         )
         return results, [], [bits], found
+
+
+def _ran_out(fitted: Fitted) -> str:
+    return (
+        "A device ran out of memory before any weight had changed, so a leaner plan is taken. "
+        f"{fitted.planner.describe(fitted.decision.choice)} To start with such a plan, pass "
+        "`Options(memory_limit=...)`."
+    )
 
 
 def _returned_in_place(original: Any, dependencies: Any, tensor: Any) -> Any:

@@ -13,6 +13,7 @@ from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
 from keras_xla_dist.core.run.regions import Regions
@@ -51,10 +52,14 @@ class Interpreter:
         self._writes_shared = _has_lane(steps, Lane.ONCE)
         self.parts_tried = 0
         self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
+        self.has_acted = False  # In a way that a step must not do twice, as by calling Python.
         # Each body with compiled code has a bit, and a run ends with those that it has entered.
         bodies = [body for step in steps if isinstance(step, Control) for body in step.bodies]
         compiled = (body for body in bodies if _has_lane(body.steps, Lane.XLA))
         self.branch_bits = {body: 1 << index % 31 for index, body in enumerate(compiled)}
+
+    def start(self) -> None:
+        self.parts_tried, self.written, self.has_acted = 0, set(), False
 
     def run(self, steps: Sequence[Step], frames: list[Frame]) -> None:
         for step in self._regions.current(steps):
@@ -74,6 +79,10 @@ class Interpreter:
         function = self._regions.function(region)
         first, before = frames[0], frames[0].previous
         written = [id(region.around.resources.get(id(h))) for n in region.nodes for h in n.writes]
+
+        if region.lane is not Lane.XLA:  # It may fail halfway.
+            self.written.update(written)
+            self.has_acted |= any(_acts(inner) for n in region.nodes for inner in n.within())
 
         def call(frame: Frame) -> None:
             host = first if region.is_shared else frame
@@ -117,6 +126,7 @@ class Interpreter:
 
     def _exchange(self, step: Round, frames: list[Frame]) -> None:
         pairs = list(zip(step.nodes, step.exchanges, strict=True))
+        self.has_acted |= self._transport.replica_count > len(frames)
 
         def ends(kind: str) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
             nodes = [node for node, mark in pairs if mark.kind == kind]
@@ -214,6 +224,14 @@ def _arguments(region: Region, own: Frame, first: Frame) -> list[tf.Tensor]:
 def together(bits: Sequence[tf.Tensor]) -> tf.Tensor:
     with tf.device(HOST):
         return functools.reduce(tf.bitwise.bitwise_or, bits)
+
+
+def _acts(node: Node) -> bool:
+    is_on_variables = node.writes or node.type in op_facts.VARIABLE_READS
+    is_harmless = is_on_variables or node.is_check or node.bodies
+    return node.type in op_facts.PYTHON_CALLS or (
+        op_facts.is_stateful(node.type) and not is_harmless
+    )
 
 
 def _has_lane(steps: Sequence[Step], lane: Lane) -> bool:

@@ -1,6 +1,7 @@
 """A traced step with its plan: the core's front door."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from keras_xla_dist.core.partition.values import Holding
 from keras_xla_dist.core.pipeline import plan_step
 from keras_xla_dist.core.plan import plan as planning
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Control, Region, Round, Step
+from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
 from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
@@ -25,6 +26,7 @@ from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
 _OF_DATA = tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError
+_WORTH_KEEPING = 2**16  # Elements of a variable.
 
 
 class Outcome(NamedTuple):
@@ -53,7 +55,7 @@ class Program:
         self.why_not_compiled = why_not_compiled
         self.replicas = config.replicas
         self.transport = Transport(self.replicas, config.options)
-        self.trace, self.plan = plan_step(recording, specs, config, self.transport)
+        self.trace, self.target, self.schedule = plan_step(recording, specs, config, self.transport)
         captures = self.trace.graph.captures
         self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in captures]
         used = {id(outer): distributed_variable(outer) for outer, _ in captures}
@@ -67,8 +69,21 @@ class Program:
             for key, variable in used.items()
             if key in averaged or isinstance(variable, ShardedVariable)
         }
-        self._last_uses = planning.last_uses(self.plan)
+        self._adopt(planning.plan_of(self.schedule, self.target))
+
+    def with_plan(self, plan: Plan) -> "Program":
+        """Returns the program that runs the same trace by `plan`."""
+        if plan is self.plan:
+            return self
+        other = copy.copy(self)
+        other._adopt(plan)  # noqa: SLF001
+        return other
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        self._last_uses = planning.last_uses(plan)
         self._is_strict = False
+        self.can_run_again = False  # Whether the run that has just failed left no trace.
         self._regions = Regions(self._refuse_if_strict)
         self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
@@ -111,20 +126,11 @@ class Program:
         steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
         self._regions.rehearse(steps, self.replicas.devices[0])
 
-    def temporary_bytes(self, layout: Layout, inputs: Sequence[tf.Tensor]) -> int | None:
-        """Compiles the regions that work on rows, and returns the most that they need at once."""
-        on_rows = {op for _, _, op in self.trace.arithmetic}
-        known = dict(zip(map(id, self.plan.inputs), [*layout, *inputs], strict=False))
-        peaks, kept = [], 0
-        for step in self.outermost(self.plan.steps):
-            if not isinstance(step, Region) or step.lane is not Lane.XLA:
-                continue
-            if self.replicas.count == 1 or any(node.op in on_rows for node in step.nodes):
-                device, rows = self.replicas.devices[0], int(layout.held)
-                if sizes := self._regions.memory(step, device, rows, known):
-                    kept += sizes[1]
-                    peaks.append(sizes[0] + kept)
-        return max(peaks, default=None)
+    @property
+    def variable_bytes(self) -> int:
+        """Of the variables that the step uses, on one device."""
+        held = (held_by(h) for h in self.trace.resources.values() if is_variable(h))
+        return sum(_elements(one) * tf.as_dtype(one.dtype).size for one in held)
 
     def check_strictly(self) -> None:
         """Makes `jit_compile=True` raise for every fallback, known or found later."""
@@ -173,8 +179,8 @@ class Program:
                 [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
             )
             frames.append(frame)
-        self._interpreter.parts_tried, self._interpreter.written = 0, set()
-        with self._undoing_if_refused(frames):
+        self._interpreter.start()
+        with self._undoing(frames):
             for step in self.plan.steps:
                 self._interpreter.run([step], frames)
                 if tf.executing_eagerly():
@@ -213,26 +219,29 @@ class Program:
         ]
 
     @contextlib.contextmanager
-    def _undoing_if_refused(self, frames: list[Frame]) -> Iterator[None]:
-        """Takes back what earlier regions wrote, if `jit_compile=True` fails on a later one."""
-        saved = []
-        if self._is_strict and tf.executing_eagerly():
-            regions = [step for step in self.plan.steps if isinstance(step, Region)]
-            compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
-            early = regions[: max(compiled, default=0)]
-            handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
-            for frame in frames:
-                for handle in frame.read(list(handles.values())):
-                    if is_variable(handle):
-                        dtype = held_by(handle).dtype
-                        saved.append(
-                            (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
-                        )
+    def _undoing(self, frames: list[Frame]) -> Iterator[None]:
+        """Takes back what earlier regions wrote, if a later one is refused or runs out of memory.
+
+        Only `jit_compile=True` is worth a copy of a large variable.
+        """
+        saved, interpreter = [], self._interpreter
+        regions = [step for step in self.plan.steps if isinstance(step, Region)]
+        compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
+        early = regions[: max(compiled, default=0)] if tf.executing_eagerly() else []
+        handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
+        for frame in frames:
+            for handle in filter(is_variable, frame.read(list(handles.values()))):
+                if self._is_strict or 0 < _elements(held_by(handle)) <= _WORTH_KEEPING:
+                    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=held_by(handle).dtype)
+                    saved.append((handle, value))
         try:
             yield
-        except NotCompilableError:
-            for handle, value in saved:
-                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        except (NotCompilableError, tf.errors.ResourceExhaustedError) as error:
+            is_kept = interpreter.written <= {id(handle) for handle, _ in saved}
+            self.can_run_again = is_kept and not interpreter.has_acted
+            if self.can_run_again or isinstance(error, NotCompilableError):
+                for handle, value in saved:
+                    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
             raise
 
     def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
@@ -246,3 +255,8 @@ class Program:
                 f"{findings.describe_fallbacks(fallbacks)}\n"
                 'Use `jit_compile="auto"` to run that outside XLA and compile the rest.'
             )
+
+
+def _elements(held: Any) -> int:
+    """Returns 0 for a variable of unknown size."""
+    return tf.TensorShape(held.shape).num_elements() or 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -64,17 +64,10 @@ class Regions:
         for step in self.current(steps):
             if isinstance(step, Region) and step.lane is Lane.XLA:
                 # With one row, the guesses for sizes agree with those for integers.
-                trial = trials.on_guesses(step, device, 1, {})
+                trial = trials.on_guesses(step, device)
                 if trial and (refusal := trial.refusal()) and trial.fits(refusal):
                     with self._split(step, _failure(refusal.message), refusal.place) as parts:
                         self.rehearse(parts, device)
-
-    def memory(
-        self, region: Region, device: str, rows: int, known: Mapping[int, tf.Tensor]
-    ) -> tuple[int, int] | None:
-        """Returns XLA's bytes for a region's scratch space, and for its results that have rows."""
-        trial = trials.on_guesses(region, device, rows, known)
-        return trial.memory() if trial else None
 
     @contextlib.contextmanager
     def _split(

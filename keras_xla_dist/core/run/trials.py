@@ -2,12 +2,15 @@
 
 import concurrent.futures
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.memory.tasks import Item
+from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -53,18 +56,21 @@ class Trial:
                 return False
         return True
 
-    def memory(self) -> tuple[int, int] | None:
-        """Returns XLA's bytes for the region's scratch space, and for results that have rows."""
+    def scratch_bytes(self) -> int | None:
+        """Compiles the region, and returns what XLA needs beside its arguments and results."""
         try:
             compiled = self._lowered(self.region, "optimized_hlo_proto_serialized")
-        except ValueError:  # The guesses do not fit together.
+        except ValueError:  # The guesses do not fit together, or XLA refuses the region.
             return None
-        buffers = tf_private.HloProto.FromString(compiled).buffer_assignment
-        own = [b for b in buffers.buffer_allocations if not b.is_entry_computation_parameter]
-        scratch = sum(b.size for b in own if not b.maybe_live_out and not b.is_constant)
-        results = sum(b.size for b in own if b.maybe_live_out)
-        fixed = sum(map(op_facts.byte_size, filter(op_facts.is_static, self.region.outputs)))
-        return (scratch, max(results - fixed, 0)) if own else None
+        buffers = tf_private.HloProto.FromString(compiled).buffer_assignment.buffer_allocations
+        own = [b for b in buffers if not b.is_entry_computation_parameter]
+        return sum(b.size for b in own if not b.maybe_live_out and not b.is_constant)
+
+    def identity(self) -> Hashable:
+        """Is equal for trials that XLA compiles alike."""
+        small = (t for t in self.arguments if t.dtype.is_integer and t.shape.rank < 2)
+        shapes = tuple(tuple(tensor.shape) for tensor in self.arguments)
+        return RegionFunction(self.region).name, shapes, tuple(t.numpy().tobytes() for t in small)
 
     def _prefix(self, count: int) -> Region:
         """Returns the first nodes, with all that XLA can return, so that it prunes none."""
@@ -98,11 +104,9 @@ class Trial:
             return lower(self.device, None, function.name, list(self.arguments), [], stage)
 
 
-def on_guesses(
-    region: Region, device: str, rows: int, known: Mapping[int, tf.Tensor]
-) -> Trial | None:
-    """Takes each unknown size for `rows`. Returns None if an argument has too many of them."""
-    arguments, known = [], {**region.around.resources, **known}
+def on_guesses(region: Region, device: str) -> Trial | None:
+    """Takes each unknown size for 1. Returns None if an argument has too many of them."""
+    arguments, known = [], region.around.resources
     with tf.init_scope(), tf.device(device):
         for tensor in region.inputs:
             if id(tensor) in known:
@@ -110,14 +114,32 @@ def on_guesses(
             elif tensor.shape.rank is None or None in tensor.shape.as_list()[1:]:
                 return None
             else:
-                arguments.append(_guess(tensor, rows))
+                arguments.append(_guess(tensor))
     return Trial(region, device, arguments)
 
 
-def _guess(tensor: tf.Tensor, rows: int) -> tf.Tensor:
-    def sizes(shape: tf.TensorShape) -> list[int]:
-        return [rows if size is None else size for size in shape]
+def on_items(region: Region, device: str, items: Sequence[Item]) -> Trial:
+    """The arguments stay on the host, and nothing touches the memory of the large ones."""
+    arguments = []
+    with tf.init_scope(), tf.device(HOST):
+        for tensor, item in zip(region.inputs, items, strict=True):
+            shape = [sizes.estimate(size) for size in item.dims]
+            if id(tensor) in region.around.resources:
+                arguments.append(region.around.resources[id(tensor)])
+            elif item.entries is not None:
+                numbers = [sizes.estimate(entry) for entry in item.entries.flat]
+                arguments.append(tf.constant(numbers, item.dtype, shape))
+            elif item.dtype.is_floating:
+                arguments.append(tf.raw_ops.Empty(shape=shape, dtype=item.dtype))
+            else:
+                arguments.append(tf.ones(shape, item.dtype))
+    return Trial(region, device, arguments)
+
+
+def _guess(tensor: tf.Tensor) -> tf.Tensor:
+    def ones(shape: tf.TensorShape) -> list[int]:
+        return [1 if size is None else size for size in shape]
 
     if tensor.op.type in ("Shape", "ShapeN") and op_facts.is_static(tensor):
-        return tf.constant(sizes(tensor.op.inputs[tensor.value_index].shape), tensor.dtype)
-    return tf.ones(sizes(tensor.shape), tensor.dtype)
+        return tf.constant(ones(tensor.op.inputs[tensor.value_index].shape), tensor.dtype)
+    return tf.ones(ones(tensor.shape), tensor.dtype)

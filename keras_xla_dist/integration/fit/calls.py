@@ -14,7 +14,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.partition.values import CannotShard
 from keras_xla_dist.core.private.hooks import hooked
+from keras_xla_dist.core.run.fitting import NeedsSaving
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.data import batches, declared
@@ -27,7 +29,7 @@ from keras_xla_dist.integration.fit import supervision
 from keras_xla_dist.integration.fit.worker_sync import WorkerSync
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of
-from keras_xla_dist.integration.state import accumulation, memory, metrics, sharding
+from keras_xla_dist.integration.state import accumulation, memory, metrics, room, sharding
 from keras_xla_dist.integration.steps.log import StepLog, Variant
 from keras_xla_dist.integration.steps.runner import Runner, runner_for
 from keras_xla_dist.integration.steps.traces import Traces
@@ -107,7 +109,7 @@ class Call:
                 accumulation.settle(engine)  # An error may have ended the last call.
                 if engine.options.shard:  # A model's own `compile` may add optimizers after ours.
                     sharding.arrange(engine)
-                    enter(sharding.updatable(engine))
+                enter(sharding.updatable(engine))
                 enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))
             if self.method != "batch":
                 engine.changes.is_due = True  # The callbacks that begin a loop may assign.
@@ -126,7 +128,7 @@ class Call:
         if not engine.model.built:
             self._build_by_tracing()
         if self.method == "fit" and engine.has_stock_train_step:
-            engine.build_optimizer()
+            room.build_optimizer(engine, self.log.notices)
 
     def run(self, kind: str, source: Any) -> Any:
         engine, is_fitting = self.engine, self.method == "fit"
@@ -172,8 +174,23 @@ class Call:
         if self._metric_state and self._progress.steps_done:
             self._restore_metrics(runner, steps[0])
         self._metric_state = None
-        self._last_logs = runner.run(steps, self.log, self.sync.must_compare(kind))
+        self._last_logs = self._run_in_room(runner, kind, steps)
         return self._last_logs if filled else batches.take_rows(self._last_logs, 0, 0)
+
+    def _run_in_room(self, runner: Runner, kind: str, steps: list[Batch]) -> Any:
+        """Shards the optimizer first, if the best plan that fits the memory needs that."""
+        engine, compares_workers = self.engine, self.sync.must_compare(kind)
+        while True:
+            try:
+                return runner.run(steps, self.log, compares_workers)
+            except NeedsSaving as need:
+                room.save(engine, need.count, self.log.notices)
+            except CannotShard:
+                if engine.given_options.shard or not engine.may_shard:
+                    raise
+                engine.give_up_sharding()
+                sharding.arrange(engine)
+            runner = runner_for(engine, kind, self.log)
 
     def _trace(self, runner: Runner, batch: Batch) -> None:
         """Makes the variables that the coming step would make."""
@@ -221,7 +238,7 @@ class Call:
         are_built = all(optimizer.built for optimizer in optimizers_of(model))
         if not model.built or not (are_built or self.engine.has_stock_train_step):
             self._build_by_tracing()
-        self.engine.build_optimizer()
+        room.build_optimizer(self.engine, self.log.notices)
 
     def continue_metrics(self, state: Any) -> None:
         self._metric_state = state

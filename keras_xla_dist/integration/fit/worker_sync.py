@@ -30,6 +30,8 @@ class WorkerSync:
                 alignment.share_learning_rates(engine)
                 agreement.require_same_setup(engine, method, arguments)
                 link.measure(engine.replicas, engine.options)
+                if not engine.has_met_workers:
+                    engine.agree_on_memory()
                 engine.note_meeting()
                 engine.changes.doubts_all, self._uncompared = True, {"train", "test", "predict"}
             engine.changes.survey(engine.model)

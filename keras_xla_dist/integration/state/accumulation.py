@@ -20,14 +20,19 @@ _END_HOOKS = "on_batch_end", "on_train_batch_end"
 
 
 def can_defer(engine: Engine) -> bool:
-    replicas, options = engine.replicas, engine.options
+    """Each replica then needs whole accumulators, also beside a sharded optimizer."""
+    replicas = engine.replicas
     return (
         bool(_accumulating(engine))
         and replicas.count > 1
-        and not options.shard
-        and not replicas.read_each_other(options.collective)
+        and not engine.shards_accumulators
+        and not replicas.read_each_other(engine.options.collective)
         and replicas.mirrors_variables
     )
+
+
+def is_accumulator(variable: keras.Variable) -> bool:
+    return variable.name.endswith("gradient_accumulator")
 
 
 def suits(engine: Engine, callbacks: list[Any]) -> bool:

@@ -3,21 +3,25 @@
 import collections
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.memory.planner import MemoryPlan
+from keras_xla_dist.core.run.fitting import Fitted
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.errors import MemoryLimitError
 from keras_xla_dist.integration.engine import Engine
-from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import innermost, layers_of, optimizers_of
-from keras_xla_dist.integration.state import sharding
+from keras_xla_dist.integration.parts import layers_of
+from keras_xla_dist.integration.state import room, sharding
+from keras_xla_dist.words import size_in_words
 
 _LARGE_SHARE, _WORTH_ADVICE = 0.2, 10**6
 _MOST_NAMES = 3
+_WITH_A_LIMIT = (
+    "Under `Options(memory_limit=...)`, the step recomputes activations or runs in micro-batches, "
+    "with the same results."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,103 +31,100 @@ class Memory:
     weights: int
     gradients: int
     optimizer: int
-    temporaries: int | None  # By XLA's analysis, if it has one.
     # Under sharding, the optimizer variables that every replica keeps whole, by reason.
     replicated: dict[str, list[str]]
-    advice: tuple[str, ...]
+    advice: tuple[str, ...] = ()
+    temporaries: int | None = None  # By XLA's analysis, if it has one.
+    total: int | None = None  # The most at any time, with the batch and the exchanges' buffers.
+    limit: int | None = None
+    fits: bool = True  # If not, the figures are the leanest plan's, and `total` is the least limit.
+    plan: MemoryPlan | None = None
 
     def lines(self) -> list[str]:
-        temporaries = "unknown" if self.temporaries is None else size_in_words(self.temporaries)
-        lines = [
-            f"weights {size_in_words(self.weights)}, gradients {size_in_words(self.gradients)}, "
-            f"optimizer state {size_in_words(self.optimizer)}, temporaries {temporaries}"
-        ]
+        parts = {"weights": self.weights, "gradients": self.gradients}
+        parts |= {"optimizer state": self.optimizer}
+        sizes = [f"{name} {size_in_words(size)}" for name, size in parts.items()]
+        if self.temporaries is not None:
+            sizes.append(f"temporaries {size_in_words(self.temporaries)}")
+        lines = [", ".join(sizes)]
+        if self.total is not None:
+            lines.append(f"At most {size_in_words(self.total)} at a time{self._verdict()}.")
+        lines += [str(self.plan)] if self.plan else []
         for reason, names in self.replicated.items():
             more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
             lines.append(f"Not sharded, because {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
         return lines
 
+    def _verdict(self) -> str:
+        if self.limit is None:
+            return ""
+        if self.fits:
+            return f", which fits the limit of {size_in_words(self.limit)}"
+        return f". That does NOT fit {size_in_words(self.limit)}: the least limit is {self.total}"
 
-def memory_of(
-    engine: Engine, trains: bool, program: Program | None = None, temporaries: int | None = None
-) -> Memory:
-    model = engine.model
+
+def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> Memory:
+    memory, decision = _of_variables(engine, trains, fitted.program), fitted.decision
+    planner, savings = fitted.planner, fitted.room.savings
+    usage = (planner.measured if asks_xla else planner.estimated)(decision.choice)
+    saved = savings[decision.saving - 1].bytes if decision.saving else 0
+    shards = bool(saved) or sharding.is_wanted(engine)
+    total = fitted.room.resident - saved + usage.peak
+    least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
+    if not shards and engine.replicas.mirrors_variables:
+        if (saving := room.saved_by_sharding(engine)) >= least:
+            advice.append(
+                f'`Options(shard="optimizer")` would save {size_in_words(saving)} on each device.'
+            )
+    if (usage.temporaries or 0) / 2 >= least:
+        advice += [*([] if fitted.room.is_asked_for else [_WITH_A_LIMIT]), *_by_precision(engine)]
+    return dataclasses.replace(
+        memory,
+        optimizer=memory.optimizer - saved,
+        advice=tuple(advice),
+        temporaries=usage.temporaries,
+        total=total,
+        limit=fitted.room.limit,
+        fits=decision.fits,
+        plan=dataclasses.replace(planner.describe(decision.choice), shards_optimizer=shards),
+    )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(engine: Engine, trains: bool) -> Iterator[None]:
+    def breakdown(*advice: str) -> str:
+        held = _of_variables(engine, trains, engine.tally.program).lines()
+        cures = (*advice, *_by_precision(engine), "The temporaries shrink with the batch.")
+        return "\n".join([*(f"  {line}" for line in held), *(f"  - {line}" for line in cures)])
+
+    try:
+        yield
+    except MemoryLimitError as error:
+        raise MemoryLimitError(f"{error} Each holds:\n{breakdown()}", error.least_limit) from None
+    except tf.errors.ResourceExhaustedError as error:
+        message = (
+            f"A device has run out of memory. Each holds:\n{breakdown(_WITH_A_LIMIT)}\n"
+            f"`kxd.explain` can size the temporaries. TensorFlow says: {error.message}"
+        )
+        raise tf.errors.ResourceExhaustedError(None, None, message) from error
+
+
+def _of_variables(engine: Engine, trains: bool, program: Program | None) -> Memory:
+    model, state = engine.model, room.optimizer_state(engine)
     routes = program.trace.recording.routes.values() if program else ()
     slices = {
         route.variable: route.gather_bytes or 0 for route in routes if route.route == "gather"
     }
     trained = model.trainable_weights if trains else []
-    gradients = sum(slices.get(weight.path, _bytes([weight])) for weight in trained)
-    state = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
-    replicated, shardable = collections.defaultdict(list), []
-    choose = sharding.chooser(engine)
-    for variable in state:
-        axis = choose(variable)
-        if isinstance(axis, int):
-            shardable.append(variable)
-        elif variable.ndim and sharding.is_wanted(engine):
-            replicated[axis].append(variable.path)
-    sizes = _bytes(model.weights), gradients, _bytes(state)
-    least = max(_LARGE_SHARE * (sum(sizes) + (temporaries or 0)), _WORTH_ADVICE)
-    advice = []
-    saving = _bytes(shardable) * (1 - 1 / engine.replicas.count)
-    if saving >= least and not engine.options.shard and engine.replicas.mirrors_variables:
-        advice.append(
-            f'`Options(shard="optimizer")` would save {size_in_words(saving)} on each device.'
-        )
-    if temporaries is not None and temporaries / 2 >= least:
-        advice += _fewer_temporaries(model, trains)
-    return Memory(*sizes, temporaries, dict(replicated), tuple(advice))
+    gradients = sum(slices.get(weight.path, room.bytes_of([weight])) for weight in trained)
+    replicated, choose = collections.defaultdict(list), sharding.chooser(engine)
+    for variable in state if sharding.is_wanted(engine) else ():
+        if variable.ndim and isinstance(reason := choose(variable), str):
+            replicated[reason].append(variable.path)
+    return Memory(room.bytes_of(model.weights), gradients, room.bytes_of(state), dict(replicated))
 
 
-@contextlib.contextmanager
-def explaining_exhaustion(engine: Engine, trains: bool) -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.ResourceExhaustedError as error:
-        memory = memory_of(engine, trains, engine.tally.program)
-        advice = [*memory.advice, *_fewer_temporaries(engine.model, trains)]
-        lines = [
-            "A device has run out of memory. Each holds:",
-            *(f"  {line}" for line in memory.lines()),
-            *(f"  - {line}" for line in advice),
-            f"`kxd.explain` can size the temporaries. TensorFlow says: {error.message}",
-        ]
-        raise tf.errors.ResourceExhaustedError(None, None, "\n".join(lines)) from error
-
-
-def size_in_words(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} GB"
-
-
-def _fewer_temporaries(model: keras.Model, trains: bool) -> list[str]:
-    advice = []
-    if all(layer.compute_dtype not in ("float16", "bfloat16") for layer in layers_of(model)):
-        advice.append(
-            'Mixed precision, as with "mixed_bfloat16", would about halve the temporaries.'
-        )
-    accumulates = any(innermost(o).gradient_accumulation_steps for o in optimizers_of(model))
-    if not trains or accumulates:
-        advice.append("The temporaries shrink with the batch.")
-    else:
-        advice.append(
-            "The temporaries shrink with the batch, and `gradient_accumulation_steps` keeps the "
-            "update that of a large one."
-        )
-    if trains:
-        advice.append("`keras.RematScope` computes activations twice, in place of keeping them.")
-    return advice
-
-
-def _bytes(variables: Iterable[keras.Variable]) -> int:
-    total = 0
-    for variable in variables:
-        value = keras_private.variable_value.of(variable)
-        is_sharded = isinstance(value, ShardedVariable)
-        shape = value.longest_block if is_sharded else variable.shape
-        total += math.prod(shape) * tf.as_dtype(variable.dtype).size
-    return total
+def _by_precision(engine: Engine) -> list[str]:
+    if any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_of(engine.model)):
+        return []
+    return ['Mixed precision, as with "mixed_bfloat16", would about halve the temporaries.']

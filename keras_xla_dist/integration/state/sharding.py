@@ -16,6 +16,7 @@ from keras_xla_dist.core.variables.sharded import ShardedVariable, block_width
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import layers_of, optimizers_of, strategy_of, takes_slices
+from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.options import Options
 
 FEWEST_ELEMENTS = 4096
@@ -38,10 +39,17 @@ def check_strategy(model: keras.Model, options: Options | None) -> None:
         )
 
 
-def chooser(engine: Engine) -> Callable[[keras.Variable], int | str]:
+def chooser(
+    engine: Engine, with_accumulators: bool = False
+) -> Callable[[keras.Variable], int | str]:
     """Returns what gives the axis to shard a variable along, or why each replica keeps it whole."""
     choose = functools.cache(functools.partial(_axis_or_reason, engine))
-    return lambda variable: choose(tuple(variable.shape), variable.dtype)
+    defers = accumulation.can_defer(engine) and not with_accumulators
+    return lambda variable: (
+        "whole accumulators are exchanged only once for each update"
+        if defers and accumulation.is_accumulator(variable)
+        else choose(tuple(variable.shape), variable.dtype)
+    )
 
 
 def _axis_or_reason(engine: Engine, shape: tuple[int, ...], dtype: str) -> int | str:
@@ -63,6 +71,13 @@ def _axis_or_reason(engine: Engine, shape: tuple[int, ...], dtype: str) -> int |
 
 def is_wanted(engine: Engine) -> bool:
     return bool(engine.options.shard and strategy_of(engine.model)) and engine.replicas.count > 1
+
+
+def is_possible(engine: Engine) -> bool:
+    """Whether a lack of memory could lead to sharding."""
+    replicas = engine.replicas
+    is_limited = engine.memory_limit is not None and engine.may_shard
+    return is_limited and replicas.count > 1 and replicas.mirrors_variables
 
 
 def arrange(engine: Engine) -> None:
@@ -111,7 +126,7 @@ def updatable(engine: Engine) -> contextlib.AbstractContextManager[None]:
             return fn(var, *args, **(kwargs or {}))
         return original(var, fn, args, kwargs, **more)
 
-    if not is_wanted(engine):
+    if not is_wanted(engine) and not is_possible(engine):
         return contextlib.nullcontext()
     return hooked(engine.replicas.strategy.extended, "update", update)
 
@@ -140,20 +155,28 @@ def _add(
     *args: Any,
     **kwargs: Any,
 ) -> keras.Variable:
-    def initialize(original: Any, variable: keras.Variable, initializer: Any) -> None:
-        is_alive = engine.model is not None
-        axis = choose(variable) if is_alive else ""
-        if isinstance(axis, str):
-            original(variable, initializer)
-        elif type(initializer) in _UNIFORM and not tf.rank(getattr(initializer, "value", 0)):
-            _shard(engine, variable, axis, initializer)
-        else:
-            with tf.device(HOST):
-                whole = initializer(tuple(variable.shape), dtype=variable.dtype)
-            _shard(engine, variable, axis, keras.initializers.Zeros()).assign(whole)
-
-    with keras_private.initialize.hooked(initialize):
+    with keras_private.initialize.hooked(functools.partial(initialize, engine, choose)):
         return type(optimizer).add_variable(optimizer, *args, **kwargs)
+
+
+def initialize(
+    engine: Engine,
+    choose: Callable[[keras.Variable], int | str],
+    original: Any,
+    variable: keras.Variable,
+    initializer: Any,
+) -> None:
+    """A hook that gives an optimizer's new variable its first value, and never a whole one."""
+    is_alive = engine.model is not None
+    axis = choose(variable) if is_alive else ""
+    if isinstance(axis, str):
+        original(variable, initializer)
+    elif type(initializer) in _UNIFORM and not tf.rank(getattr(initializer, "value", 0)):
+        _shard(engine, variable, axis, initializer)
+    else:
+        with tf.device(HOST):
+            whole = initializer(tuple(variable.shape), dtype=variable.dtype)
+        _shard(engine, variable, axis, keras.initializers.Zeros()).assign(whole)
 
 
 def _shard(engine: Engine, variable: keras.Variable, axis: int, uniform: Any) -> ShardedVariable:

@@ -46,6 +46,9 @@ class OptimizerWatch:
             if optimizer in self._deferring:  # This is the update, and the sums are due.
                 rule = functools.partial(gradient_sums.sum_dense, Origin.ACCUMULATOR)
                 grads = self._recorder.note(grads, rule)
+                if self._recorder.options.shard:
+                    rule = functools.partial(gradient_sums.to_shards, Origin.ACCUMULATOR)
+                    grads = self._recorder.note(grads, rule)
             return grads if self._already_clipped else original(optimizer, grads)
 
         with (
@@ -91,7 +94,8 @@ class OptimizerWatch:
                 grads = self._deferred(optimizer, grads, variables)
             elif self._recorder.options.shard:
                 dense = [i for i, gradient in enumerate(grads) if isinstance(gradient, tf.Tensor)]
-                grads = self._noted(grads, dense, gradient_sums.to_shards)
+                rule = functools.partial(gradient_sums.to_shards, Origin.STEP)
+                grads = self._noted(grads, dense, rule)
             if (
                 self._variant.measures_norms
                 and tf.compat.v1.get_default_graph() is self._recorder.graph

@@ -13,11 +13,13 @@ import tensorflow as tf
 from keras_xla_dist.core.comm import failures
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.run.driver import Driver
+from keras_xla_dist.core.run.fitting import NeedsSaving
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.integration.data import batches
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.state import accumulation
+from keras_xla_dist.integration.state.room import room_for
 from keras_xla_dist.integration.steps import eager
 from keras_xla_dist.integration.steps.log import StepLog, Variant
 from keras_xla_dist.integration.steps.traces import Traces
@@ -25,7 +27,7 @@ from keras_xla_dist.integration.steps.traces import Traces
 
 def runner_for(engine: Engine, kind: str, log: StepLog | None = None) -> "Runner":
     measures_norms = kind == "train" and log is not None and log.norms is not None
-    defers_sums = log.defers_sums if log else accumulation.can_defer(engine)
+    defers_sums = (log is None or log.defers_sums) and accumulation.can_defer(engine)
     variant = Variant(measures_norms, defers_sums and kind == "train" and not measures_norms)
     return engine.traces(kind, variant, lambda: Runner(engine, kind, variant))
 
@@ -41,8 +43,11 @@ class Runner:
         self._previous: tuple[str, Any] = "", ()  # The last batch's structure and shapes.
 
     def run(self, group: Sequence[Batch], log: StepLog, compares_workers: bool) -> Any:
-        """Runs a step for each batch. Returns the last logs, or all the predictions."""
-        results = []
+        """Runs a step for each batch. Returns the last logs, or all the predictions.
+
+        Raises `NeedsSaving`, before any step and on all workers, if the optimizer must be sharded.
+        """
+        results: list[Any] = []
         with self._turn, failures.on_all_workers(self._engine.replicas):
             if self._engine.runs_eagerly:
                 for batch in group:
@@ -51,12 +56,24 @@ class Runner:
             else:
                 if compares_workers:
                     self.traces.agree_with_workers(group[0])
+                    self._agree_on_savings(group[0])
                 for _, alike in itertools.groupby(group, lambda batch: batch.key):
-                    results += self._run_alike(list(map(self.traces.fitted, alike)), log)
+                    self._run_alike(list(map(self.traces.fitted, alike)), log, results)
         return batches.concatenate(results) if self._kind == "predict" else results[-1]
 
-    def _run_alike(self, group: list[Batch], log: StepLog) -> list[Any]:
-        replicas, results = self._engine.replicas, []
+    def _agree_on_savings(self, batch: Batch) -> None:
+        engine, count = self._engine, 0
+        if self._kind == "train" and (own := room_for(engine, may_shard=True)).savings:
+            try:
+                tensors = batches.step_tensors(batch, engine.replicas)
+                self.traces.driver(batch).fit(tensors, lambda: own)
+            except NeedsSaving as need:
+                count = need.count
+            if count := max(engine.team.gather_json(count, "savings")):
+                raise NeedsSaving(count)
+
+    def _run_alike(self, group: list[Batch], log: StepLog, results: list[Any]) -> None:
+        engine, replicas = self._engine, self._engine.replicas
         while group:
             batch = group[0]
             driver = self.traces.driver(batch)
@@ -70,7 +87,9 @@ class Runner:
                 outputs = driver.run_many(batch.key, tensors, log.notices)
             else:
                 compiling = functools.partial(self._compiling, driver, batch, log)
-                outputs = driver.run(batch.key, tensors[0], log.notices, compiling)
+                may_shard = self._kind == "train" and not results and not engine.has_peers
+                room = functools.partial(room_for, engine, may_shard)
+                outputs = driver.run(batch.key, tensors[0], log.notices, compiling, room)
             if driver.compiled_late and program.jit_compile:
                 self._engine.tally.compilations += 1
                 log.compiled(self._kind, driver.compiled_late)
@@ -80,9 +99,8 @@ class Runner:
                 results.append(self._predictions(program, batch, outputs))
             else:
                 results.append(_logs(program, outputs, log))
-            self._count(program, batch, count)
+            self._count(driver.program, batch, count)
             self._previous, group = (batch.structure, batch.shapes[0]), group[count:]
-        return results
 
     @contextlib.contextmanager
     def _compiling(self, driver: Driver, batch: Batch, log: StepLog) -> Iterator[None]:

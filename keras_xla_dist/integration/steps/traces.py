@@ -47,8 +47,8 @@ class Traces:
             self._short.add(batch, hidden, driver)
         return driver
 
-    def preview(self, batch: Batch) -> Program:
-        """Returns a program like the one that would run `batch`, and changes no later step."""
+    def preview(self, batch: Batch) -> Driver:
+        """Returns a driver like the one that would run `batch`, and changes no later step."""
         driver = self._by_batch.get((batch.key, batch.undeclared))
         hidden = self._hidden_axes(batch, keeps=False)
         if driver is None and not self.sizes_change_inside:
@@ -58,9 +58,7 @@ class Traces:
             cache = self.cache.for_a_preview()
             is_admitted = cache.admits(self._short.counted_as(batch))
             driver = self._find_or_make(batch, hidden, is_admitted, cache, self._recordings.copy())
-        if not driver.proven:
-            driver.program.rehearse()
-        return driver.program
+        return driver
 
     def build(self, batch: Batch) -> None:
         config = config_for(self._engine, self._kind, batch, for_xla=False)

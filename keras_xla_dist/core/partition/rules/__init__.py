@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from keras_xla_dist.core.partition.rules.table import RULES
+from keras_xla_dist.core.partition.rules.table import RULES, SIGNATURES
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "SIGNATURES"]
 
 for _module in pkgutil.iter_modules(__path__):  # Each adds its rules to the table.
     importlib.import_module(f"{__name__}.{_module.name}")

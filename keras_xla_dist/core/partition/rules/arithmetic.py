@@ -12,6 +12,7 @@ from keras_xla_dist.core.partition.rules.table import (
     axes,
     axes_of,
     broadcast,
+    describes,
     rule,
     signature,
     without,
@@ -55,7 +56,8 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def elementwise(op: tf.Operation, inputs: Sequence[Value]) -> Signature:
+@describes(_ELEMENTWISE)
+def elementwise(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     rank = max(value.rank for value in inputs)
     labels = [broadcast(value.dims) for value in inputs]
     used = {label for own in labels for label in own}
@@ -89,7 +91,7 @@ def _elementwise(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
             return [
                 emitting.describe(ones, op.outputs[0], REPLICATED, Source.BATCH, inputs[0].dims)
             ]
-    values = signatures.apply(builder, op, inputs, elementwise(op, inputs))
+    values = signatures.apply(builder, op, inputs, elementwise(builder, op, inputs))
     values[0].pointer = pointers.after_elementwise(builder, op, inputs, values[0])
     return values
 
@@ -124,6 +126,13 @@ def reduced(
     return Signature([labels], [output], reduction, shapes=[shape], addends=addends, maskable=[0])
 
 
+@describes(" ".join([*_REDUCTIONS, "Mean"]))
+def _along(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
+    data, over = inputs[0], axes_of(builder, inputs[1], inputs[0].rank)
+    is_sum = op.type == "Sum" and data.dtype.is_floating
+    return reduced(data.rank, over, op.get_attr("keep_dims"), _REDUCTIONS.get(op.type), is_sum)
+
+
 @rule(" ".join(_REDUCTIONS))
 def _reduction(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     data, keeps = inputs[0], op.get_attr("keep_dims")
@@ -132,9 +141,7 @@ def _reduction(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[
     over = axes_of(builder, inputs[1], data.rank)
     if all(data.dims[axis] == 1 for axis in over) and (keeps or not over):
         return [data]
-    is_sum = op.type == "Sum" and data.dtype.is_floating
-    described = reduced(data.rank, over, keeps, _REDUCTIONS[op.type], is_sum)
-    return signatures.apply(builder, op, inputs, described)
+    return signatures.apply(builder, op, inputs, _along(builder, op, inputs))
 
 
 @rule("BroadcastGradientArgs")
@@ -170,7 +177,7 @@ def _mean(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
     data, keeps = inputs[0], op.get_attr("keep_dims")
     over = axes_of(builder, inputs[1], data.rank)
     if not data.split or data.split.axis not in over:
-        return signatures.apply(builder, op, inputs, reduced(data.rank, over, keeps, None))
+        return signatures.apply(builder, op, inputs, _along(builder, op, inputs))
     # A mean of means would be wrong for uneven blocks.
     dtype = tf.float32 if data.dtype in (tf.float16, tf.bfloat16) else data.dtype
     term = tf.reduce_sum(tf.cast(filler.masked(builder, data), dtype), over, keeps)

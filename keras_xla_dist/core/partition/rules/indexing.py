@@ -8,7 +8,7 @@ from keras_xla_dist.core.partition import emitting, folding, moves, signatures, 
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.emitting import Known
 from keras_xla_dist.core.partition.rules import pointers
-from keras_xla_dist.core.partition.rules.table import attribute, axis_of, rule, signature
+from keras_xla_dist.core.partition.rules.table import attribute, axis_of, describes, rule, signature
 from keras_xla_dist.core.partition.signatures import Signature
 from keras_xla_dist.core.partition.values import (
     REPLICATED,
@@ -59,23 +59,33 @@ def _range(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
     return [value]
 
 
+def _shared_axes(op: tf.Operation, indices: Value) -> int:
+    shared = op.get_attr("batch_dims")
+    return shared + indices.rank if shared < 0 else shared
+
+
+@describes("GatherV2")
+def _picks(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
+    table, indices = inputs[:2]
+    axis, shared = axis_of(builder, inputs[2], table.rank), _shared_axes(op, indices)
+    labels, picks = _named("table", table.rank), _named("indices", indices.rank - shared)
+    labels[axis] = None
+    return Signature(
+        [labels, labels[:shared] + picks],
+        [labels[:axis] + picks + labels[axis + 1 :]],
+        shapes=[[*table.dims[:axis], *indices.dims[shared:], *table.dims[axis + 1 :]]],
+    )
+
+
 @rule("GatherV2")
 def _gather(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    table, indices = inputs[:2]
-    axis, shared = axis_of(builder, inputs[2], table.rank), op.get_attr("batch_dims")
-    shared += indices.rank if shared < 0 else 0
-    shape = [*table.dims[:axis], *indices.dims[shared:], *table.dims[axis + 1 :]]
+    (table, indices), described = inputs[:2], _picks(builder, op, inputs)
+    axis, shared = axis_of(builder, inputs[2], table.rank), _shared_axes(op, indices)
     pointer = pointers.into(indices, table.dims[axis], is_column=False)
     if pointer and not shared and table.placement == Split(axis, pointer.blocks):
         tensors = [table.tensor, pointers.own_indices(builder, indices, pointer), inputs[2].tensor]
-        return _by_pointer(op, inputs, tensors, pointer.split.at(axis + pointer.split.axis), shape)
-    labels, picks = _named("table", table.rank), _named("indices", indices.rank - shared)
-    labels[axis] = None
-    described = Signature(
-        [labels, labels[:shared] + picks],
-        [labels[:axis] + picks + labels[axis + 1 :]],
-        shapes=[shape],
-    )
+        split = pointer.split.at(axis + pointer.split.axis)
+        return _by_pointer(op, inputs, tensors, split, *described.shapes)
     return signatures.apply(
         builder, op, _beside(builder, table, indices, shared) + inputs[2:], described
     )
@@ -103,35 +113,45 @@ def gather_from_variable(builder: Builder, op: tf.Operation, inputs: list[Value]
     return Signature([(), picks], [picks + [None] * (rank - len(picks))])
 
 
-@rule("GatherNd")
-def _gather_nd(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@describes("GatherNd")
+def _points(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     table, indices = inputs
     depth = _depth(indices)
     shape = [*indices.dims[:-1], *table.dims[depth:]]
+    picks, rest = _named("indices", indices.rank - 1), _named("table", table.rank - depth)
+    return Signature([[None] * depth + rest, [*picks, None]], [picks + rest], shapes=[shape])
+
+
+@rule("GatherNd")
+def _gather_nd(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    (table, indices), described = inputs, _points(builder, op, inputs)
     pointer = pointers.into(indices, table.dims[0], is_column=True)
     if pointer and table.placement == Split(0, pointer.blocks):
         tensors = [table.tensor, pointers.own_indices(builder, indices, pointer)]
-        return _by_pointer(op, inputs, tensors, pointer.split, shape)
-    picks, rest = _named("indices", indices.rank - 1), _named("table", table.rank - depth)
-    described = Signature([[None] * depth + rest, [*picks, None]], [picks + rest], shapes=[shape])
+        return _by_pointer(op, inputs, tensors, pointer.split, *described.shapes)
     return signatures.apply(builder, op, inputs, described)
+
+
+@describes(" ".join(_SEGMENTS))
+def _into_segments(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
+    data, ids, count = inputs
+    shape = [*folding.listed(builder, count), *data.dims[ids.rank :]]
+    picks, rest = _named("ids", ids.rank), _named("data", data.rank - ids.rank)
+    return Signature(
+        [picks + rest, picks], [[None, *rest]], _SEGMENTS[op.type], shapes=[shape], maskable=[0]
+    )
 
 
 @rule(" ".join(_SEGMENTS))
 def _segments(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    data, ids, count = inputs
-    shape = [*folding.listed(builder, count), *data.dims[ids.rank :]]
-    if pointer := pointers.into(ids, shape[0], is_column=False):
+    (data, ids, count), described = inputs, _into_segments(builder, op, inputs)
+    if pointer := pointers.into(ids, folding.listed(builder, count)[0], is_column=False):
         own = [
             moves.move(builder, data, pointer.split),
             pointers.own_indices(builder, ids, pointer),
         ]
         tensors = [*own, pointers.own_sizes(builder, count, pointer)]
-        return _by_pointer(op, inputs, tensors, Split(0, pointer.blocks), shape)
-    picks, rest = _named("ids", ids.rank), _named("data", data.rank - ids.rank)
-    described = Signature(
-        [picks + rest, picks], [[None, *rest]], _SEGMENTS[op.type], shapes=[shape], maskable=[0]
-    )
+        return _by_pointer(op, inputs, tensors, Split(0, pointer.blocks), *described.shapes)
     return signatures.apply(builder, op, inputs, described)
 
 

@@ -9,10 +9,12 @@ from keras_xla_dist.core.partition import emitting, folding, moves, signatures, 
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
 from keras_xla_dist.core.partition.rules.table import (
+    SIGNATURES,
     axes,
     axes_of,
     axis_of,
     broadcast,
+    describes,
     rule,
     signature,
 )
@@ -77,41 +79,46 @@ def _matching(split: Split, old: Dims, new: Dims) -> Split:
     raise NoRule
 
 
-def _keeping_pointers(
-    builder: Builder, op: tf.Operation, inputs: list[Value], described: Signature
-) -> list[Value]:
+@rule("ExpandDims BroadcastTo Tile")
+def _keeping_pointers(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    described = SIGNATURES[op.type](builder, op, inputs)
     values = signatures.apply(builder, op, inputs, described)
     kept = [None if label in described.resized else label for label in described.inputs[0]]
     values[0].pointer = pointers.relabelled(inputs[0], kept, described.outputs[0])
     return values
 
 
-@rule("ExpandDims")
-def _expand(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@describes("ExpandDims")
+def _expand(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     labels, axis = axes(inputs[0].rank), axis_of(builder, inputs[1], inputs[0].rank + 1)
     output = [*labels[:axis], None, *labels[axis:]]
     shape = [1 if label is None else None for label in output]
-    described = Signature([labels], [output], shapes=[shape], addends=[0])
-    return _keeping_pointers(builder, op, inputs, described)
+    return Signature([labels], [output], shapes=[shape], addends=[0])
+
+
+@describes("Squeeze")
+def _without_ones(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
+    data = inputs[0]
+    gone = [axis % data.rank for axis in op.get_attr("squeeze_dims")]
+    if not gone and not all(isinstance(size, int) for size in data.dims):
+        raise NoRule
+    gone = gone or [axis for axis, size in enumerate(data.dims) if size == 1]
+    if not gone:
+        raise NoRule  # An empty list would also drop a block of one row.
+    labels = [None if axis in gone else axis for axis in range(data.rank)]
+    output = [label for label in labels if label is not None]
+    changes = {"squeeze_dims": tf.compat.v1.AttrValue(list={"i": gone})}
+    return Signature([labels], [output], addends=[0], changes=changes)
 
 
 @rule("Squeeze")
 def _squeeze(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    data = inputs[0]
-    gone = [axis % data.rank for axis in op.get_attr("squeeze_dims")]
-    if not gone:
-        if not all(isinstance(size, int) for size in data.dims):
+    if not op.get_attr("squeeze_dims"):
+        if not all(isinstance(size, int) for size in inputs[0].dims):
             builder.ask_for_rows()  # It would drop the rows of a batch of one.
-            raise NoRule
-        gone = [axis for axis, size in enumerate(data.dims) if size == 1]
-    labels = [None if axis in gone else axis for axis in range(data.rank)]
-    output = [label for label in labels if label is not None]
-    changes = {"squeeze_dims": tf.compat.v1.AttrValue(list={"i": gone})}
-    if not gone:
-        return [data]
-    return _keeping_pointers(
-        builder, op, inputs, Signature([labels], [output], addends=[0], changes=changes)
-    )
+        elif 1 not in inputs[0].dims:
+            return inputs
+    return _keeping_pointers(builder, op, inputs)
 
 
 @signature("Transpose ConjugateTranspose")
@@ -143,26 +150,24 @@ def _fill(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     return Signature([], [labels], size_inputs={0: labels})
 
 
-@rule("BroadcastTo")
-def _broadcast_to(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@describes("BroadcastTo")
+def _broadcast_to(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     shape = folding.listed(builder, inputs[1])
     labels, own = axes(len(shape)), broadcast(inputs[0].dims)
-    described = Signature([own], [labels], size_inputs={1: labels}, shapes=[shape])
-    return _keeping_pointers(builder, op, inputs, described)
+    return Signature([own], [labels], size_inputs={1: labels}, shapes=[shape])
 
 
-@rule("Tile")
-def _tile(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@describes("Tile")
+def _tile(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     dims, counts = inputs[0].dims, folding.listed(builder, inputs[1])
     labels = axes(len(dims))
     own: list[Hashable] = broadcast(dims)
     # Repeating an axis of size 1 is a broadcast. Repeating any other stacks whole batches.
     spread = [label if size == 1 else None for label, size in zip(labels, dims, strict=True)]
-    described = Signature(
+    return Signature(
         [own],
         [labels],
         size_inputs={1: spread},
         shapes=[[size * count for size, count in zip(dims, counts, strict=True)]],
         resized=[label for label, count in zip(own, counts, strict=True) if count != 1],
     )
-    return _keeping_pointers(builder, op, inputs, described)

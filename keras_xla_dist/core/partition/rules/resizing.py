@@ -8,27 +8,33 @@ import tensorflow as tf
 from keras_xla_dist.core.partition import folding, signatures, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.rules import pointers
-from keras_xla_dist.core.partition.rules.table import axes, axis_of, rule, signature, without
+from keras_xla_dist.core.partition.rules.table import (
+    axes,
+    axis_of,
+    describes,
+    rule,
+    signature,
+    without,
+)
 from keras_xla_dist.core.partition.signatures import Signature
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import Value
 
 
-@rule("ConcatV2")
-def _concatenate(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@signature("ConcatV2")
+def _concatenate(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     *parts, _ = inputs
     rank = parts[0].rank
     labels, axis = axes(rank), axis_of(builder, inputs[-1], rank)
     shape: list[Size | None] = [None] * rank
     shape[axis] = sum(part.dims[axis] for part in parts)
-    described = Signature(
+    return Signature(
         [labels] * len(parts),
         [labels],
         shapes=[shape],
         resized=[labels[axis]],
         addends=range(len(parts)) if parts[0].dtype.is_floating else (),
     )
-    return signatures.apply(builder, op, inputs, described)
 
 
 @signature("Split")
@@ -111,10 +117,10 @@ class _Slicing(NamedTuple):
     resized: list[Hashable]
 
 
-@rule("StridedSlice")
-def _strided_slice(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+@describes("StridedSlice")
+def _part(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
     cut = _slicing(builder, op, inputs[0].dims, inputs[1:4])
-    described = Signature(
+    return Signature(
         [cut.labels],
         [cut.part_labels],
         size_inputs={1: cut.begin_labels, 2: cut.end_labels},
@@ -122,9 +128,14 @@ def _strided_slice(builder: Builder, op: tf.Operation, inputs: list[Value]) -> l
         resized=cut.resized,
         addends=[0],
     )
+
+
+@rule("StridedSlice")
+def _strided_slice(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    described = _part(builder, op, inputs)
     values = signatures.apply(builder, op, inputs, described)
-    if inputs[0].pointer and not inputs[0].pointer.is_column and not cut.resized:
-        values[0].pointer = pointers.relabelled(inputs[0], cut.labels, cut.part_labels)
+    if inputs[0].pointer and not inputs[0].pointer.is_column and not described.resized:
+        values[0].pointer = pointers.relabelled(inputs[0], *described.inputs, *described.outputs)
     return values
 
 

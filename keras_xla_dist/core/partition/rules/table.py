@@ -14,6 +14,8 @@ from keras_xla_dist.core.partition.values import NoRule, Value
 Describe = Callable[[Builder, tf.Operation, list[Value]], Signature]
 AnyDescribe = TypeVar("AnyDescribe", bound=Describe)
 RULES: dict[str, Rule] = {}
+# How each operation's axes relate. Dividing rows over time reads these too.
+SIGNATURES: dict[str, Describe] = {}
 
 
 def rule(op_types: str) -> Callable[[Rule], Rule]:
@@ -24,15 +26,25 @@ def rule(op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def signature(op_types: str) -> Callable[[AnyDescribe], AnyDescribe]:
+def describes(op_types: str) -> Callable[[AnyDescribe], AnyDescribe]:
     """Registers a function that says how the axes of these operations relate."""
+
+    def register(describe: AnyDescribe) -> AnyDescribe:
+        SIGNATURES.update(dict.fromkeys(op_types.split(), describe))
+        return describe
+
+    return register
+
+
+def signature(op_types: str) -> Callable[[AnyDescribe], AnyDescribe]:
+    """Is `describes`, for operations whose rule follows from that alone."""
 
     def register(describe: AnyDescribe) -> AnyDescribe:
         @rule(op_types)
         def partition(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
             return signatures.apply(builder, op, inputs, describe(builder, op, inputs))
 
-        return describe
+        return describes(op_types)(describe)
 
     return register
 

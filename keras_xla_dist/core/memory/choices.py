@@ -1,0 +1,123 @@
+"""Lists the ways to run a step, and prices each. Nothing here makes an operation."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from keras_xla_dist.core.memory import tiling
+from keras_xla_dist.core.memory.footprint import Footprint, footprint
+from keras_xla_dist.core.memory.micro_batches import MicroBatches
+from keras_xla_dist.core.memory.reading import Draft
+from keras_xla_dist.core.memory.recomputing import Recomputing
+from keras_xla_dist.core.memory.tasks import Item, Task
+from keras_xla_dist.core.partition import sizes
+
+_PARTS = None, 4, 16, 64
+_SHARES = [eighths / 8 for eighths in range(9)]
+_AS_LEAN = 1.03
+
+
+class Choice(NamedTuple):
+    rows: int | None = None  # Of a micro-batch.
+    parts: int | None = None  # Of the largest tensor. None takes the tiles that cost no time.
+    share: float = 0  # Of the activations, that is recomputed.
+
+
+class Choices:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.tasks: Callable[[Choice], Sequence[Task]] = functools.cache(self._tasks)
+        self.footprint: Callable[[Choice], Footprint] = functools.cache(self._footprint)
+        self._in_micro_batches = functools.cache(self._micro_batched)
+        self._tiled = functools.cache(self._with_tiles)
+
+    def fastest(self, fits: Callable[[Choice], bool]) -> Choice | None:
+        """Relies on more recomputing, and smaller micro-batches, to take more time."""
+        best: Choice | None = None
+
+        def is_faster(choice: Choice) -> bool:
+            return best is None or self.footprint(choice).cost < self.footprint(best).cost
+
+        for rows in self._rows:
+            if not is_faster(Choice(rows)):
+                break
+            for parts in _PARTS:
+                ladder = [Choice(rows, parts, share) for share in _SHARES]
+                if is_faster(ladder[0]) and (fits(ladder[0]) or fits(ladder[-1])):
+                    found = ladder[0 if fits(ladder[0]) else bisect.bisect(ladder, False, key=fits)]
+                    best = found if is_faster(found) else best
+        return best
+
+    @functools.cached_property
+    def leanest(self) -> Choice:
+        ends = {self._rows[0]: None, self._rows[-1]: None}
+        all_ = list(itertools.starmap(Choice, itertools.product(ends, _PARTS, (0, 1))))
+        least = min(self.footprint(choice).peak() for choice in all_)
+        lean = (one for one in all_ if self.footprint(one).peak() <= _AS_LEAN * least)
+        return min(lean, key=lambda choice: self.footprint(choice).cost)
+
+    @functools.cached_property
+    def _micro_batches(self) -> MicroBatches:
+        draft = self._draft
+        return MicroBatches(draft.tasks, draft.inputs, draft.results, draft.lanes)
+
+    @functools.cached_property
+    def _rows(self) -> list[int | None]:
+        total = sizes.estimate(self._micro_batches.rows)
+        halves = [-(-total // 2**power) for power in range(1, max(total - 1, 0).bit_length() + 1)]
+        return [None, *halves] if halves and self._in_micro_batches(halves[0]) else [None]
+
+    def _micro_batched(self, rows: int | None) -> Sequence[Task] | None:
+        return self._draft.tasks if rows is None else self._micro_batches.of(rows)
+
+    def _with_tiles(self, rows: int | None, parts: int | None) -> list["_Scope"]:
+        """Returns the step, and then the body of each loop over micro-batches."""
+        draft, listed = self._draft, self._in_micro_batches(rows)
+        assert listed is not None
+        scopes = [(listed, draft.results)]
+        scopes += [(task.loop.body, task.loop.results) for task in listed if task.loop]
+        largest = max(tiling.largest_seed(own, draft.lanes) for own, _ in scopes) if parts else 0
+        tile_bytes = largest // parts if parts else None
+        return [_Scope(draft, own, results, tile_bytes) for own, results in scopes]
+
+    def _tasks(self, choice: Choice) -> Sequence[Task]:
+        outer, *inner = (scope.of(choice.share) for scope in self._tiled(*choice[:2]))
+        if not inner:
+            return outer
+        bodies = iter(inner)
+        return [
+            dataclasses.replace(task, loop=dataclasses.replace(task.loop, body=next(bodies)))
+            if task.loop and task.loop.is_micro_batch
+            else task
+            for task in outer
+        ]
+
+    def _footprint(self, choice: Choice) -> Footprint:
+        return footprint(self.tasks(choice), self._draft.results, self._draft.lanes)
+
+
+class _Scope:
+    """Tasks that are tiled and recomputed apart from any others."""
+
+    def __init__(
+        self, draft: Draft, listed: Sequence[Task], results: Sequence[Item], tile_bytes: int | None
+    ) -> None:
+        self._results, self._lanes, self._tile_bytes = results, draft.lanes, tile_bytes
+        self._listed = self._tiled(listed)
+
+    @functools.cached_property
+    def _recomputing(self) -> Recomputing:
+        return Recomputing(self._listed, self._results, self._lanes)
+
+    def of(self, share: float) -> Sequence[Task]:
+        if not share and all(task.block is None for task in self._listed):
+            return self._listed
+        listed = self._recomputing.of(share)
+        # What no longer waits for the backward pass may now be tiled too, as attention's scores.
+        return listed if self._tile_bytes is None else self._tiled(listed)
+
+    def _tiled(self, listed: Sequence[Task]) -> Sequence[Task]:
+        return tiling.tiled(listed, self._results, self._lanes, self._tile_bytes)

@@ -1,0 +1,217 @@
+"""Builds the loop that runs some tasks tile by tile.
+
+It must be a real loop: unrolled, XLA's fusion and scheduling could make the tiles whole again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.graph import copying
+from keras_xla_dist.core.memory import cuts, tasks
+from keras_xla_dist.core.memory.cuts import Cut, Division, Form
+from keras_xla_dist.core.memory.tasks import Item, Loop, Sizer, Task
+from keras_xla_dist.core.partition import filler, folding, sizes
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.values import Shape
+
+# Takes a loop, and what computes its place from a sizer. Adds the body, and returns its results.
+WriteBody = Callable[
+    [Loop, Callable[[Sizer], dict[Item, tf.Tensor]]], tuple[list[tf.Tensor], Sizer]
+]
+_JOINS = {
+    "sum": tf.add,
+    "mean": tf.add,
+    "max": tf.maximum,
+    "min": tf.minimum,
+    "any": tf.logical_or,
+    "all": tf.logical_and,
+}
+
+
+def loop_of(
+    divisions: Mapping[Task, Division],
+    outputs: Sequence[Item],
+    extent: Size,
+    most: int,
+    group: int,
+) -> Task:
+    """Returns a task that makes `outputs` from `divisions`, in tiles of at most `most`."""
+    body = _Body(extent, most, group)
+    for task, division in divisions.items():
+        body.add(task, division)
+    forms = [body.forms[item] for item in outputs]
+    results = [body.parts[pair] for pair in zip(outputs, forms, strict=True)]
+    own = body.start, body.repeated
+    loop = Loop(extent, body.size, body.count, *own, body.tasks, results, forms)
+    made = {*own, *(item for task in body.tasks for item in task.outputs)}
+    inputs = dict.fromkeys(i for task in body.tasks for i in task.inputs if i not in made)
+    is_backward = any(task.is_backward for task in divisions)
+    return Task("Loop", list(inputs), outputs, group, is_backward=is_backward, loop=loop)
+
+
+def copy_of(task: Task, inputs: Sequence[Item], outputs: Sequence[Item], **more: object) -> Task:
+    changes = task.signature.changes if task.type == "Squeeze" and task.signature else None
+
+    def make(copy: Task, tensors: list[tf.Tensor], sizer: Sizer) -> Sequence[tf.Tensor]:
+        assert task.node is not None
+        return copying.copy_op(task.node.op, tensors, changes).outputs
+
+    return dataclasses.replace(task, inputs=inputs, outputs=outputs, make=task.make or make, **more)  # type: ignore[arg-type]
+
+
+class _Body:
+    def __init__(self, extent: Size, most: int, group: int) -> None:
+        self._extent, self._group = extent, group
+        count = -(-sizes.estimate(extent) // most)
+        self.count: Size = count
+        self.size: Size = (size := -(-sizes.estimate(extent) // count))
+        if not isinstance(extent, int):  # A smaller batch has fewer tiles, or smaller ones.
+            self.count = tasks.measured(lambda n: tf.maximum(-(-n(extent) // size), 1), count, 1)
+            self.size = tasks.measured(lambda n: -(-n(extent) // n(self.count)), size, 1)
+        self.start, self.repeated = Item((), tf.int32), Item((), tf.int32)
+        self.tasks: list[Task] = []
+        self.forms: dict[Item, Form] = {}  # Of what the body computes.
+        self.parts: dict[tuple[Item, Form], Item] = {}
+        self._flags: dict[tuple[Cut, Shape], Item] = {}
+
+    def add(self, task: Task, division: Division) -> None:
+        inputs = []
+        for index, (item, form) in enumerate(zip(task.inputs, division.inputs, strict=True)):
+            entries = cuts.tile_entries(task, division, index, self._extent, self.size)
+            if entries is not None:
+                shape = item.entries.shape if item.entries is not None else (len(entries),)
+                listed = np.array(entries, object).reshape(shape)
+                inputs.append(Item(shape, item.dtype, entries=listed))
+                continue
+            inputs.append(part := self._part(item, form))
+            if index == division.masked and isinstance(form, Cut):
+                mask = tasks.masking(self._first_time(item, form), part, task)
+                self.tasks.append(dataclasses.replace(mask, group=self._group))
+                inputs[-1] = mask.outputs[0]
+        outputs = []
+        for item, form in zip(task.outputs, division.outputs, strict=True):
+            is_cut = isinstance(form, Cut)
+            outputs.append(item.like(self._tile(item, form) if is_cut else None))  # type: ignore[arg-type]
+            self.forms[item], self.parts[item, form] = form, outputs[-1]
+        self.tasks.append(copy_of(task, inputs, outputs, group=self._group))
+
+    def _tile(self, item: Item, cut: Cut) -> Shape:
+        return cut.of(item.dims, self._extent, self.size)
+
+    def _part(self, item: Item, form: Form) -> Item:
+        if (item, form) not in self.parts and isinstance(form, Cut):
+            self.parts[item, form] = part = item.like(self._tile(item, form))
+            make = functools.partial(_take, form, self._extent, self.size)
+            self.tasks.append(Task("TileOf", [item, self.start], [part], self._group, make=make))
+        return self.parts.get((item, form), item)
+
+    def _first_time(self, item: Item, cut: Cut) -> Item:
+        """Returns booleans that broadcast to a tile, and are false where the last one overlaps."""
+        last = cut.axis + cut.span - 1
+        dims = tuple(n if axis == last else 1 for axis, n in enumerate(self._tile(item, cut)))
+        extent, size, count = self._extent, self.size, self.count
+
+        def make(task: Task, inputs: list[tf.Tensor], sizer: Sizer) -> list[tf.Tensor]:
+            # The second test is a constant, with which XLA drops the mask.
+            is_even = tf.equal(sizer(count * size), sizer(extent))
+            is_new = (tf.range(sizer(size)) >= inputs[0]) | is_even
+            spread = _vector([cut.outer, size, cut.inner(item.dims, extent) or 1], sizer)
+            return [tf.reshape(tf.broadcast_to(is_new[:, None], spread), _vector(dims, sizer))]
+
+        if (cut, dims) not in self._flags:
+            self._flags[cut, dims] = flags = Item(dims, tf.bool)
+            self.tasks.append(Task("Flags", [self.repeated], [flags], self._group, make=make))
+        return self._flags[cut, dims]
+
+
+def write_loop(task: Task, sizer: Sizer, write_body: WriteBody) -> list[tf.Tensor]:
+    loop = task.loop
+    assert loop is not None
+    plans = list(zip(task.outputs, loop.results, loop.forms, strict=True))
+
+    def step(index: tf.Tensor, so_far: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        def places(sizer: Sizer) -> dict[Item, tf.Tensor]:
+            due = index * sizer(loop.size)
+            start = tf.minimum(due, sizer(loop.extent - loop.size))
+            return {loop.start: start, loop.repeated: due - start}
+
+        results, sizer = write_body(loop, places)
+        joined = []
+        for (item, _, form), old, new in zip(plans, so_far, results, strict=True):
+            if isinstance(form, Cut):
+                tile = tf.reshape(new, _vector([1, *_folded(item, form, loop, loop.size)], sizer))
+                joined.append(tf.tensor_scatter_nd_update(old, [[index]], tile))
+            else:
+                joined.append(_JOINS[form](old, tf.cast(new, old.dtype)))
+            joined[-1].set_shape(old.shape)
+        return index + 1, joined
+
+    first = []
+    for item, _, form in plans:
+        if isinstance(form, Cut):
+            dims, value = (
+                [loop.count, *_folded(item, form, loop, loop.size)],
+                tf.zeros((), item.dtype),
+            )
+        else:
+            value = filler.neutral(item, form)  # type: ignore[arg-type]
+            is_narrow = item.dtype in (tf.float16, tf.bfloat16) and form in cuts.MASKED
+            dims, value = list(item.dims), tf.cast(value, tf.float32) if is_narrow else value
+        first.append(tf.raw_ops.Fill(dims=_vector(dims, sizer), value=value))
+    count = sizer(loop.count)
+    _, totals = tf.while_loop(
+        lambda index, _: index < count, step, (0, first), parallel_iterations=1, name="tiles"
+    )
+    pairs = zip(plans, totals, strict=True)
+    return [_finished(total, item, form, loop, sizer) for (item, _, form), total in pairs]
+
+
+def _finished(total: tf.Tensor, item: Item, form: Form, loop: Loop, sizer: Sizer) -> tf.Tensor:
+    if form == "mean":
+        total *= tf.cast(sizer(loop.size), total.dtype) / tf.cast(sizer(loop.extent), total.dtype)
+    if not isinstance(form, Cut):
+        return tf.cast(total, item.dtype)
+    count, size = loop.count, loop.size
+    before, _, after = _folded(item, form, loop, size)
+    tiles = tf.transpose(total, [1, 0, 2, 3])
+    tiles = tf.reshape(tiles, _vector([before, count * size, after], sizer))
+    spans = [0, (count - 1) * size], [2 * count * size - size - loop.extent, -1]
+    pieces = [
+        tf.slice(tiles, _vector([0, first, 0], sizer), _vector([-1, length, -1], sizer))
+        for first, length in spans
+    ]
+    return tf.reshape(tf.concat(pieces, 1), _vector(item.dims, sizer))
+
+
+def _take(
+    cut: Cut, extent: Size, size: Size, task: Task, inputs: list[tf.Tensor], sizer: Sizer
+) -> list[tf.Tensor]:
+    (whole, start), dims = inputs, task.inputs[0].dims
+    if cut.spread:
+        dims = (*dims[: cut.axis], *cut.spread, *dims[cut.axis + cut.span :])
+        whole = tf.broadcast_to(whole, _vector(dims, sizer))
+    before, after = _around(dims, cut, extent)
+    whole = tf.reshape(whole, _vector([before, extent, after], sizer))
+    tile = tf.slice(whole, tf.stack([0, start, 0]), _vector([before, size, after], sizer))
+    return [tf.reshape(tile, _vector(task.outputs[0].dims, sizer))]
+
+
+def _folded(item: Item, cut: Cut, loop: Loop, size: Size) -> list[Size]:
+    before, after = _around(item.dims, cut, loop.extent)
+    return [before, size, after]
+
+
+def _around(dims: Shape, cut: Cut, extent: Size) -> tuple[Size, Size]:
+    """Returns how many elements lie before and after the extent, as factors."""
+    inner = cut.inner(dims, extent)
+    assert inner is not None
+    later = dims[cut.axis + cut.span :]
+    return sizes.product(dims[: cut.axis]) * cut.outer, inner * sizes.product(later)
+
+
+def _vector(dims: Sequence[Size], sizer: Sizer) -> tf.Tensor:
+    return folding.tensor_of(folding.as_entries(list(dims)), tf.int32, lambda size, _: sizer(size))

@@ -1,0 +1,234 @@
+"""Takes the fastest way to run a step that fits a device's memory.
+
+Estimates rank the choices. Near the limit, XLA's own buffer assignment has the last word.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_dist.core.diagnostics import findings
+from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.memory import tasks, writing
+from keras_xla_dist.core.memory.choices import Choice, Choices
+from keras_xla_dist.core.memory.footprint import footprint, is_view, operations
+from keras_xla_dist.core.memory.reading import Draft
+from keras_xla_dist.core.memory.tasks import Item, Task
+from keras_xla_dist.core.partition import sizes
+from keras_xla_dist.core.partition.trace import Trace
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Plan, Region, plan_of
+
+# Compiles a region for items like these. Returns XLA's bytes of scratch space, if it can tell.
+Measure = Callable[[Region, Sequence[Item]], int | None]
+# An estimate that fits so many times is trusted. One cannot size what a loop keeps in its lists.
+_MARGIN, _MARGIN_WITH_LOOPS = 2, 64
+_HOPEFUL = 0.6  # XLA is asked about the plain step, if this much of its estimate would fit.
+_MOST_TRIES = 4
+
+
+class Saving(NamedTuple):
+    """Bytes that the caller could free on each device, and what a step's time is multiplied by."""
+
+    bytes: int
+    cost: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """A device's memory, in bytes."""
+
+    resident: int  # Weights and optimizer state.
+    limit: int | None = None
+    is_asked_for: bool = False  # The limit is the user's, not the device's.
+    savings: Sequence[Saving] = ()  # Each includes the earlier ones.
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryPlan:
+    """What a step does to save memory."""
+
+    tiles: dict[str, int]  # How many, by the layer whose result is never whole.
+    micro_batches: int
+    recomputed: float  # The share of the forward pass that runs twice.
+    cost: float  # The estimated time, over that of the step with none of these.
+    shards_optimizer: bool = False
+
+    def __str__(self) -> str:
+        names = list(self.tiles)
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        parts = [
+            f"computes {names[0]}{more} in {max(self.tiles.values())} tiles" if names else "",
+            f"runs in {self.micro_batches} micro-batches" if self.micro_batches > 1 else "",
+            f"recomputes {self.recomputed:.0%} of the forward pass" if self.recomputed else "",
+            "shards the optimizer" if self.shards_optimizer else "",
+        ]
+        if not any(parts):
+            return "The step runs as it is written."
+        doing = ", and ".join(filter(None, parts))
+        return f"The step {doing}, in an estimated {self.cost:.2f} times the time."
+
+
+class Usage(NamedTuple):
+    """Bytes beside the resident ones."""
+
+    peak: int
+    temporaries: int | None  # While the batch is worked on, as XLA has said.
+    scale: float = 1  # XLA's scratch space over the estimate.
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    choice: Choice
+    saving: int = 0  # How many of the room's savings it needs.
+    usage: Usage | None = None  # None if there was no need to ask.
+    fits: bool = True
+
+
+class Planner:
+    """Plans one step for one size of batch."""
+
+    def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: Measure) -> None:
+        self._draft, self._trace, self._plain, self._measure = draft, trace, plain, measure
+        self._choices = Choices(draft)
+        self._written = functools.cache(self._write)
+        self.measured: Callable[[Choice], Usage] = functools.cache(self._measured)
+
+    def plan(self, choice: Choice) -> Plan:
+        return self._written(choice)[0]
+
+    def estimated(self, choice: Choice) -> Usage:
+        return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None)
+
+    def decide(self, room: Room, asks_xla: bool = True, stops_to_save: bool = False) -> Decision:
+        """`stops_to_save` returns as soon as a saving is needed, since the step will then change."""
+        if room.limit is None:
+            return Decision(Choice())
+        spare = [room.limit - room.resident + s.bytes for s in (Saving(0, 1), *room.savings)]
+        usage_of = self.measured if asks_xla else self.estimated
+        refused: set[tuple[Choice, int]] = set()
+        scale = 1.0
+        for attempt in range(_MOST_TRIES):
+            found: tuple[Choice, int] | None = Choice(), 0
+            if attempt or not self._may_fit(Choice(), spare[0], _HOPEFUL if asks_xla else 1):
+                found = self._fastest(room, spare, scale, refused)
+            if found is None:
+                break
+            choice, saving = found
+            is_sure = self._margin(room) * self.estimated(choice).peak <= spare[saving]
+            if is_sure or (saving and stops_to_save):
+                return Decision(choice, saving)
+            if (usage := usage_of(choice)).peak <= spare[saving]:
+                return Decision(choice, saving, usage)
+            refused.add(found)
+            scale = usage.scale
+        choice, saving = self._choices.leanest, len(room.savings)
+        if saving and stops_to_save:
+            return Decision(choice, saving)
+        usage = usage_of(choice)
+        needed = next((index for index, left in enumerate(spare) if usage.peak <= left), None)
+        return Decision(choice, saving if needed is None else needed, usage, needed is not None)
+
+    def describe(self, choice: Choice) -> MemoryPlan:
+        draft, listed = self._draft, self._choices.tasks(choice)
+        if listed is draft.tasks:
+            return MemoryPlan({}, 1, 0.0, 1.0)
+        tiles: dict[str, int] = {}
+        micro_batches, scopes = 1, self._trace.recording.layer_scopes
+        for loop in filter(None, (task.loop for task in tasks.all_tasks(listed))):
+            if loop.is_micro_batch:
+                micro_batches = sizes.estimate(loop.count)
+                continue
+            inside = (task for task in loop.body if task.node and task.outputs)
+            op = max(inside, key=lambda task: task.outputs[0].count).node.op  # type: ignore[union-attr]
+            tiles[findings.layer_of(op, scopes) or op.type] = sizes.estimate(loop.count)
+        again = {task.node for task in tasks.all_tasks(listed) if task.is_recomputed}
+        last = max((i for i, task in enumerate(draft.tasks) if task.is_backward), default=0)
+        forward = {t.node: _work(t) for t in draft.tasks[:last] if not t.is_backward}
+        share = sum(forward.get(node, 0) for node in again) / max(sum(forward.values()), 1)
+        plain = footprint(draft.tasks, draft.results, draft.lanes)
+        return MemoryPlan(
+            tiles, micro_batches, share, self._choices.footprint(choice).cost / plain.cost
+        )
+
+    @property
+    def _batch_bytes(self) -> int:
+        return sum(item.bytes for item in self._draft.inputs)
+
+    def _margin(self, room: Room) -> float:
+        """On a device's own limit, a first step that runs out will move to a leaner plan."""
+        nodes = self._draft.schedule.flow.all_nodes()
+        has_loops = room.is_asked_for and any(node.type in op_facts.LOOPS for node in nodes)
+        return _MARGIN_WITH_LOOPS if has_loops else _MARGIN
+
+    def _may_fit(self, choice: Choice, spare: int, scale: float) -> bool:
+        return self._choices.footprint(choice).peak(scale) + self._batch_bytes <= spare
+
+    def _fastest(
+        self, room: Room, spare: list[int], scale: float, refused: set[tuple[Choice, int]]
+    ) -> tuple[Choice, int] | None:
+        found = []
+        for index, saving in enumerate((Saving(0, 1), *room.savings)):
+
+            def fits(choice: Choice, index: int = index) -> bool:
+                return (choice, index) not in refused and self._may_fit(choice, spare[index], scale)
+
+            if spare[index] > 0 and (choice := self._choices.fastest(fits)) is not None:
+                found.append((self._choices.footprint(choice).cost * saving.cost, index, choice))
+        best = min(found, key=lambda entry: entry[:2], default=None)
+        return best and (best[2], best[1])
+
+    def _write(self, choice: Choice) -> tuple[Plan, Mapping[int, Item], dict[tf.Operation, int]]:
+        draft, listed = self._draft, self._choices.tasks(choice)
+        plan, schedule, items = self._plain, draft.schedule, draft.items
+        if listed is not draft.tasks:
+            schedule, items = writing.write(draft, listed)
+            plan = plan_of(schedule, draft.target)
+        groups = {node.op: index for index, own in enumerate(schedule.groups) for node in own}
+        return plan, items, groups
+
+    def _measured(self, choice: Choice) -> Usage:
+        """Compiles the regions that work on the batch, and any other that might be the peak."""
+        plan, items, groups = self._written(choice)
+        estimate, on_rows = self._choices.footprint(choice), self._groups_on_rows(choice)
+        stages = dict(estimate.stages)
+        regions = [s for s in plan.steps if isinstance(s, Region) and s.lane is Lane.XLA]
+        by_group = {groups[region.nodes[-1].op]: region for region in regions}
+        temporaries, scale = [], 1.0
+        for group in sorted(by_group.keys() & stages.keys(), key=lambda one: one not in on_rows):
+            region, stage = by_group[group], stages[group]
+            if group not in on_rows and _MARGIN * sum(stage) <= max(map(sum, stages.values())):
+                continue
+            known = [items.get(id(tensor)) or _unlisted(tensor) for tensor in region.inputs]
+            if (scratch := self._measure(region, known)) is None:
+                continue
+            stages[group] = stage._replace(scratch=scratch)
+            if group in on_rows:
+                made = (items.get(id(t)) for t in region.outputs if not op_facts.is_static(t))
+                kept = stage.held + sum(item.bytes for item in made if item)
+                temporaries.append(scratch + kept)
+            if stage.scratch == estimate.scratch:
+                scale = scratch / max(stage.scratch, 1)
+        peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
+        return Usage(peak, max(temporaries, default=None), scale)
+
+    def _groups_on_rows(self, choice: Choice) -> set[int]:
+        on_rows = {op for _, _, op in self._trace.arithmetic}
+        return {
+            task.group
+            for task in self._choices.tasks(choice)
+            if not on_rows or task.make or task.loop or (task.node and task.node.op in on_rows)
+        }
+
+
+def _unlisted(tensor: tf.Tensor) -> Item:
+    """Describes a size that writing has computed."""
+    return Item(tuple(size or 1 for size in tensor.shape), tensor.dtype, tensor)
+
+
+def _work(task: Task) -> int:
+    is_idle = is_view(task) or task.type == "ReadVariableOp"
+    return 0 if is_idle else operations(task) + sum(item.bytes for item in task.outputs)

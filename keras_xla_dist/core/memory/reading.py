@@ -1,0 +1,268 @@
+"""Turns a scheduled flow into tasks, and works out the size of each tensor."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import Layout, Target
+from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph.flow import Flow, Node
+from keras_xla_dist.core.memory import tasks
+from keras_xla_dist.core.memory.footprint import Lanes, footprint
+from keras_xla_dist.core.memory.samples import Sample
+from keras_xla_dist.core.memory.tasks import Item, Sizer, Task
+from keras_xla_dist.core.partition import folding, sizes
+from keras_xla_dist.core.partition.sizes import Size
+from keras_xla_dist.core.partition.trace import Trace
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Schedule
+from keras_xla_dist.core.replicas import distributed_variable
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+
+_ALIASES = frozenset(
+    {"EnsureShape", "Identity", "IdentityN", "PlaceholderWithDefault", "StopGradient"}
+)
+_OPAQUE = tf.resource, tf.variant, tf.string
+_Known = Sequence[Size | None] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A step before any memory is saved."""
+
+    schedule: Schedule
+    target: Target
+    tasks: Sequence[Task]
+    items: Mapping[int, Item]  # By the id of a tensor.
+    inputs: Sequence[Item]  # The batch.
+    results: Sequence[Item]
+    lanes: Lanes
+    measurements: Sequence[Node]  # Of shapes that are known without the tensor.
+
+
+def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace | None) -> Draft:
+    """Without a `trace`, the flow's inputs are all the step's own, and nothing is a gradient."""
+    flow, reader = schedule.flow, _Reader(target)
+    fields = len(Layout._fields) if trace else 0
+    inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample)
+    found = reader.run(flow, schedule.groups)
+    recorded = trace.recording if trace else None
+    for task in found if trace and recorded else ():
+        op = trace.recorded_at(task.node.position)  # type: ignore[union-attr]
+        task.is_backward = op in recorded.backward_ops  # type: ignore[union-attr]
+        task.block = recorded.recomputed_ops.get(op)  # type: ignore[union-attr]
+    lanes = Lanes(
+        [
+            None if group[0].exchange else schedule.places[group[0]].lane
+            for group in schedule.groups
+        ],
+        Lane.XLA if target.config.for_xla else Lane.PLAIN,
+        target.replicas.have_own_memory,
+    )
+    results = list(map(reader.item, flow.outputs))
+    return Draft(schedule, target, found, reader.items, inputs, results, lanes, reader.measurements)
+
+
+class _Reader:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._rows = 1
+        self.items: dict[int, Item] = {}
+        self.measurements: list[Node] = []
+
+    def start(
+        self, layout: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], sample: Sample
+    ) -> list[Item]:
+        known: dict[tuple[int, int], Size] = {}
+        self._rows = 1 if sample.rows is None else sample.sizes[sample.rows]
+        typicals = Layout(0, 0, self._rows, sample.total_rows, 1, self._rows)
+        numbers = dict(zip(Layout._fields, typicals, strict=True))
+        scalars = {
+            name: tasks.measured(functools.partial(_scalar, tensor), numbers[name])
+            for name, tensor in zip(Layout._fields, layout, strict=False)
+        }
+        for index, (axes, typical) in enumerate(zip(sample.classes, sample.sizes, strict=True)):
+            if layout and index == sample.rows:
+                make = functools.partial(_scalar, Layout(*layout).held)
+                size = scalars["held"] = tasks.measured(make, typical, 1)
+            else:
+                place, axis = min(axes)
+                make = functools.partial(_length, inputs[place], axis)
+                size = tasks.measured(make, typical, min(typical, 1))
+            known |= dict.fromkeys(axes, size)
+        for tensor, size in zip(layout, scalars.values(), strict=True):
+            self.items[id(tensor)] = Item((), tensor.dtype, tensor, folding.as_entries(size))
+        for place, tensor in enumerate(inputs):
+            given = [known.get((place, axis)) for axis in range(tensor.shape.rank or 0)]
+            dims = self._dims(tensor, given if tensor.shape.rank is not None else None, ())
+            self.items[id(tensor)] = Item(dims, tensor.dtype, tensor, from_batch=True)
+        return [self.items[id(tensor)] for tensor in inputs]
+
+    def item(self, tensor: tf.Tensor) -> Item:
+        """Constants and captured tensors are described on first use."""
+        if (item := self.items.get(id(tensor))) is None:
+            is_variable = tensor.dtype == tf.resource
+            dims = () if is_variable else self._dims(tensor, None, ())
+            item = self.items[id(tensor)] = Item(
+                dims, tensor.dtype, tensor, None, False, is_variable
+            )
+            if tensor.op.type == "Const" and folding.is_small_integer(tensor.dtype, dims):
+                item.entries = folding.as_entries(tf.make_ndarray(tensor.op.get_attr("value")))
+        return item
+
+    def run(self, flow: Flow, groups: Sequence[Sequence[Node]]) -> list[Task]:
+        awaited = {earlier for node in flow.nodes for earlier in node.after}
+        found = []
+        for group, nodes in enumerate(groups):
+            for node in nodes:
+                extra = node.exchange.not_before if node.exchange else ()
+                inputs = [self.item(tensor) for tensor in (*node.inputs, *extra)]
+                is_free = _is_pure(node, inputs) and not node.after and node not in awaited
+                if not is_free or not self._needs_no_task(node, inputs):
+                    found.append(task := Task(node.type, inputs, [], group, node, is_free=is_free))
+                    self._describe(task, node)
+        return found
+
+    def _needs_no_task(self, node: Node, inputs: list[Item]) -> bool:
+        outputs = node.op.outputs
+        if node.type in _ALIASES:
+            for tensor, item in zip(outputs, inputs, strict=True):
+                self.items[id(tensor)] = item
+            return True
+        if not folding.may_fold(node.op):
+            return False
+        if is_measurement := node.type in folding.MEASURES:
+            if not all(tasks.are_exact(item.dims) for item in inputs):
+                return False
+        elif any(item.entries is None for item in inputs):
+            return False
+        if (results := tasks.described(folding.evaluated, node.op, inputs)) is None:
+            return False
+        for tensor, entries in zip(outputs, results, strict=True):
+            self.items[id(tensor)] = Item(entries.shape, tensor.dtype, tensor, entries)
+        self.measurements += [node] if is_measurement else []
+        return True
+
+    def _describe(self, task: Task, node: Node) -> None:
+        outputs = node.op.outputs
+        known: Sequence[_Known] = [None] * len(outputs)
+        if node.bodies:
+            known = self._through_bodies(task, node)
+        elif not all(map(op_facts.is_static, outputs)):
+            known = self._shapes(task, node) or known
+        from_batch = any(item.from_batch or not _is_fixed(item) for item in task.inputs)
+        from_variables = any(item.from_variables for item in task.inputs)
+        task.outputs = [
+            Item(self._dims(t, dims, task.inputs), t.dtype, t, None, from_batch, from_variables)
+            for t, dims in zip(outputs, known, strict=True)
+        ]
+        self.items.update(zip(map(id, outputs), task.outputs, strict=True))
+
+    def _through_bodies(self, task: Task, node: Node) -> Sequence[_Known]:
+        """Prices the bodies, and returns guesses for the shapes of the outputs."""
+        arguments = task.inputs[len(node.inputs) - len(node.arguments) :]
+        for body in node.bodies:
+            self.items.update(zip(map(id, body.inputs), arguments, strict=True))
+            outer, self.measurements = self.measurements, []
+            inside, self.measurements = self.run(body, [body.nodes]), outer
+            results = list(map(self.item, body.outputs))
+            lanes = Lanes([Lane.XLA if self._target.config.for_xla else Lane.PLAIN], Lane.XLA)
+            task.scratch = max(task.scratch, footprint(inside, results, lanes).scratch)
+        return [[tasks.guessed(sizes.estimate(n)) for n in item.dims] for item in results]
+
+    def _shapes(self, task: Task, node: Node) -> Sequence[_Known] | None:
+        inputs, count = task.inputs, self._target.replicas.count
+        if mark := node.exchange:
+            rows = {"scatter": 1, "stack": count}.get(mark.kind)
+            shapes = [list(item.dims) for item in inputs[: len(node.inputs)]]
+            for dims in filter(None, shapes) if mark.kind != "sum" else ():
+                many = count if mark.kind == "gather" else 1
+                dims[0] = rows or tasks.guessed(many * sizes.estimate(dims[0]))
+            return shapes
+        if node.type in _ALIASES:
+            return [item.dims for item in inputs]
+        if node.type == "ReadVariableOp":
+            handle = self._target.resources.get(id(node.inputs[0]))
+            variable = None if handle is None else distributed_variable(handle)
+            if isinstance(variable, ShardedVariable):
+                return [list(map(tasks.guessed, variable.longest_block))]
+        if node.type == "Reshape" and inputs[1].entries is not None:
+            asked = list(inputs[1].entries.flat)
+            rest = sizes.product(size for size in asked if size != -1)
+            missing = sizes.quotient(sizes.product(inputs[0].dims), rest)
+            missing = missing or tasks.guessed(inputs[0].count // max(sizes.estimate(rest), 1))
+            return [[missing if size == -1 else size for size in asked]]
+        if node.type == "Range" and all(item.entries is not None for item in inputs):
+            start, limit, step = (item.entries.item() for item in inputs)  # type: ignore[union-attr]
+            return (
+                [[limit - start]] if step == 1 and sizes.is_never_negative(limit - start) else None
+            )
+        return _by_labels(task)
+
+    def _dims(self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item]) -> tuple[Size, ...]:
+        if tensor.dtype in (tf.resource, tf.variant):
+            return ()
+        shape = tensor.shape
+        if known is None or shape.rank not in (None, len(known)):
+            if shape.rank is None:  # Two guesses, so that no rule takes it for a known size.
+                count = max((item.count for item in inputs), default=1)
+                return tasks.guessed(count), tasks.guessed(1)
+            known = [None] * shape.rank
+        dims: list[Size] = []
+        for axis, (size, own) in enumerate(zip(known, shape if shape.rank else known, strict=True)):
+            if (size := size if own is None else own) is None:
+                alike = (i.dims[axis] for i in inputs if axis < len(i.dims))
+                typical = [sizes.estimate(n) for n in alike if not isinstance(n, int)]
+                size = tasks.guessed(max(typical, default=self._rows))
+            dims.append(size)
+        return tuple(dims)
+
+
+def _by_labels(task: Task) -> Sequence[_Known] | None:
+    if (signature := task.signature) is None:
+        return None
+    extents: dict[Hashable, Size] = {}
+    for item, labels in zip(task.inputs, signature.inputs, strict=False):
+        for size, label in zip(item.dims, labels, strict=False):
+            known = extents.setdefault(label, size)
+            if known != size and not isinstance(known, int):  # Either may turn out to be 1.
+                typical = max(map(sizes.estimate, (known, size)))
+                extents[label] = size if isinstance(size, int) else tasks.guessed(typical)
+    for index, labels in signature.size_inputs.items():
+        if (entries := task.inputs[index].entries) is not None:
+            extents = dict(zip(labels, entries.flat, strict=False)) | extents
+    extents.pop(None, None)
+    shapes = signature.shapes or [None] * len(signature.outputs)
+    return [
+        [
+            extents.get(label) if size is None else size
+            for size, label in zip(shape or [None] * len(labels), labels, strict=True)
+        ]
+        for labels, shape in zip(signature.outputs, shapes, strict=True)
+    ]
+
+
+def _is_pure(node: Node, inputs: Sequence[Item]) -> bool:
+    return not (
+        node.bodies
+        or node.has_effect
+        or node.is_check
+        or node.type in op_facts.PYTHON_CALLS
+        or op_facts.is_stateful(node.type)
+        or not isinstance(node.mark, marks.Respelled | None)
+        or any(one.dtype in _OPAQUE for one in (*inputs, *node.op.outputs))
+    )
+
+
+def _is_fixed(item: Item) -> bool:
+    return item.entries is None or all(isinstance(entry, int) for entry in item.entries.flat)
+
+
+def _scalar(tensor: tf.Tensor, sizer: Sizer) -> tf.Tensor:
+    return tensor
+
+
+def _length(tensor: tf.Tensor, axis: int, sizer: Sizer) -> tf.Tensor:
+    return tf.shape(tensor)[axis]

@@ -1,0 +1,143 @@
+"""Keeps a large tensor that is made and consumed row by row, such as logits, from being whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from keras_xla_dist.core.memory import cuts, stages, tasks
+from keras_xla_dist.core.memory.cuts import Cut
+from keras_xla_dist.core.memory.footprint import Lanes, is_view
+from keras_xla_dist.core.memory.stages import Divisions, Looped
+from keras_xla_dist.core.memory.tasks import Graph, Item, Task
+from keras_xla_dist.core.partition import sizes
+from keras_xla_dist.core.partition.sizes import Size
+
+# A tile costs no time if its products have this many rows, and it has this many bytes.
+_CPU_TILE, _GPU_TILE = (128, 2**20), (4096, 2**28)
+# How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
+_FREE_GROWTH, _GROWTH = 8, 2
+_SMALLEST_UNASKED = 2**22
+
+
+def tiled(
+    listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, tile_bytes: int | None
+) -> Sequence[Task]:
+    """Without `tile_bytes`, makes only the loops that cost no time."""
+    refused: set[tuple[object, ...]] = set()  # Like layers fail alike.
+    while seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]:
+        graph, found, end = Graph(listed, results), [], -1
+        for seed in seeds:
+            likeness = seed.type, seed.is_recomputed, *(item.dims for item in seed.inputs)
+            if graph.place[seed] > end and likeness not in refused:
+                if (best := _best_loops(graph, lanes, seed, tile_bytes)) is None:
+                    refused.add(likeness)
+                elif best.first > end:
+                    found.append(best)
+                    end = best.last
+        if not found:
+            break
+        listed = list(listed)
+        for one in reversed(found):
+            listed[one.first : one.last + 1] = one.tasks
+        listed = tasks.pruned(listed, results)
+    return listed
+
+
+def largest_seed(listed: Sequence[Task], lanes: Lanes) -> int:
+    return max((t.outputs[0].bytes for t in listed if _is_seed(t, lanes, 0)), default=0)
+
+
+def _is_seed(task: Task, lanes: Lanes, tile_bytes: int | None) -> bool:
+    """Whether `task` makes far more of the batch than it takes."""
+    if not task.is_free or task.is_backward or task.loop or not task.outputs:
+        return False
+    result = task.outputs[0]
+    least = _SMALLEST_UNASKED if tile_bytes is None else min(2 * tile_bytes, _SMALLEST_UNASKED)
+    if result.bytes < least or not result.from_variables or not lanes.is_open(task.group):
+        return False
+    taken = max((item.count for item in task.inputs if item.from_batch), default=0)
+    return 0 < taken * (_FREE_GROWTH if tile_bytes is None else _GROWTH) <= result.count
+
+
+def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) -> Looped | None:
+    large = seed.outputs[0]
+
+    def is_large(item: Item) -> bool:
+        return 3 * item.count > large.count
+
+    rows, least = _GPU_TILE if lanes.are_on_gpus else _CPU_TILE
+    free = max(least, rows * sizes.estimate(large.dims[-1]) * large.dtype.size)
+    wanted = free if tile_bytes is None else min(free, tile_bytes)
+    ranked = []
+    for item, cut, extent in (
+        _candidates(graph, large, is_large) if 2 * wanted <= large.bytes else ()
+    ):
+        total = sizes.estimate(extent)
+        most = max(1, total * wanted // large.bytes)
+        members = stages.spread(graph, {item: cut}, extent, is_large)
+        members = {t: own for t, own in members.items() if t.is_free and lanes.is_open(t.group)}
+        if most == total or seed not in members:
+            continue
+        members |= _between(graph, lanes, members, extent)
+        found = stages.looped(graph, lanes, members, {}, extent, most)
+        if found is None or (found.repeated and tile_bytes is None):
+            continue
+        whole = _bytes_left_whole(graph, found, members, is_large)
+        if whole * (_FREE_GROWTH / 2 if tile_bytes is None else _GROWTH) <= large.bytes:
+            size = large.bytes * most // total + whole
+            # A second loop is worth it only where the first would be far too coarse.
+            ranked.append((size * (4 if found.repeated else 1), len(ranked), found))
+    return min(ranked)[-1] if ranked else None
+
+
+def _candidates(
+    graph: Graph, large: Item, is_large: Callable[[Item], bool]
+) -> Iterator[tuple[Item, Cut, Size]]:
+    """Yields cuts of the first axes, in each shape in which the tensor is read."""
+    seen: set[tuple[Size, Size]] = set()
+    for item in (shapes := [large]):
+        shapes += [
+            user.outputs[0]
+            for user in graph.users.get(item, ())
+            if is_view(user) and user.outputs and is_large(user.outputs[0])
+        ]
+        leading = range(len(item.dims) - 1)
+        options = [Cut(0, axis + 1) for axis in leading] + [Cut(axis) for axis in leading[1:]]
+        for cut in [*options, Cut(0, outer=2)] if options else ():  # As of two batches joined.
+            extent = sizes.quotient(sizes.product(cut.sizes(item.dims)), cut.outer)
+            before = sizes.product(item.dims[: cut.axis]) * cut.outer
+            if extent and 1 not in cut.sizes(item.dims) and (before, extent) not in seen:
+                seen.add((before, extent))
+                yield item, cut, extent
+
+
+def _between(graph: Graph, lanes: Lanes, members: Divisions, extent: Size) -> Divisions:
+    """Returns the small work that lies between the members, such as a row's sum and its log."""
+    places = [graph.place[task] for task in members]
+    forms, found = stages.forms_of(members), {}
+    for task in graph.tasks[min(places) : max(places)]:
+        if task not in members and task.is_free and lanes.is_open(task.group):
+            for item in (item for item in task.inputs if isinstance(forms.get(item), Cut)):
+                if not task.is_heavy and (own := cuts.divide(task, item, forms[item], extent)):  # type: ignore[arg-type]
+                    found[task] = own
+                    forms.update(zip(task.outputs, own.outputs, strict=True))
+                    break
+    kept: Divisions = {}
+    for task in reversed(found):
+        users = (user for item in task.outputs for user in graph.users.get(item, ()))
+        if any(user in members or user in kept for user in users):
+            kept[task] = found[task]
+    return kept
+
+
+def _bytes_left_whole(
+    graph: Graph, found: Looped, members: Divisions, is_large: Callable[[Item], bool]
+) -> int:
+    """Counts what the loops stack, and the large tensors that others make for them."""
+    forms = stages.forms_of(members)
+    stacked = (i for t in found.loops for i in t.outputs if isinstance(forms.get(i), Cut))
+    given = {
+        item
+        for task, own in members.items()
+        for item, form in zip(task.inputs, own.inputs, strict=True)
+        if form and item not in forms and item in graph.maker and is_large(item)
+    }
+    return sum(item.bytes for item in (*stacked, *given))

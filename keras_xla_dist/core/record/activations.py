@@ -1,0 +1,64 @@
+"""The hooks that record a step in a form whose activations are cheap to hold and to divide."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.record.recorder import Recorder, adding_to
+
+_RECOMPUTING = "recompute_grad.<locals>.inner"
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    def custom_gradient(original: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Leaves a `tf.recompute_grad` to the pass that recomputes.
+
+        TensorFlow's would call the block's Python twice, draw other masks, and make every row wait
+        for the batch's first.
+        """
+        is_own_graph = tf.compat.v1.get_default_graph() is recorder.graph
+        if not is_own_graph or getattr(function, "__qualname__", "") != _RECOMPUTING:
+            return original(function, args, kwargs)
+        block: set[tf.Operation] = set()
+        with adding_to(block):
+            result = inspect.getclosurevars(function).nonlocals["f"](*args, **kwargs)
+        recorder.recomputed_ops.update(dict.fromkeys(block, recorder.graph.num_operations()))
+        return result
+
+    with (
+        tf_private.custom_gradient.hooked(custom_gradient),
+        tf_private.batch_gather_gradient.hooked(_gradient_of_picks),
+        tf_private.stacked_product.hooked(_product),
+    ):
+        yield
+
+
+def _gradient_of_picks(
+    original: Any, shape: tf.Tensor, values: Any, indices: tf.Tensor, batch_dims: int, size: Any
+) -> Any:
+    """With one pick in each row, as of a label's logit, it is a comparison and not a scatter."""
+    picks_one = indices.shape.rank is not None and indices.shape[batch_dims:].num_elements() == 1
+    if not (batch_dims and picks_one and shape.shape == [batch_dims + 1] and tf.is_tensor(values)):
+        return original(shape, values, indices, batch_dims, size)
+    column = tf.concat([tf.cast(shape[:batch_dims], tf.int32), [1]], 0)
+    is_picked = tf.equal(tf.range(tf.cast(size, indices.dtype)), tf.reshape(indices, column))
+    values = tf.reshape(tf.convert_to_tensor(values), column)
+    return tf.where(is_picked, values, tf.zeros((), values.dtype))
+
+
+def _product(original: Any, x: tf.Tensor, y: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    """A stack times one matrix is one product. Else that matrix gets a gradient for each row."""
+    is_plain = x.dtype.is_floating and not attributes.get("adj_x")
+    if not (is_plain and (x.shape.rank or 0) > 2 and y.shape.rank == 2 and y.shape.num_elements()):
+        return original(x, y, **attributes)
+    flips = bool(attributes.get("adj_y"))
+    depth, width = y.shape[:: -1 if flips else 1]
+    x.shape[-1:].assert_is_compatible_with([depth])
+    sizes = [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape[:-1])]
+    flat = tf.matmul(tf.reshape(x, [-1, depth]), y, transpose_b=flips)
+    return tf.reshape(flat, [*sizes, width])

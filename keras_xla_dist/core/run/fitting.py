@@ -1,0 +1,128 @@
+"""Finds, for each size of batch, the program that fits a device's memory."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_dist.core import devices
+from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.memory import reading
+from keras_xla_dist.core.memory.planner import Decision, Planner, Room
+from keras_xla_dist.core.memory.samples import Sample
+from keras_xla_dist.core.memory.tasks import Item
+from keras_xla_dist.core.plan.plan import Region
+from keras_xla_dist.core.run import trials
+from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.errors import MemoryLimitError
+from keras_xla_dist.words import size_in_words
+
+_AFTER_RUNNING_OUT = 0.6  # The share of what did not fit that the next plan may take.
+
+
+class NeedsSaving(Exception):
+    """The best plan needs the first `count` of the room's savings. Nothing has run."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
+class Fitted(NamedTuple):
+    program: Program
+    sample: Sample
+    room: Room
+    planner: Planner
+    decision: Decision
+
+
+class Fitting:
+    """The programs of one trace."""
+
+    def __init__(self, plain: Program) -> None:
+        self._plain = plain
+        self._fitted: list[Fitted] = []
+        self._scratch: dict[object, int | None] = {}
+        self._ceiling: int | None = None  # Learned by running out.
+
+    def sample(self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]) -> Sample:
+        placeholders = self._plain.trace.inputs[len(Layout._fields) :]
+        return Sample.of(placeholders, layouts, inputs, self._plain.replicas.count)
+
+    def fitted(self, sample: Sample, room: Callable[[], Room] | None) -> Fitted:
+        """Raises if nothing fits."""
+        for known in self._fitted:
+            is_plain = known.program is self._plain
+            if known.sample == sample or (is_plain and known.sample.covers(sample)):
+                return known
+        found = self._decided(sample, room() if room else self._own_room(), stops_to_save=True)
+        if found.decision.saving:
+            raise NeedsSaving(found.decision.saving)
+        usage = found.decision.usage
+        # An estimate alone does not refuse what a device may well hold.
+        if usage and not found.decision.fits and (found.room.is_asked_for or usage.temporaries):
+            raise MemoryLimitError(_does_not_fit(found), found.room.resident + usage.peak)
+        self._fitted.append(found)
+        return found
+
+    def preview(self, sample: Sample, room: Room, asks_xla: bool) -> Fitted:
+        """Is like `fitted`, but changes no later step, and also returns a plan that does not fit."""
+        for known in self._fitted:  # It knows what XLA has refused, and what has run out.
+            if (known.sample, known.room.limit) == (sample, room.limit):
+                return known._replace(room=room)
+        return self._decided(sample, room, asks_xla=asks_xla)
+
+    def leaner(self, failed: Fitted) -> Fitted | None:
+        """Returns a plan that needs much less than one that has run out, or else the least."""
+        planner, room = failed.planner, failed.room
+        before = planner.estimated(failed.decision.choice).peak
+        limit = room.resident + int(_AFTER_RUNNING_OUT * before)
+        decision = planner.decide(Room(room.resident, limit), asks_xla=False)
+        if planner.estimated(decision.choice).peak >= before:
+            return None
+        self._ceiling = max(limit, room.resident + planner.estimated(decision.choice).peak)
+        program = self._plain.with_plan(planner.plan(decision.choice))
+        found = failed._replace(program=program, decision=decision)
+        self._fitted = [found, *(known for known in self._fitted if known is not failed)]
+        return found
+
+    def _decided(self, sample: Sample, room: Room, **how: bool) -> Fitted:
+        plain = self._plain
+        with phase("fitting it into memory"):
+            draft = reading.read(plain.schedule, plain.target, sample, plain.trace)
+            planner = Planner(draft, plain.trace, plain.plan, self._measure)
+            decision = planner.decide(room, **how)
+            if self._ceiling and decision.fits and not decision.saving:
+                if room.resident + planner.estimated(decision.choice).peak > self._ceiling:
+                    choice = planner.decide(Room(room.resident, self._ceiling), False).choice
+                    decision = dataclasses.replace(decision, choice=choice, usage=None)
+            waits = decision.saving and how.get("stops_to_save")
+            program = plain if waits else plain.with_plan(planner.plan(decision.choice))
+        return Fitted(program, sample, room, planner, decision)
+
+    def _measure(self, region: Region, items: Sequence[Item]) -> int | None:
+        trial = trials.on_items(region, self._plain.replicas.devices[0], items)
+        if (key := trial.identity()) not in self._scratch:
+            self._scratch[key] = trial.scratch_bytes()
+        return self._scratch[key]
+
+    def _own_room(self) -> Room:
+        plain = self._plain
+        asked = plain.trace.config.options.memory_limit
+        limit = asked or devices.memory_of(plain.replicas.devices)
+        return Room(plain.variable_bytes, limit, asked is not None)
+
+
+def _does_not_fit(found: Fitted) -> str:
+    room, usage = found.room, found.decision.usage
+    assert usage is not None and room.limit is not None
+    least = room.resident + usage.peak
+    whose = f"`memory_limit={room.limit}`" if room.is_asked_for else "a device's memory"
+    cure = f"`Options(memory_limit={least})`" if room.is_asked_for else "devices with that much"
+    return (
+        f"The step does not fit {whose} ({size_in_words(room.limit)}). Its leanest plan needs "
+        f"{size_in_words(least)} on each device: {size_in_words(room.resident)} for variables, and "
+        f"{size_in_words(usage.peak)} for gradients, temporaries and the batch. "
+        f"Use {cure}, or make the job smaller."
+    )

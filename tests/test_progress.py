@@ -21,7 +21,8 @@ from keras_xla_dist.core.run.functions import RegionFunction
 def slowly(function):
     return lambda *args: time.sleep(0.8) or function(*args)
 
-pipeline.partition, pipeline.make_schedule = map(slowly, (pipeline.partition, pipeline.make_schedule))
+pipeline.partition = slowly(pipeline.partition)
+pipeline.make_schedule = slowly(pipeline.make_schedule)
 RegionFunction.__call__ = slowly(RegionFunction.__call__)
 with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
     model = kxd.accelerate(keras.Sequential([keras.layers.Dense(1)]))

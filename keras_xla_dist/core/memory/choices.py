@@ -55,8 +55,8 @@ class Choices:
     def leanest(self) -> Choice:
         ends = {self._rows[0]: None, self._rows[-1]: None}
         all_ = list(itertools.starmap(Choice, itertools.product(ends, _PARTS, (0, 1))))
-        least = min(self.footprint(choice).peak() for choice in all_)
-        lean = (one for one in all_ if self.footprint(one).peak() <= _AS_LEAN * least)
+        peaks = {choice: self.footprint(choice).peak(self._draft.on_rows(1)) for choice in all_}
+        lean = (choice for choice in all_ if peaks[choice] <= _AS_LEAN * min(peaks.values()))
         return min(lean, key=lambda choice: self.footprint(choice).cost)
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class Choices:
         scopes = [(listed, draft.results)]
         scopes += [(task.loop.body, task.loop.results) for task in listed if task.loop]
         largest = max(tiling.largest_seed(own, draft.lanes) for own, _ in scopes) if parts else 0
-        tile_bytes = largest // parts if parts else None
+        tile_bytes = max(largest // parts, 1) if parts else None
         return [_Scope(draft, own, results, tile_bytes) for own, results in scopes]
 
     def _tasks(self, choice: Choice) -> Sequence[Task]:

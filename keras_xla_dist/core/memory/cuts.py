@@ -91,8 +91,8 @@ def tile_entries(
     """Returns the entries of an input that holds sizes, if those of a tile differ."""
     if task.type == "Reshape":
         (cut,) = division.outputs
-        is_shape = index == 1 and isinstance(cut, Cut)
-        return list(cut.of(task.outputs[0].dims, extent, size)) if is_shape else None  # type: ignore[union-attr]
+        if index == 1 and isinstance(cut, Cut):
+            return list(cut.of(task.outputs[0].dims, extent, size))
     labels = task.signature.size_inputs.get(index, ()) if task.signature else ()
     if not any(label in division.run for label in labels):
         return None
@@ -102,11 +102,12 @@ def tile_entries(
     whole = Cut(0, len(run)).of(division.run_sizes, extent, size)
     for entry, label in zip(entries.flat, labels, strict=True):
         if label in run and entry != 0:
-            share = sizes.quotient(entry, extent)
-            is_whole = entry == division.run_sizes[run.index(label)]
-            if not is_whole and (len(run) > 1 or share is None):
+            if entry == division.run_sizes[run.index(label)]:
+                entry = whole[run.index(label)]
+            elif len(run) == 1 and (share := sizes.quotient(entry, extent)):
+                entry = share * size
+            else:
                 raise NoRule
-            entry = whole[run.index(label)] if is_whole else share * size  # type: ignore[operator]
         found.append(entry)
     return found
 

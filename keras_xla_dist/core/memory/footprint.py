@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from keras_xla_dist.core.memory.tasks import Item, Task
@@ -61,9 +61,12 @@ class Footprint:
     def scratch(self) -> int:
         return max((stage.scratch for stage in self.stages.values()), default=0)
 
-    def peak(self, scale: float = 1) -> int:
-        """`scale` corrects the scratch space by what XLA has said of a similar plan."""
-        totals = (s.held + int(scale * s.scratch) + s.results for s in self.stages.values())
+    def peak(self, scales: Mapping[int, float] | None = None) -> int:
+        """`scales` correct groups' scratch space, as by what XLA has said of a similar plan."""
+        totals = (
+            stage.held + int((scales or {}).get(group, 1) * stage.scratch) + stage.results
+            for group, stage in self.stages.items()
+        )
         return max(totals, default=0)
 
 
@@ -84,8 +87,8 @@ def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> F
         inside = task.scratch + (task.inputs[0].bytes if task.type in _KEEP_EXPONENTIALS else 0)
         if loop := task.loop:
             body = footprint(loop.body, loop.results, lanes)
-            inside += body.peak()
-            joined = 3 * per_byte * sum(item.bytes for item in loop.results)
+            inside += body.peak() - sum(item.bytes for item in loop.continued)
+            joined = 3 * per_byte * sum(i.bytes for i in loop.results if i not in loop.continued)
             cost += sizes.estimate(loop.count) * (body.cost + joined + per_kernel)
         elif stored or (not task.outputs and task.inputs):
             moved = sum(item.bytes for item in (*task.inputs, *stored)) + 4 * inside
@@ -128,7 +131,7 @@ def _stored(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> dic
     """Returns the items that take memory, each with the place of the last task that reads it."""
     # The first and the last kernel that read an item, and whether one needs it in memory.
     reads = dict.fromkeys(results, (len(tasks), len(tasks), True))
-    stored = {}
+    stored: dict[Item, int] = {}
     for index in reversed(range(len(tasks))):
         task = tasks[index]
         if task.type == "ReadVariableOp":

@@ -5,7 +5,8 @@ It must be a real loop: unrolled, XLA's fusion and scheduling could make the til
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -18,10 +19,22 @@ from keras_xla_dist.core.partition import filler, folding, sizes
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import Shape
 
-# Takes a loop, and what computes its place from a sizer. Adds the body, and returns its results.
-WriteBody = Callable[
-    [Loop, Callable[[Sizer], dict[Item, tf.Tensor]]], tuple[list[tf.Tensor], Sizer]
-]
+
+class Scope(Protocol):
+    """The graph that a loop is written in."""
+
+    sizer: Sizer
+    begun: Mapping[Item, tf.Tensor]  # What a loop around it has added to these sums so far.
+
+    def tensor(self, item: Item) -> tf.Tensor: ...
+
+    def run(self, task: Task) -> Sequence[tf.Tensor]: ...
+
+    def give(self, item: Item, tensor: tf.Tensor) -> None: ...
+
+    def inside(self, begun: Mapping[Item, tf.Tensor]) -> "Scope": ...
+
+
 _JOINS = {
     "sum": tf.add,
     "mean": tf.add,
@@ -53,14 +66,28 @@ def loop_of(
     return Task("Loop", list(inputs), outputs, group, is_backward=is_backward, loop=loop)
 
 
-def copy_of(task: Task, inputs: Sequence[Item], outputs: Sequence[Item], **more: object) -> Task:
+def copy_of(task: Task, inputs: Sequence[Item], outputs: Sequence[Item], **more: Any) -> Task:
     changes = task.signature.changes if task.type == "Squeeze" and task.signature else None
 
     def make(copy: Task, tensors: list[tf.Tensor], sizer: Sizer) -> Sequence[tf.Tensor]:
         assert task.node is not None
+        if task.type == "SparseSoftmaxCrossEntropyWithLogits":
+            return _cross_entropy(*tensors)
         return copying.copy_op(task.node.op, tensors, changes).outputs
 
-    return dataclasses.replace(task, inputs=inputs, outputs=outputs, make=task.make or make, **more)  # type: ignore[arg-type]
+    return dataclasses.replace(task, inputs=inputs, outputs=outputs, make=task.make or make, **more)
+
+
+def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    """Looks the label's logit up. XLA's own makes one more tensor of the logits' size for that."""
+    precise = logits if logits.dtype == tf.float64 else tf.cast(logits, tf.float32)
+    largest = tf.reduce_max(precise, 1, keepdims=True)
+    powers = tf.exp(precise - largest)
+    total, labels = tf.reduce_sum(powers, 1, keepdims=True), labels[:, None]
+    loss = tf.math.log(total) - (tf.gather(precise, labels, batch_dims=1) - largest)
+    is_label = tf.equal(tf.range(tf.shape(logits, labels.dtype)[1]), labels)
+    gradient = powers / total - tf.cast(is_label, precise.dtype)
+    return [tf.cast(loss[:, 0], logits.dtype), tf.cast(gradient, logits.dtype)]
 
 
 class _Body:
@@ -94,8 +121,7 @@ class _Body:
                 inputs[-1] = mask.outputs[0]
         outputs = []
         for item, form in zip(task.outputs, division.outputs, strict=True):
-            is_cut = isinstance(form, Cut)
-            outputs.append(item.like(self._tile(item, form) if is_cut else None))  # type: ignore[arg-type]
+            outputs.append(item.like(self._tile(item, form) if isinstance(form, Cut) else None))
             self.forms[item], self.parts[item, form] = form, outputs[-1]
         self.tasks.append(copy_of(task, inputs, outputs, group=self._group))
 
@@ -128,46 +154,57 @@ class _Body:
         return self._flags[cut, dims]
 
 
-def write_loop(task: Task, sizer: Sizer, write_body: WriteBody) -> list[tf.Tensor]:
+def write_loop(task: Task, scope: Scope) -> list[tf.Tensor]:
     loop = task.loop
     assert loop is not None
     plans = list(zip(task.outputs, loop.results, loop.forms, strict=True))
 
     def step(index: tf.Tensor, so_far: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        def places(sizer: Sizer) -> dict[Item, tf.Tensor]:
-            due = index * sizer(loop.size)
-            start = tf.minimum(due, sizer(loop.extent - loop.size))
-            return {loop.start: start, loop.repeated: due - start}
-
-        results, sizer = write_body(loop, places)
+        totals = dict(zip(loop.results, so_far, strict=True))
+        body = scope.inside({item: totals[item] for item in loop.continued})
+        due = index * body.sizer(loop.size)
+        body.give(loop.start, start := tf.minimum(due, body.sizer(loop.extent - loop.size)))
+        body.give(loop.repeated, due - start)
+        for inner in loop.body:
+            body.run(inner)
         joined = []
-        for (item, _, form), old, new in zip(plans, so_far, results, strict=True):
+        for item, result, form in plans:
+            old, new = totals[result], body.tensor(result)
             if isinstance(form, Cut):
-                tile = tf.reshape(new, _vector([1, *_folded(item, form, loop, loop.size)], sizer))
-                joined.append(tf.tensor_scatter_nd_update(old, [[index]], tile))
-            else:
-                joined.append(_JOINS[form](old, tf.cast(new, old.dtype)))
-            joined[-1].set_shape(old.shape)
+                tile = tf.reshape(new, _vector([1, *_folded(item, form, loop)], body.sizer))
+                new = tf.tensor_scatter_nd_update(old, [[index]], tile)
+            elif result not in loop.continued:
+                new = _JOINS[form](old, tf.cast(new, old.dtype))
+            new.set_shape(old.shape)
+            joined.append(new)
         return index + 1, joined
 
-    first = []
-    for item, _, form in plans:
-        if isinstance(form, Cut):
-            dims, value = (
-                [loop.count, *_folded(item, form, loop, loop.size)],
-                tf.zeros((), item.dtype),
-            )
-        else:
-            value = filler.neutral(item, form)  # type: ignore[arg-type]
-            is_narrow = item.dtype in (tf.float16, tf.bfloat16) and form in cuts.MASKED
-            dims, value = list(item.dims), tf.cast(value, tf.float32) if is_narrow else value
-        first.append(tf.raw_ops.Fill(dims=_vector(dims, sizer), value=value))
-    count = sizer(loop.count)
+    # Or XLA would fill the buffers of all loops when the step begins.
+    given = [item for item in task.inputs if item.from_batch and item.dtype.is_floating]
+    is_due = tasks.true_after(list(map(scope.tensor, given)))
+    first = [
+        scope.begun[item] if item in scope.begun else _blank(item, form, loop, is_due, scope.sizer)
+        for item, _, form in plans
+    ]
+    count = scope.sizer(loop.count)
     _, totals = tf.while_loop(
         lambda index, _: index < count, step, (0, first), parallel_iterations=1, name="tiles"
     )
-    pairs = zip(plans, totals, strict=True)
-    return [_finished(total, item, form, loop, sizer) for (item, _, form), total in pairs]
+    return [
+        total if item in scope.begun else _finished(total, item, form, loop, scope.sizer)
+        for (item, _, form), total in zip(plans, totals, strict=True)
+    ]
+
+
+def _blank(item: Item, form: Any, loop: Loop, is_due: tf.Tensor, sizer: Sizer) -> tf.Tensor:
+    if isinstance(form, Cut):
+        dims, value = [loop.count, *_folded(item, form, loop)], tf.zeros((), item.dtype)
+    else:
+        dims, value = list(item.dims), filler.neutral(item, form)
+        if item.dtype in (tf.float16, tf.bfloat16) and form in cuts.MASKED:
+            value = tf.cast(value, tf.float32)
+    never = ~value if value.dtype == tf.bool else tf.ones_like(value)
+    return tf.raw_ops.Fill(dims=_vector(dims, sizer), value=tf.where(is_due, value, never))
 
 
 def _finished(total: tf.Tensor, item: Item, form: Form, loop: Loop, sizer: Sizer) -> tf.Tensor:
@@ -176,7 +213,7 @@ def _finished(total: tf.Tensor, item: Item, form: Form, loop: Loop, sizer: Sizer
     if not isinstance(form, Cut):
         return tf.cast(total, item.dtype)
     count, size = loop.count, loop.size
-    before, _, after = _folded(item, form, loop, size)
+    before, _, after = _folded(item, form, loop)
     tiles = tf.transpose(total, [1, 0, 2, 3])
     tiles = tf.reshape(tiles, _vector([before, count * size, after], sizer))
     spans = [0, (count - 1) * size], [2 * count * size - size - loop.extent, -1]
@@ -200,9 +237,9 @@ def _take(
     return [tf.reshape(tile, _vector(task.outputs[0].dims, sizer))]
 
 
-def _folded(item: Item, cut: Cut, loop: Loop, size: Size) -> list[Size]:
+def _folded(item: Item, cut: Cut, loop: Loop) -> list[Size]:
     before, after = _around(item.dims, cut, loop.extent)
-    return [before, size, after]
+    return [before, loop.size, after]
 
 
 def _around(dims: Shape, cut: Cut, extent: Size) -> tuple[Size, Size]:

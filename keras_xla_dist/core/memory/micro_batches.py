@@ -51,15 +51,15 @@ class MicroBatches:
         return tasks.pruned(listed, self._results)
 
     def _shrinking(self) -> Divisions:
-        """Returns the linear work that makes sums smaller, as LoRA's does of a kernel's gradient."""
+        """Returns linear work that makes sums smaller, as LoRA's does of a kernel's gradient."""
         graph, linear = self._graph, {}
         terms = {item for item, form in stages.forms_of(self._members).items() if form == "sum"}
         for task in graph.tasks:
             flags = [item in terms for item in task.inputs]
-            if any(flags) and task not in self._members and self._lanes.is_open(task.group):
-                if division := cuts.on_terms(task, flags):
-                    linear[task] = division
-                    terms.update(task.outputs)
+            may_join = any(flags) and task not in self._members and self._lanes.is_open(task.group)
+            if may_join and (division := cuts.on_terms(task, flags)):
+                linear[task] = division
+                terms.update(task.outputs)
         least: dict[Item, int] = {}  # Elements to accumulate, for each sum.
         for item in sorted(terms, key=lambda item: -graph.place[graph.maker[item]]):
             users = graph.users.get(item, [])

@@ -77,7 +77,7 @@ class Usage(NamedTuple):
 
     peak: int
     temporaries: int | None  # While the batch is worked on, as XLA has said.
-    scale: float = 1  # XLA's scratch space over the estimate.
+    scales: Mapping[int, float]  # XLA's scratch space over the estimate, by group.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,20 +101,21 @@ class Planner:
         return self._written(choice)[0]
 
     def estimated(self, choice: Choice) -> Usage:
-        return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None)
+        return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None, {})
 
     def decide(self, room: Room, asks_xla: bool = True, stops_to_save: bool = False) -> Decision:
-        """`stops_to_save` returns as soon as a saving is needed, since the step will then change."""
+        """`stops_to_save` returns once a saving is needed, since the step will then change."""
         if room.limit is None:
             return Decision(Choice())
         spare = [room.limit - room.resident + s.bytes for s in (Saving(0, 1), *room.savings)]
         usage_of = self.measured if asks_xla else self.estimated
         refused: set[tuple[Choice, int]] = set()
-        scale = 1.0
+        scales = self._draft.on_rows(1) if asks_xla else {}
         for attempt in range(_MOST_TRIES):
             found: tuple[Choice, int] | None = Choice(), 0
-            if attempt or not self._may_fit(Choice(), spare[0], _HOPEFUL if asks_xla else 1):
-                found = self._fastest(room, spare, scale, refused)
+            hopes = self._draft.on_rows(_HOPEFUL) if asks_xla else {}
+            if attempt or not self._may_fit(Choice(), spare[0], hopes):
+                found = self._fastest(room, spare, scales, refused)
             if found is None:
                 break
             choice, saving = found
@@ -124,7 +125,7 @@ class Planner:
             if (usage := usage_of(choice)).peak <= spare[saving]:
                 return Decision(choice, saving, usage)
             refused.add(found)
-            scale = usage.scale
+            scales |= usage.scales
         choice, saving = self._choices.leanest, len(room.savings)
         if saving and stops_to_save:
             return Decision(choice, saving)
@@ -142,8 +143,8 @@ class Planner:
             if loop.is_micro_batch:
                 micro_batches = sizes.estimate(loop.count)
                 continue
-            inside = (task for task in loop.body if task.node and task.outputs)
-            op = max(inside, key=lambda task: task.outputs[0].count).node.op  # type: ignore[union-attr]
+            inside = ((task.outputs[0].count, task.node.op) for task in loop.body if task.node)
+            op = max(inside, key=lambda pair: pair[0])[1]
             tiles[findings.layer_of(op, scopes) or op.type] = sizes.estimate(loop.count)
         again = {task.node for task in tasks.all_tasks(listed) if task.is_recomputed}
         last = max((i for i, task in enumerate(draft.tasks) if task.is_backward), default=0)
@@ -164,17 +165,23 @@ class Planner:
         has_loops = room.is_asked_for and any(node.type in op_facts.LOOPS for node in nodes)
         return _MARGIN_WITH_LOOPS if has_loops else _MARGIN
 
-    def _may_fit(self, choice: Choice, spare: int, scale: float) -> bool:
-        return self._choices.footprint(choice).peak(scale) + self._batch_bytes <= spare
+    def _may_fit(self, choice: Choice, spare: int, scales: Mapping[int, float]) -> bool:
+        return self._choices.footprint(choice).peak(scales) + self._batch_bytes <= spare
 
     def _fastest(
-        self, room: Room, spare: list[int], scale: float, refused: set[tuple[Choice, int]]
+        self,
+        room: Room,
+        spare: list[int],
+        scales: Mapping[int, float],
+        refused: set[tuple[Choice, int]],
     ) -> tuple[Choice, int] | None:
         found = []
         for index, saving in enumerate((Saving(0, 1), *room.savings)):
 
             def fits(choice: Choice, index: int = index) -> bool:
-                return (choice, index) not in refused and self._may_fit(choice, spare[index], scale)
+                return (choice, index) not in refused and self._may_fit(
+                    choice, spare[index], scales
+                )
 
             if spare[index] > 0 and (choice := self._choices.fastest(fits)) is not None:
                 found.append((self._choices.footprint(choice).cost * saving.cost, index, choice))
@@ -193,11 +200,11 @@ class Planner:
     def _measured(self, choice: Choice) -> Usage:
         """Compiles the regions that work on the batch, and any other that might be the peak."""
         plan, items, groups = self._written(choice)
-        estimate, on_rows = self._choices.footprint(choice), self._groups_on_rows(choice)
+        estimate, on_rows = self._choices.footprint(choice), self._draft.groups_on_rows
         stages = dict(estimate.stages)
         regions = [s for s in plan.steps if isinstance(s, Region) and s.lane is Lane.XLA]
         by_group = {groups[region.nodes[-1].op]: region for region in regions}
-        temporaries, scale = [], 1.0
+        temporaries, scales = [], {}
         for group in sorted(by_group.keys() & stages.keys(), key=lambda one: one not in on_rows):
             region, stage = by_group[group], stages[group]
             if group not in on_rows and _MARGIN * sum(stage) <= max(map(sum, stages.values())):
@@ -210,18 +217,9 @@ class Planner:
                 made = (items.get(id(t)) for t in region.outputs if not op_facts.is_static(t))
                 kept = stage.held + sum(item.bytes for item in made if item)
                 temporaries.append(scratch + kept)
-            if stage.scratch == estimate.scratch:
-                scale = scratch / max(stage.scratch, 1)
+            scales[group] = scratch / max(stage.scratch, 1)
         peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
-        return Usage(peak, max(temporaries, default=None), scale)
-
-    def _groups_on_rows(self, choice: Choice) -> set[int]:
-        on_rows = {op for _, _, op in self._trace.arithmetic}
-        return {
-            task.group
-            for task in self._choices.tasks(choice)
-            if not on_rows or task.make or task.loop or (task.node and task.node.op in on_rows)
-        }
+        return Usage(peak, max(temporaries, default=None), scales)
 
 
 def _unlisted(tensor: tf.Tensor) -> Item:

@@ -40,29 +40,39 @@ class Draft:
     results: Sequence[Item]
     lanes: Lanes
     measurements: Sequence[Node]  # Of shapes that are known without the tensor.
+    groups_on_rows: frozenset[int]  # The others only exchange and update.
+
+    def on_rows(self, scale: float) -> dict[int, float]:
+        """Returns scales for `Footprint.peak` that leave out what no plan can change."""
+        return {g: scale * (g in self.groups_on_rows) for g in range(len(self.lanes.lanes))}
 
 
-def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace | None) -> Draft:
-    """Without a `trace`, the flow's inputs are all the step's own, and nothing is a gradient."""
-    flow, reader = schedule.flow, _Reader(target)
-    fields = len(Layout._fields) if trace else 0
+def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Draft:
+    flow, reader, fields = schedule.flow, _Reader(target), len(Layout._fields)
     inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample)
     found = reader.run(flow, schedule.groups)
-    recorded = trace.recording if trace else None
-    for task in found if trace and recorded else ():
-        op = trace.recorded_at(task.node.position)  # type: ignore[union-attr]
-        task.is_backward = op in recorded.backward_ops  # type: ignore[union-attr]
-        task.block = recorded.recomputed_ops.get(op)  # type: ignore[union-attr]
+    for task in found:
+        op = task.node and trace.recorded_at(task.node.position)
+        task.is_backward = op in trace.recording.backward_ops
+        task.block = trace.recording.recomputed_ops.get(op)
     lanes = Lanes(
-        [
-            None if group[0].exchange else schedule.places[group[0]].lane
-            for group in schedule.groups
-        ],
+        [None if first.exchange else schedule.places[first].lane for first, *_ in schedule.groups],
         Lane.XLA if target.config.for_xla else Lane.PLAIN,
         target.replicas.have_own_memory,
     )
-    results = list(map(reader.item, flow.outputs))
-    return Draft(schedule, target, found, reader.items, inputs, results, lanes, reader.measurements)
+    on_rows = {op for _, _, op in trace.arithmetic}
+    groups = {t.group for t in found if not on_rows or (t.node and t.node.op in on_rows)}
+    return Draft(
+        schedule,
+        target,
+        found,
+        reader.items,
+        inputs,
+        list(map(reader.item, flow.outputs)),
+        lanes,
+        reader.measurements,
+        frozenset(groups),
+    )
 
 
 class _Reader:
@@ -84,7 +94,7 @@ class _Reader:
             for name, tensor in zip(Layout._fields, layout, strict=False)
         }
         for index, (axes, typical) in enumerate(zip(sample.classes, sample.sizes, strict=True)):
-            if layout and index == sample.rows:
+            if index == sample.rows:
                 make = functools.partial(_scalar, Layout(*layout).held)
                 size = scalars["held"] = tasks.measured(make, typical, 1)
             else:
@@ -194,8 +204,9 @@ class _Reader:
             missing = sizes.quotient(sizes.product(inputs[0].dims), rest)
             missing = missing or tasks.guessed(inputs[0].count // max(sizes.estimate(rest), 1))
             return [[missing if size == -1 else size for size in asked]]
-        if node.type == "Range" and all(item.entries is not None for item in inputs):
-            start, limit, step = (item.entries.item() for item in inputs)  # type: ignore[union-attr]
+        numbers = [item.entries for item in inputs if item.entries is not None]
+        if node.type == "Range" and len(numbers) == len(inputs):
+            start, limit, step = (entries.item() for entries in numbers)
             return (
                 [[limit - start]] if step == 1 and sizes.is_never_negative(limit - start) else None
             )

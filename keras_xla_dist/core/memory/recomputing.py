@@ -73,7 +73,8 @@ class Recomputing:
         graph, kept = self._graph, self._kept_bytes()
         forward = [task for task in self._forward if task.block is None]
         places = {task: index for index, task in enumerate(forward)}
-        changes, views = [0] * (len(forward) + 1), {}  # type: ignore[var-annotated]
+        changes = [0] * (len(forward) + 1)
+        views: dict[Item, Item | None] = {}  # Whose memory each item is. None is a variable's.
         ends: dict[Item, int] = {}
         for index, task in enumerate(forward):
             for item in task.outputs if task.type != "ReadVariableOp" else ():
@@ -146,7 +147,7 @@ class Recomputing:
                 before.setdefault(place, []).extend(copies.tasks)
                 fresh |= {old: (new, place) for old, new in copies.items.items()}
                 previous = place if awaited else previous
-        listed = []
+        listed: list[Task] = []
         for place, task in enumerate(graph.tasks):
             listed += before.get(place, ())
             if task.is_backward and self._lanes.is_open(task.group):
@@ -165,10 +166,7 @@ class Recomputing:
             if item.dtype.is_floating
             and item.from_batch
             and item.from_variables
-            and (
-                item in graph.results
-                or any(graph.place[u] >= last for u in graph.users.get(item, ()))
-            )
+            and (item in graph.results or graph.place[graph.users.get(item, [task])[-1]] >= last)
         ]
 
 
@@ -221,9 +219,7 @@ def _copies(repeated: Segment, awaited: list[Item], group: int) -> _Copies:
 
 
 def _token(task: Task, inputs: list[tf.Tensor], sizer: Sizer) -> list[tf.Tensor]:
-    """Returns True, in a way that no compiler sees through. XLA's own barrier is lost on CPUs."""
-    firsts = tf.concat([tf.cast(tf.reshape(one, [-1])[:1], tf.float32) for one in inputs], 0)
-    return [~tf.reduce_any((firsts < -1) & (firsts > 1))]
+    return [tasks.true_after(inputs)]
 
 
 def _reading(task: Task, instead: dict[Item, Item]) -> Task:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_xla_dist.core.config import Layout
 
 Axis = tuple[int, int]  # An input's place among the step's own, and one of its axes.
+_Likeness = tuple[object, tuple[int, ...]]  # The second is each replica's size.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,25 +29,23 @@ class Sample:
         replicas: int,
     ) -> "Sample":
         """Takes each local replica's layout and inputs. In a graph, some sizes stay unknown."""
-        found: dict[object, list[Axis]] = {}
+        found: dict[_Likeness, list[Axis]] = {}
         for place, (traced, *given) in enumerate(zip(placeholders, *inputs, strict=False)):
             for axis, size in enumerate(traced.shape if traced.shape.rank else ()):
                 if size is None:
                     column = tuple(one.shape[axis] if one.shape.rank else None for one in given)
-                    key = (axis == 0, column) if None not in column else (place, axis, None)
-                    found.setdefault(key, []).append((place, axis))
+                    key = ((place, axis), (1,)) if None in column else (axis == 0, column)
+                    found.setdefault(key, []).append((place, axis))  # type: ignore[arg-type]
+        keys, sizes = list(found), [max(column) for _, column in found]
         held = tuple(_number(layout.held) for layout in layouts)
-        leading = [key for key, axes in found.items() if axes[0][1] == 0]
-        rows = (True, held) if None not in held else leading[0] if len(leading) == 1 else None
-        total = _number(layouts[0].total_rows) or 0
-        sizes = []
-        for key in found:
-            largest = max(key[1]) if len(key) == 2 else 1  # type: ignore[arg-type,index]
-            # Workers plan alike, although an uneven batch gives some of them a row less.
-            sizes.append(max(largest, -(-total // replicas)) if key == rows else largest)
-        index = list(found).index(rows) if rows in found else None
-        total = total or replicas * (1 if index is None else sizes[index])
-        return cls(tuple(map(frozenset, found.values())), tuple(sizes), index, total)
+        leading = [index for index, key in enumerate(keys) if found[key][0][1] == 0]
+        if None not in held:
+            leading = [index for index in leading if keys[index] == (True, held)]
+        rows = leading[0] if len(leading) == 1 else None
+        total = _number(layouts[0].total_rows) or replicas * (1 if rows is None else sizes[rows])
+        if rows is not None:  # Workers plan alike, although some may have a row less.
+            sizes[rows] = max(sizes[rows], -(-total // replicas))
+        return cls(tuple(map(frozenset, found.values())), tuple(sizes), rows, total)
 
     def covers(self, other: "Sample") -> bool:
         is_alike = (self.classes, self.rows) == (other.classes, other.rows)

@@ -7,6 +7,7 @@ again what it needs of the first one's tiles.
 import dataclasses
 import heapq
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ Divisions = dict[Task, Division]
 _MOST_LOOPS = 3
 # A task's group, and its turn in that. Loops have the odd turns.
 _Turn = tuple[int, int]
+_LAST_TURN = sys.maxsize - 1
 
 
 class Looped(NamedTuple):
@@ -153,6 +155,8 @@ def _turns(
                 group, turn = max((group, turn), (turns[source][0], turns[source][1] + waits))
         while moves and not lanes.is_open(group):
             group, turn = group + 1, 0
+        if task not in needed:
+            turn = _LAST_TURN
         turns[task] = group, turn | 1 if task in members else turn
     return turns  # type: ignore[return-value]
 

@@ -125,6 +125,17 @@ class Loop:
     forms: Sequence[Any]  # How each of those is joined to the other tiles'.
     is_micro_batch: bool = False
 
+    @functools.cached_property
+    def continued(self) -> set[Item]:
+        """The sums that a loop in the body adds to directly, with no accumulator of its own."""
+
+        def sums(items: Sequence[Item], loop: Loop) -> set[Item]:
+            return {item for item, form in zip(items, loop.forms, strict=True) if form == "sum"}
+
+        inner = (item for task in self.body if task.loop for item in sums(task.outputs, task.loop))
+        read = (item for task in self.body if task.type != "Token" for item in task.inputs)
+        return sums(self.results, self).intersection(inner).difference(read)
+
 
 class Graph:
     """Who makes and who reads each item of some tasks, which are in an order that can run."""
@@ -176,6 +187,13 @@ def masking(flags: Item, item: Item, model: Task) -> Task:
         block=model.block,
         is_recomputed=model.is_recomputed,
     )
+
+
+def true_after(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns True, in a way that no compiler sees through. XLA's own barrier is lost on CPUs."""
+    firsts = [tf.cast(tf.reshape(tensor, [-1])[:1], tf.float32) for tensor in tensors]
+    joined = tf.concat([*firsts, [0.0]], 0)
+    return ~tf.reduce_any((joined < -1) & (joined > 1))
 
 
 def all_tasks(tasks: Sequence[Task]) -> Iterable[Task]:

@@ -11,7 +11,7 @@ from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.partition.sizes import Size
 
 # A tile costs no time if its products have this many rows, and it has this many bytes.
-_CPU_TILE, _GPU_TILE = (128, 2**20), (4096, 2**28)
+_CPU_TILE, _GPU_TILE = (64, 2**20), (4096, 2**28)
 # How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
 _FREE_GROWTH, _GROWTH = 8, 2
 _SMALLEST_UNASKED = 2**22
@@ -50,11 +50,19 @@ def _is_seed(task: Task, lanes: Lanes, tile_bytes: int | None) -> bool:
     if not task.is_free or task.is_backward or task.loop or not task.outputs:
         return False
     result = task.outputs[0]
-    least = _SMALLEST_UNASKED if tile_bytes is None else min(2 * tile_bytes, _SMALLEST_UNASKED)
-    if result.bytes < least or not result.from_variables or not lanes.is_open(task.group):
+    if not result.from_variables or not lanes.is_open(task.group):
         return False
+    is_wanted = tile_bytes is not None and result.bytes >= 2 * tile_bytes
+    return _is_tiled_unasked(task) or (is_wanted and _grows(task, _GROWTH))
+
+
+def _is_tiled_unasked(task: Task) -> bool:
+    return task.outputs[0].bytes >= _SMALLEST_UNASKED and _grows(task, _FREE_GROWTH)
+
+
+def _grows(task: Task, factor: int) -> bool:
     taken = max((item.count for item in task.inputs if item.from_batch), default=0)
-    return 0 < taken * (_FREE_GROWTH if tile_bytes is None else _GROWTH) <= result.count
+    return 0 < taken * factor <= task.outputs[0].count
 
 
 def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) -> Looped | None:
@@ -65,19 +73,23 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
 
     rows, least = _GPU_TILE if lanes.are_on_gpus else _CPU_TILE
     free = max(least, rows * sizes.estimate(large.dims[-1]) * large.dtype.size)
-    wanted = free if tile_bytes is None else min(free, tile_bytes)
-    ranked = []
-    for item, cut, extent in (
-        _candidates(graph, large, is_large) if 2 * wanted <= large.bytes else ()
-    ):
+    wanted = min(free if _is_tiled_unasked(seed) else large.bytes, tile_bytes or large.bytes)
+    if 2 * wanted > large.bytes:
+        return None
+    ranked: list[tuple[int, int, Looped]] = []
+    for item, cut, extent in _candidates(graph, large, is_large):
         total = sizes.estimate(extent)
         most = max(1, total * wanted // large.bytes)
         members = stages.spread(graph, {item: cut}, extent, is_large)
         members = {t: own for t, own in members.items() if t.is_free and lanes.is_open(t.group)}
-        if most == total or seed not in members:
+        if seed not in members:
             continue
         members |= _between(graph, lanes, members, extent)
-        found = stages.looped(graph, lanes, members, {}, extent, most)
+        if tile_bytes is None:  # Each tile also reads and writes every sum, as a head's gradient.
+            forms = stages.forms_of(members).items()
+            summed = sum(one.bytes for one, form in forms if not isinstance(form, Cut))
+            most = max(most, total * summed // (2 * large.bytes))
+        found = stages.looped(graph, lanes, members, {}, extent, most) if most < total else None
         if found is None or (found.repeated and tile_bytes is None):
             continue
         whole = _bytes_left_whole(graph, found, members, is_large)
@@ -115,11 +127,11 @@ def _between(graph: Graph, lanes: Lanes, members: Divisions, extent: Size) -> Di
     forms, found = stages.forms_of(members), {}
     for task in graph.tasks[min(places) : max(places)]:
         if task not in members and task.is_free and lanes.is_open(task.group):
-            for item in (item for item in task.inputs if isinstance(forms.get(item), Cut)):
-                if not task.is_heavy and (own := cuts.divide(task, item, forms[item], extent)):  # type: ignore[arg-type]
-                    found[task] = own
-                    forms.update(zip(task.outputs, own.outputs, strict=True))
-                    break
+            tiles = ((item, cut) for item in task.inputs if isinstance(cut := forms.get(item), Cut))
+            divisions = (cuts.divide(task, item, cut, extent) for item, cut in tiles)
+            if (own := next(filter(None, divisions), None)) and not task.is_heavy:
+                found[task] = own
+                forms.update(zip(task.outputs, own.outputs, strict=True))
     kept: Divisions = {}
     for task in reversed(found):
         users = (user for item in task.outputs for user in graph.users.get(item, ()))

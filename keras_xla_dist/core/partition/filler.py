@@ -1,6 +1,7 @@
 """Keeps filler out of results: the one row of an idle replica, and those that pad a short batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -45,7 +46,7 @@ def without_filler(blocks: Blocks, term: tf.Tensor, reduction: Reduction = "sum"
     return tf.where(is_busy(), term, neutral(term, reduction))
 
 
-def neutral(like: Value | tf.Tensor, reduction: Reduction) -> tf.Tensor:
+def neutral(like: Any, reduction: Reduction) -> tf.Tensor:
     dtype = like.dtype
     if reduction not in ("max", "min"):
         return (tf.ones if reduction in ("prod", "all") else tf.zeros)((), dtype)

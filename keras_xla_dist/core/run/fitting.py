@@ -1,6 +1,5 @@
 """Finds, for each size of batch, the program that fits a device's memory."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ class Fitting:
         return found
 
     def preview(self, sample: Sample, room: Room, asks_xla: bool) -> Fitted:
-        """Is like `fitted`, but changes no later step, and also returns a plan that does not fit."""
+        """Is like `fitted`, but changes no later step, and returns a plan even if none fits."""
         for known in self._fitted:  # It knows what XLA has refused, and what has run out.
             if (known.sample, known.room.limit) == (sample, room.limit):
                 return known._replace(room=room)
@@ -77,11 +76,10 @@ class Fitting:
         """Returns a plan that needs much less than one that has run out, or else the least."""
         planner, room = failed.planner, failed.room
         before = planner.estimated(failed.decision.choice).peak
-        limit = room.resident + int(_AFTER_RUNNING_OUT * before)
-        decision = planner.decide(Room(room.resident, limit), asks_xla=False)
-        if planner.estimated(decision.choice).peak >= before:
+        decision = self._under(int(_AFTER_RUNNING_OUT * before), planner, failed.decision)
+        if (after := planner.estimated(decision.choice).peak) >= before:
             return None
-        self._ceiling = max(limit, room.resident + planner.estimated(decision.choice).peak)
+        self._ceiling = room.resident + after
         program = self._plain.with_plan(planner.plan(decision.choice))
         found = failed._replace(program=program, decision=decision)
         self._fitted = [found, *(known for known in self._fitted if known is not failed)]
@@ -94,12 +92,16 @@ class Fitting:
             planner = Planner(draft, plain.trace, plain.plan, self._measure)
             decision = planner.decide(room, **how)
             if self._ceiling and decision.fits and not decision.saving:
-                if room.resident + planner.estimated(decision.choice).peak > self._ceiling:
-                    choice = planner.decide(Room(room.resident, self._ceiling), False).choice
-                    decision = dataclasses.replace(decision, choice=choice, usage=None)
+                decision = self._under(self._ceiling - room.resident, planner, decision)
             waits = decision.saving and how.get("stops_to_save")
             program = plain if waits else plain.with_plan(planner.plan(decision.choice))
         return Fitted(program, sample, room, planner, decision)
+
+    @staticmethod
+    def _under(spare: int, planner: Planner, decision: Decision) -> Decision:
+        if planner.estimated(decision.choice).peak <= spare:
+            return decision
+        return Decision(planner.decide(Room(0, spare), asks_xla=False).choice)
 
     def _measure(self, region: Region, items: Sequence[Item]) -> int | None:
         trial = trials.on_items(region, self._plain.replicas.devices[0], items)

@@ -71,11 +71,11 @@ def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> M
     shards = bool(saved) or sharding.is_wanted(engine)
     total = fitted.room.resident - saved + usage.peak
     least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
-    if not shards and engine.replicas.mirrors_variables:
-        if (saving := room.saved_by_sharding(engine)) >= least:
-            advice.append(
-                f'`Options(shard="optimizer")` would save {size_in_words(saving)} on each device.'
-            )
+    may_shard = not shards and engine.replicas.mirrors_variables
+    if may_shard and (saving := room.saved_by_sharding(engine)) >= least:
+        advice.append(
+            f'`Options(shard="optimizer")` would save {size_in_words(saving)} on each device.'
+        )
     if (usage.temporaries or 0) / 2 >= least:
         advice += [*([] if fitted.room.is_asked_for else [_WITH_A_LIMIT]), *_by_precision(engine)]
     return dataclasses.replace(

@@ -112,7 +112,7 @@ def _without_ones(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Si
 
 
 @rule("Squeeze")
-def _squeeze(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def _squeeze(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
     if not op.get_attr("squeeze_dims"):
         if not all(isinstance(size, int) for size in inputs[0].dims):
             builder.ask_for_rows()  # It would drop the rows of a batch of one.

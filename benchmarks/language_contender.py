@@ -15,6 +15,7 @@ from contender import say, tensorflow_strategy
 
 PRESET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, RATE, WARM_UP = 8, 1e-4, 2
+TIGHT_BYTES = 64 * 10**6  # What a tight limit leaves beside the variables and their gradients.
 CONTENDERS = {
     "kxd": "This package",
     "kxd-tight": "This package, tight limit",
@@ -35,7 +36,6 @@ class Job:
     length: int = 256
     layers: int = 6
     steps: int = 3  # In a round.
-    tight_bytes: int = 64 * 10**6  # What a tight limit leaves beside variables and gradients.
 
     def data(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         ids = np.random.default_rng(0).integers(0, 32_000, (self.rows, self.length + 1), "int32")
@@ -66,7 +66,7 @@ JOBS = {
 
 @dataclasses.dataclass
 class Trainer:
-    step: Callable[[], float]
+    train: Callable[[int, Callable[[float], None]], object]  # So many steps, each with its loss.
     imports_mb: float
     add_up: Callable[[float], float] = float  # Over the processes.
     temporaries: Callable[[], int | None] = lambda: None
@@ -94,20 +94,28 @@ def keras_trainer(name: str, job: Job) -> Trainer:
     with (strategy or keras.distribution.distribution()).scope():
         model = job.model()
         if name == "kxd-tight":
-            trained = sum(4 * int(np.prod(weight.shape)) for weight in model.trainable_weights)
-            limit = 4 * model.count_params() + 3 * trained + job.tight_bytes
+            sizes = {w.path: 4 * int(np.prod(w.shape)) for w in model.trainable_weights}
+            dense = sum(size for path, size in sizes.items() if not path.endswith("/embeddings"))
+            # The weights, AdamW's state and the gradients, of which the table's has few rows.
+            limit = 4 * model.count_params() + 2 * sum(sizes.values()) + dense + TIGHT_BYTES
             kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=limit))
         elif name.startswith("kxd"):
             kxd.accelerate(model)
         model.compile(keras.optimizers.AdamW(RATE), weighted_metrics=None)
 
-    def step() -> float:
-        return model.fit(x, y, batch_size=job.rows, shuffle=False, verbose=0).history["loss"][0]
+    def train(steps: int, tick: Callable[[float], None]) -> None:
+        data = keras.tree.map_structure(lambda rows: np.tile(rows, [steps, 1]), (x, y))
+
+        class Clock(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+                tick(float(logs["loss"]))
+
+        model.fit(*data, job.rows, shuffle=False, verbose=0, callbacks=[Clock()])
 
     if not name.startswith("kxd") or job.is_preset:
-        return Trainer(step, imports_mb)
+        return Trainer(train, imports_mb)
     report = lambda: kxd.explain(model, x, y, batch_size=job.rows)  # noqa: E731
-    return Trainer(step, imports_mb, temporaries=lambda: report().memory.temporaries)
+    return Trainer(train, imports_mb, temporaries=lambda: report().memory.temporaries)
 
 
 def torch_trainer(name: str, job: Job) -> Trainer:
@@ -137,38 +145,44 @@ def torch_trainer(name: str, job: Job) -> Trainer:
     own = (np.split(part, 2)[torch.distributed.get_rank()] for part in (x["token_ids"], y))
     ids, labels = (torch.from_numpy(part.astype("int64")) for part in own)
 
-    def step() -> float:
-        optimizer.zero_grad()
-        loss = model(ids, labels=labels, shift_labels=labels, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    def train(steps: int, tick: Callable[[float], None]) -> None:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = model(ids, labels=labels, shift_labels=labels, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            tick(loss.item())
 
     def add_up(number: float) -> float:
         torch.distributed.all_reduce(total := torch.tensor(number))
         return total.item()
 
-    return Trainer(step, imports_mb, add_up)
+    return Trainer(train, imports_mb, add_up)
 
 
 def measure(name: str, job: Job, rounds: int, turns: Path | None) -> list[dict[str, float]]:
     trainer = (torch_trainer if name.startswith("torch") else keras_trainer)(name, job)
     Path("/proc/self/clear_refs").write_text("5")  # Loading has a peak of its own.
 
-    def timed() -> tuple[float, float]:
-        start, loss = time.perf_counter(), trainer.step()
-        return time.perf_counter() - start, loss
+    seconds, losses = [], []
 
-    first_steps, figures = sum(timed()[0] for _ in range(WARM_UP)), []
-    for number in range(1, rounds + 1):
-        if turns:
+    def tick(loss: float) -> None:
+        nonlocal start
+        seconds.append(time.perf_counter() - start)
+        losses.append(loss)
+        done, rest = divmod(len(seconds) - WARM_UP, job.steps)
+        if turns and 0 <= done < rounds and not rest:
             say("WAITING")
-            while not (turns / str(number)).exists():
+            while not (turns / str(done + 1)).exists():
                 time.sleep(0.05)
-        seconds, losses = zip(*(timed() for _ in range(job.steps)), strict=True)
-        figures.append({"step_ms": 1000 * float(np.median(seconds))})
+        start = time.perf_counter()
+
+    start = time.perf_counter()
+    trainer.train(WARM_UP + rounds * job.steps, tick)
+    medians = np.median(np.reshape(seconds[WARM_UP:], (rounds, -1)), 1)
+    figures, first_steps = [{"step_ms": 1000 * step} for step in medians], sum(seconds[:WARM_UP])
     peak_mb = trainer.add_up(megabytes("VmHWM") - trainer.imports_mb)
-    figures[0] |= {"first_step_s": first_steps, "peak_mb": peak_mb, "loss": losses[-1]}
+    figures[0] |= {"first_step_s": first_steps, "peak_mb": peak_mb, "loss": losses[0]}
     if temporaries := trainer.temporaries():
         figures[0]["temporaries_mb"] = temporaries / 1e6
     return figures

@@ -20,9 +20,9 @@ def read(path: Path) -> list[Run]:
         return list(csv.DictReader(file))
 
 
-def write(path: Path, runs: list[Run]) -> None:
+def write(path: Path, runs: list[Run], columns: tuple[str, ...] = COLUMNS) -> None:
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(runs)
 
@@ -59,10 +59,8 @@ def full_table(runs: list[Run]) -> str:
             first_loss = medians[-1] if first_loss is None else first_loss
             cells = [f"{median:.4g}" for median in medians]
             cells[-1] += " (differs)" if abs(medians[-1] - first_loss) > LOSS_TOLERANCE else ""
-            rows.append(
-                [workload, contender, _spread(speed_ups(runs, workload, contender)), *cells]
-            )
-    return _markdown(["workload", "contender", "speed-up", *FIGURES], rows)
+            rows.append([workload, contender, spread(speed_ups(runs, workload, contender)), *cells])
+    return markdown(["workload", "contender", "speed-up", *FIGURES], rows)
 
 
 def short_table(runs: list[Run]) -> str:
@@ -82,12 +80,12 @@ def short_table(runs: list[Run]) -> str:
         step = statistics.median(by_round(runs, workload, "kxd", "step_ms").values())
         costs = [ratios(runs, workload, "kxd", "stock", f) for f in ("first_step_s", "peak_mb")]
         rows.append(
-            [workload, str(len(gains)), f"{step:.1f}", _spread(gains)]
+            [workload, str(len(gains)), f"{step:.1f}", spread(gains)]
             + [f"{leads[best]:.2f} ({best})" if best else ""]
             + [f"{statistics.median(cost):.2f}" for cost in costs]
         )
     head = ["Workload", "Rounds", "Step, ms", "Speed-up over stock (range)"]
-    return _markdown(
+    return markdown(
         [*head, "Over the best other peer", "First two steps / stock's", "Memory / stock's"], rows
     )
 
@@ -129,12 +127,12 @@ def _distinct(runs: list[Run], column: str, workload: str | None = None) -> list
     return list(dict.fromkeys(run[column] for run in runs if workload in (None, run["workload"])))
 
 
-def _spread(values: list[float]) -> str:
+def spread(values: list[float]) -> str:
     if not values:
         return ""
     extent = f" ({min(values):.2f}-{max(values):.2f})" if min(values) < max(values) else ""
     return f"{statistics.median(values):.2f}{extent}"
 
 
-def _markdown(head: list[str], rows: list[list[str]]) -> str:
+def markdown(head: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import results
@@ -48,11 +49,19 @@ def free_port() -> int:
 class Entrant:
     """A contender's process, which trains for one epoch whenever it is given a turn."""
 
-    def __init__(self, contender: str, workload: str, folder: Path, extra: list[str]) -> None:
+    def __init__(
+        self,
+        contender: str,
+        workload: str,
+        folder: Path,
+        extra: list[str],
+        script: Path = HERE / "contender.py",
+        more_environment: dict[str, str] | None = None,
+    ) -> None:
         self._turns = folder / contender
         self._turns.mkdir()
         self.rounds: list[dict[str, float]] = []
-        launcher, environment = [], dict(os.environ)
+        launcher, environment = [], os.environ | (more_environment or {})
         if contender in WORKER_CONTENDERS:
             launcher = ["-m", "keras_xla_dist", "launch", "-n", "2"]
         elif contender.startswith("torch"):
@@ -61,10 +70,10 @@ class Entrant:
             environment |= {"GLOO_SOCKET_IFNAME": "lo"}
         elif contender in ("kxd-cache", "kxd-warm"):
             environment["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={folder}/cache"
-        script = [HERE / "contender.py", contender, workload, "--turns", self._turns, *extra]
+        command = [script, contender, workload, "--turns", self._turns, *extra]
         with (self._turns / "errors").open("w") as errors:
             self._process = subprocess.Popen(
-                [sys.executable, *launcher, *script],
+                [sys.executable, *launcher, *command],
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
@@ -86,21 +95,30 @@ class Entrant:
         return {name: f"{value:.5g}" for name, value in self.rounds[index].items()}
 
 
-def race(workload: str, contenders: list[str], rounds: int, extra: list[str]) -> list[results.Run]:
+def take_turns(
+    workload: str, contenders: list[str], rounds: int, start: Callable[[str], Entrant]
+) -> list[results.Run]:
     """Lets the contenders take turns, so that a slow spell of the machine falls on all alike."""
+    entrants = {}
+    for name in contenders:
+        print(workload, name, file=sys.stderr, flush=True)
+        entrants[name] = start(name)
+        entrants[name].take_turn(0)
+    for number, entrant in itertools.product(range(1, rounds + 1), entrants.values()):
+        entrant.take_turn(number)
+    return [
+        {"workload": workload, "contender": name, "round": index + 1, **entrant.figures(index)}
+        for index in range(rounds)
+        for name, entrant in entrants.items()
+    ]
+
+
+def race(workload: str, contenders: list[str], rounds: int, extra: list[str]) -> list[results.Run]:
+    names, extra = [n for n in contenders if applies(n, workload)], [f"--rounds={rounds}", *extra]
     with tempfile.TemporaryDirectory() as folder:
-        entrants = {}
-        for name in (name for name in contenders if applies(name, workload)):
-            print(workload, name, file=sys.stderr, flush=True)
-            entrants[name] = Entrant(name, workload, Path(folder), [f"--rounds={rounds}", *extra])
-            entrants[name].take_turn(0)
-        for number, entrant in itertools.product(range(1, rounds + 1), entrants.values()):
-            entrant.take_turn(number)
-        return [
-            {"workload": workload, "contender": name, "round": index + 1, **entrant.figures(index)}
-            for index in range(rounds)
-            for name, entrant in entrants.items()
-        ]
+        return take_turns(
+            workload, names, rounds, lambda name: Entrant(name, workload, Path(folder), extra)
+        )
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from tests import dry_run, support
+from tests import dry_run, lean, support
 from tests.matrix import CASES, FAMILIES, OPTIMIZERS
 
 # Replicas, jit_compile, and the collective of the GPUs that they play in a dry run.
@@ -23,7 +23,10 @@ SETUPS = {
     "3 replicas, no XLA": (3, False, None),
     "5 replicas": (5, "auto", None),
     "no strategy": (0, "auto", None),
+    "2 replicas, micro-batches": (2, "auto", None),
+    "2 replicas, recomputed": (2, "auto", None),
 }
+PLANS = {"2 replicas, micro-batches": lean.MICRO_BATCHES, "2 replicas, recomputed": lean.RECOMPUTED}
 # Steps that need a GPU's value on the host, and what for.
 WAITS = {
     "accumulation, dense": "whether to exchange",
@@ -61,6 +64,7 @@ CROSS_SECTION = {
 # Routes and uneven shards end where the optimizer begins, so one of each kind is enough for them.
 ONE_OF_EACH_KIND = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
 ON_CPU_ROUTES = {"LSTM", "unpacked tensors", "depthwise and pooling", "depthwise, no padding"}
+ON_LEAN_PLANS = {"loss scaling, gathered", "mask", "synchronised batch norm", "GAN", "simclr"}
 QUICK = CROSS_SECTION | {"adam, dense", "accumulation, gathered", "contrastive", "loss_is_scaled"}
 
 
@@ -108,7 +112,8 @@ def setups_for(name):
     if os.environ.get("KXD_TEST_SETUPS") == "all":
         return set(SETUPS)
     if name in CROSS_SECTION:
-        return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"}
+        unlike = set() if name in ON_LEAN_PLANS else set(PLANS)
+        return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"} - unlike
     if optimizer in OPTIMIZERS:
         is_routed = route == "gathered" and optimizer in ONE_OF_EACH_KIND
         if route == "dense" and name not in QUICK:
@@ -116,6 +121,8 @@ def setups_for(name):
         return {"2 replicas", "3 GPUs, NCCL"} if is_routed else {"2 replicas"}
     if name in ON_CPU_ROUTES:
         return {"2 replicas"}
+    if name in ("own largest error", "a maximum before a cut"):
+        return {"3 GPUs, NCCL", "2 replicas, micro-batches"}
     hardest = "5 replicas" if name in FAMILIES else "3 GPUs, NCCL"
     return {hardest, "2 replicas"} if name in QUICK else {hardest}
 
@@ -127,17 +134,19 @@ def runs():
         marks += [pytest.mark.versions] if name in CROSS_SECTION else []
         marks += [pytest.mark.gpu_path] if SETUPS[setup][2] else []
         if setup in setups_for(name):
-            yield pytest.param(name, *SETUPS[setup], id=f"{name}-{setup}", marks=marks)
+            yield pytest.param(name, setup, id=f"{name}-{setup}", marks=marks)
 
 
-@pytest.mark.parametrize(("name", "replicas", "jit_compile", "collective"), list(runs()))
-def test_replicas_train_as_one_device(name, replicas, jit_compile, collective):
+@pytest.mark.parametrize(("name", "setup"), list(runs()))
+def test_replicas_train_as_one_device(name, setup):
+    replicas, jit_compile, collective = SETUPS[setup]
     case, expected = CASES[name], oracle(name)
     options = kxd.Options(**case.options)
     strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
     with (
         dry_run.gpus(collective) if collective else contextlib.nullcontext(),
         dry_run.steady_steps() if collective else contextlib.nullcontext() as steps,
+        lean.planned(PLANS[setup]) if setup in PLANS else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         with strategy.scope():

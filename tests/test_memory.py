@@ -26,11 +26,11 @@ def test_explain_counts_the_bytes_and_names_what_would_save_most():
     memory = json.loads(json.dumps(small.to_dict()))["memory"]
     assert (memory["weights"], memory["gradients"]) == (size, size)
     assert memory["optimizer"] == 2 * size + 12  # The step's count and the learning rate.
-    assert 'shard="optimizer"' in str(small) and "RematScope" not in str(small)
+    assert 'shard="optimizer"' in str(small) and "memory_limit" not in str(small)
 
     activations = 2000 * 512 * 4
     assert small.memory.temporaries < activations <= large.memory.temporaries < 8 * activations
-    for cure in ("RematScope", "Mixed precision", "gradient_accumulation_steps"):
+    for cure in ("memory_limit", "Mixed precision"):
         assert cure in " ".join(large.advice)
     assert "shard" not in " ".join(large.advice)
 
@@ -44,7 +44,7 @@ def test_running_out_of_memory_is_an_error_with_the_breakdown():
         return support.sequential(keras.layers.Lambda(vast, (4,)))
 
     model, oracle = pair(build, keras.optimizers.Adam)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"(?s)weights 40 B.*RematScope"):
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"(?s)weights 40 B.*memory_limit"):
         support.train(model)
     support.assert_close(model.get_weights(), oracle.get_weights(), 0)
 

@@ -67,6 +67,7 @@ JOBS = {
             "shuffling",
             "accumulating",
             "sharded",
+            "within_a_limit",
         ],
     ),
     "2 workers of 2": (
@@ -214,6 +215,20 @@ def test_sharded_state_trains_saves_and_resumes_across_workers(job, name):
         assert_close(state_of(saved), outcome["state"], 0)
         assert re.match("WorkerError: .*sharded optimizer state", outcome["lone"])
         assert outcome["files"] == []
+
+
+def test_workers_take_one_plan_to_fit_a_limit_and_say_that_it_shards(job):
+    _, oracle = support.pair(scenarios.wide, matrix.adam())
+    history = train(oracle, support.regression_data(2 * 1025), batch_size=1025, epochs=1)
+    outcomes = job("3 workers", "within_a_limit")
+    for outcome, warned in zip(
+        outcomes, job("3 workers", "warnings of within_a_limit"), strict=True
+    ):
+        assert_close([outcome["history"], outcome["state"]], [history, state_of(oracle)])
+        memory = outcome["memory"]
+        assert memory == outcomes[0]["memory"] and memory.total <= memory.limit
+        assert memory.plan.shards_optimizer and memory.plan.micro_batches > 1
+        assert "Every worker must now join a save" in " ".join(warned)
 
 
 def test_workers_accumulate_alone_and_any_one_reads_or_saves_one_devices_state(job):

@@ -47,7 +47,7 @@ class Bench:
         self._team = Team(replicas.worker_count, replicas.worker_index, timeout)
         self._batch = _ROWS_PER_REPLICA * replicas.count
         self._settings = {"batch_size": self._batch, "shuffle": False, "verbose": 0}
-        self._defaults: dict[bool, keras.Model] = {}  # By whether they have a table.
+        self._defaults: dict[Trial, keras.Model] = {}
 
     def why_not(self, trial: Trial) -> str | None:
         """Returns why no job here can take this path."""
@@ -69,6 +69,10 @@ class Bench:
         one_device = self._model(trial, None)
         with self.strategy.scope():
             ours = self._model(trial, trial.options)
+        if trial.is_long:
+            least = explain(ours, x, y, batch_size=self._batch, memory_limit=1024).memory
+            assert least is not None
+            accelerate(ours, True, Options(memory_limit=least.total))
         ours.set_weights(start := one_device.get_weights())
         one_device.fit(x[few], y[few], **self._settings)
         earlier = set(self._dump.iterdir())
@@ -84,6 +88,8 @@ class Bench:
             problems.append("No optimizer state is sharded.")
         if trial.options.overlap is True and not self._overlaps(ours, x, y):
             problems.append("No gradient leaves during the backward pass.")
+        if trial.is_long and not self._saves_memory(ours, x, y):
+            problems.append("The step is not divided or recomputed to fit its limit.")
         reports = self._team.gather_json([problems, self._checksums(ours)], "trial")
         problems = [*dict.fromkeys(problem for own, _ in reports for problem in own)]
         if len({checksum for _, own in reports for checksum in own}) > 1:
@@ -110,6 +116,9 @@ class Bench:
         body = [layers.Dense(width, "tanh") for _ in range(5)]
         if trial.has_table:
             body = [layers.Embedding(_VOCABULARY, 16), layers.Flatten(), layers.Dense(32, "tanh")]
+        if trial.is_long:
+            blocks = [layers.Dense(units, "tanh") for units in (64, 64, 64, 16, 1024)]
+            body = [layers.RepeatVector(128), *blocks, layers.Dense(8), layers.Flatten()]
         features = keras.Input((_FEATURES,), dtype="int32" if trial.has_table else "float32")
         head = layers.Dense(_CLASSES, "softmax", dtype="float32")
         # XLA dumps only what it compiles, and equal names would let trials share code.
@@ -127,6 +136,10 @@ class Bench:
         report = explain(model, x, y, batch_size=self._batch, analyze_memory=False)
         return sum(part.kind == "exchange" for part in report.parts) > 1
 
+    def _saves_memory(self, model: keras.Model, x: np.ndarray, y: np.ndarray) -> bool:
+        memory = explain(model, x, y, batch_size=self._batch).memory
+        return bool(memory and memory.fits and memory.plan and memory.plan.cost > 1)
+
     def _checksums(self, model: keras.Model) -> list[int]:
         copies = (self.strategy.experimental_local_results(w.value) for w in model.weights)
         by_replica = zip(*copies, strict=True)
@@ -134,16 +147,16 @@ class Bench:
 
     def _times(self, trial: Trial, ours: keras.Model) -> dict[str, Any]:
         """Lets the model and its rival take turns, so that a slow spell falls on both."""
-        models, plain = [ours], Trial("default", has_table=trial.has_table)
+        models, plain = [ours], Trial("default", has_table=trial.has_table, is_long=trial.is_long)
         with self.strategy.scope():
             if trial.rival == "stock Keras":
-                self._defaults[trial.has_table] = ours
+                self._defaults[plain] = ours
                 # Stock Keras cannot train across workers.
                 models += [self._model(plain, None)] if self.replicas.worker_count == 1 else []
             else:
-                if trial.has_table not in self._defaults:
-                    self._defaults[trial.has_table] = self._model(plain, plain.options)
-                models.append(self._defaults[trial.has_table])
+                if plain not in self._defaults:
+                    self._defaults[plain] = self._model(plain, plain.options)
+                models.append(self._defaults[plain])
         time_step = functools.partial(self._step_ms, *self._data(trial))
         rounds = [list(map(time_step, models)) for _ in range(_ROUNDS)]
         own, *rivals = map(statistics.median, zip(*rounds, strict=True))

@@ -11,6 +11,7 @@ class Trial:
     name: str
     options: Options = dataclasses.field(default_factory=Options)
     has_table: bool = False
+    is_long: bool = False  # Its activations outweigh it, and it gets the least limit on memory.
     policy: str = "float32"
     accumulates: bool = False
     last_rows: int = -1  # Of the last batch. If negative, so many fewer than the others have.
@@ -38,6 +39,7 @@ TRIALS = {
         Trial("mixed-float16", policy="mixed_float16", tolerance=3e-2),
         Trial("mixed-bfloat16", policy="mixed_bfloat16", tolerance=3e-2),
         Trial("short-batch", has_table=True, last_rows=1),
+        Trial("memory-limit", is_long=True),
     )
 }
 RESULT = "kxd check result: "  # Begins the lines in which a trial's process reports.

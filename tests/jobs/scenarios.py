@@ -289,6 +289,17 @@ def sharded(strategy, index, folder):
     return {"state": state, "lone": lone, "files": list(folder.glob("*alone*"))}
 
 
+def within_a_limit(strategy, index, folder):
+    """Only a sharded optimizer and a divided step fit together."""
+    data, rows = support.regression_data(2 * 1025), {"batch_size": 1025}
+    model = in_scope(strategy, wide, matrix.adam())
+    least = kxd.explain(model, *data, **rows, memory_limit=1024).memory.total
+    kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=least + 20_000))
+    history = train(model, data, **rows, epochs=1)
+    memory = kxd.explain(model, *data, **rows).memory
+    return {"history": history, "state": state_of(model), "memory": memory}
+
+
 def forget_momentum(model):
     momentum = next(v for v in model.optimizer.variables if v.shape == (67, 71))
     momentum.assign(tf.zeros(momentum.shape))

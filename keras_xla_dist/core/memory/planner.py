@@ -17,7 +17,7 @@ from keras_xla_dist.core.memory.choices import Choice, Choices
 from keras_xla_dist.core.memory.footprint import footprint, is_view, operations
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
-from keras_xla_dist.core.partition import sizes
+from keras_xla_dist.core.partition import folding, sizes
 from keras_xla_dist.core.partition.trace import Trace
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Plan, Region, plan_of
@@ -209,22 +209,32 @@ class Planner:
             region, stage = by_group[group], stages[group]
             if group not in on_rows and _MARGIN * sum(stage) <= max(map(sum, stages.values())):
                 continue
-            known = [items.get(id(tensor)) or _unlisted(tensor) for tensor in region.inputs]
+            made = (tensor for node in region.nodes for tensor in node.op.outputs)
+            if any(
+                t.shape.rank is None and t.dtype not in (tf.resource, tf.variant)
+                for t in (*region.inputs, *made)
+            ):
+                continue  # TensorFlow ends the process over some wrong guesses of a rank.
+            known = [_argument(tensor, items) for tensor in region.inputs]
             if (scratch := self._measure(region, known)) is None:
                 continue
             stages[group] = stage._replace(scratch=scratch)
             if group in on_rows:
-                made = (items.get(id(t)) for t in region.outputs if not op_facts.is_static(t))
-                kept = stage.held + sum(item.bytes for item in made if item)
+                rows = (items.get(id(t)) for t in region.outputs if not op_facts.is_static(t))
+                kept = stage.held + sum(item.bytes for item in rows if item)
                 temporaries.append(scratch + kept)
             scales[group] = scratch / max(stage.scratch, 1)
         peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
         return Usage(peak, max(temporaries, default=None), scales)
 
 
-def _unlisted(tensor: tf.Tensor) -> Item:
-    """Describes a size that writing has computed."""
-    return Item(tuple(size or 1 for size in tensor.shape), tensor.dtype, tensor)
+def _argument(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:
+    if tensor.op.type in ("Shape", "ShapeN"):
+        measured = items.get(id(tensor.op.inputs[tensor.value_index]))
+        if measured:
+            entries = folding.as_entries(list(measured.dims))
+            return Item(entries.shape, tensor.dtype, tensor, entries)
+    return items.get(id(tensor)) or Item(tuple(n or 1 for n in tensor.shape), tensor.dtype, tensor)
 
 
 def _work(task: Task) -> int:

@@ -10,7 +10,7 @@ from keras_xla_dist.core.config import Layout, Target
 from keras_xla_dist.core.graph import marks, op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
 from keras_xla_dist.core.memory import tasks
-from keras_xla_dist.core.memory.footprint import Lanes, footprint
+from keras_xla_dist.core.memory.footprint import Lanes, footprint, is_view
 from keras_xla_dist.core.memory.samples import Sample
 from keras_xla_dist.core.memory.tasks import Item, Sizer, Task
 from keras_xla_dist.core.partition import folding, sizes
@@ -24,6 +24,7 @@ from keras_xla_dist.core.variables.sharded import ShardedVariable
 _ALIASES = frozenset(
     {"EnsureShape", "Identity", "IdentityN", "PlaceholderWithDefault", "StopGradient"}
 )
+_COMPARISONS = "Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"
 _OPAQUE = tf.resource, tf.variant, tf.string
 _Known = Sequence[Size | None] | None
 
@@ -55,6 +56,7 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
         op = task.node and trace.recorded_at(task.node.position)
         task.is_backward = op in trace.recording.backward_ops
         task.block = trace.recording.recomputed_ops.get(op)
+    _note_comparisons(found)
     lanes = Lanes(
         [None if first.exchange else schedule.places[first].lane for first, *_ in schedule.groups],
         Lane.XLA if target.config.for_xla else Lane.PLAIN,
@@ -73,6 +75,19 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
         reader.measurements,
         frozenset(groups),
     )
+
+
+def _note_comparisons(listed: Sequence[Task]) -> None:
+    for task in reversed(listed):
+        if task.type in _COMPARISONS:
+            are_activations = all(
+                item.dtype.is_floating and item.from_variables and item.from_batch
+                for item in task.inputs
+            )
+            for item in task.inputs if are_activations else ():
+                item.is_compared = True
+        elif is_view(task) and task.outputs[0].is_compared:
+            task.inputs[0].is_compared = True
 
 
 class _Reader:

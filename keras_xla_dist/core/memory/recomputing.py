@@ -50,6 +50,7 @@ class Recomputing:
             and not task.loop
             and self._lanes.is_open(task.group)
             and task.type not in (*_PICKS, "TileOf", "Flags")
+            and not any(item.is_compared for item in task.outputs)
             and task.outputs[0].count >= _FEWEST_ELEMENTS
             and any(item.entries is None and item.dims for item in task.inputs)
         )

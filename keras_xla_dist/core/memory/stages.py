@@ -110,6 +110,9 @@ def looped(
     repeated = 0
     for turn, outputs in sorted(leaving.items()):
         body = _needed_for(graph, outputs, is_inside, whole)
+        again = (item for task in body if task in done for item in task.outputs)
+        if any(item.is_compared for item in (*outputs, *again)):
+            return None
         repeated += sum(operations(task) for task in body if task in done)
         divisions = {task: everyone[task] for task in body}
         placed.append((turn, loops.loop_of(divisions, outputs, extent, most, turn[0])))

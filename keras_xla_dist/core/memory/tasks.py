@@ -61,6 +61,8 @@ class Item:
     entries: np.ndarray | None = None
     from_batch: bool = False
     from_variables: bool = False
+    # With another activation, as with its own maximum. Computed again, it may round differently.
+    is_compared: bool = False
 
     @functools.cached_property
     def count(self) -> int:
@@ -76,7 +78,7 @@ class Item:
 
     def like(self, dims: Sequence[Size] | None = None) -> "Item":
         own = self.dims if dims is None else tuple(dims)
-        return Item(own, self.dtype, None, None, self.from_batch, self.from_variables)
+        return dataclasses.replace(self, dims=own, tensor=None, entries=None)
 
 
 @dataclasses.dataclass(eq=False)

@@ -69,17 +69,16 @@ class Program:
             for key, variable in used.items()
             if key in averaged or isinstance(variable, ShardedVariable)
         }
-        self._adopt(planning.plan_of(self.schedule, self.target))
+        self.adopt(planning.plan_of(self.schedule, self.target))
 
     def with_plan(self, plan: Plan) -> "Program":
         """Returns the program that runs the same trace by `plan`."""
         if plan is self.plan:
             return self
-        other = copy.copy(self)
-        other._adopt(plan)  # noqa: SLF001
-        return other
+        return copy.copy(self).adopt(plan)
 
-    def _adopt(self, plan: Plan) -> None:
+    def adopt(self, plan: Plan) -> "Program":
+        """Starts afresh with `plan`. Only for a program that has not run."""
         self.plan = plan
         self._last_uses = planning.last_uses(plan)
         self._is_strict = False
@@ -87,6 +86,7 @@ class Program:
         self._regions = Regions(self._refuse_if_strict)
         self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
+        return self
 
     @property
     def revision(self) -> int:

@@ -1,0 +1,29 @@
+"""Gives small models the plans that large ones get."""
+
+import contextlib
+from unittest import mock
+
+from keras_xla_dist.core.memory import micro_batches, planner, recomputing
+from keras_xla_dist.core.memory.choices import Choice
+
+# Two rows at a time leave an overlap on three.
+MICRO_BATCHES, RECOMPUTED, TILED = Choice(2, 4, 1), Choice(None, 4, 1), Choice(None, 4, 0)
+
+
+@contextlib.contextmanager
+def planned(choice):
+    """Has every step take `choice`, as far as it can. Yields what each plan then does."""
+    plans = []
+
+    def decide(self, room, **how):
+        can_divide = choice.rows and self._choices._in_micro_batches(choice.rows)
+        own = choice if can_divide else choice._replace(rows=None)
+        plans.append(self.describe(own))
+        return planner.Decision(own)
+
+    with (
+        mock.patch.object(planner.Planner, "decide", decide),
+        mock.patch.object(recomputing, "_FEWEST_ELEMENTS", 1),
+        mock.patch.object(micro_batches, "_FEWEST_TO_REPEAT", 1),
+    ):
+        yield plans

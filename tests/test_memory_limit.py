@@ -1,0 +1,232 @@
+"""`Options(memory_limit=...)`: the planner's choices, its errors, and running out after all."""
+
+import contextlib
+import pickle
+import re
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_xla_dist as kxd
+from keras_xla_dist.core import devices
+from keras_xla_dist.core.run import trials
+from keras_xla_dist.core.run.functions import RegionFunction
+from keras_xla_dist.integration.state import sharding
+from tests import dry_run, matrix, support
+from tests.support import assert_close, mirrored, state_of, train
+from tests.test_sharding import Own
+
+slow = pytest.mark.slow
+MANY = support.regression_data(2048)
+FEW = support.regression_data(8)
+
+
+def deep():
+    """On `MANY`, its activations take 2 MB on each of two replicas, and all else very little."""
+    return support.sequential(*(keras.layers.Dense(64, "tanh") for _ in range(8)))
+
+
+def wide():
+    """On `FEW`, its weights take 1 MB, and its activations very little."""
+    return support.sequential(*(keras.layers.Dense(512, "tanh") for _ in range(2)))
+
+
+def limited(limit, build=deep, optimizer=matrix.sgd(), replicas=2, **options):  # noqa: B008
+    options = kxd.Options(memory_limit=limit, **options)
+    return support.pair(build, optimizer, strategy=mirrored(replicas), distribute_options=options)
+
+
+def memory_of(model, data, **arguments):
+    return kxd.explain(model, *data, batch_size=len(data[0]), **arguments).memory
+
+
+def trains_alike(model, oracle, data=MANY, epochs=2):
+    arguments = {"batch_size": len(data[0]), "epochs": epochs}
+    assert_close(train(model, data, **arguments), train(oracle, data, **arguments))
+    assert_close(state_of(model), state_of(oracle))
+
+
+@pytest.mark.parametrize(
+    "value", [0, -1, 24, 0.8, True, "8GB", float("nan"), float("inf"), [2**30]]
+)
+def test_a_bad_limit_is_refused_with_an_example(value):
+    with pytest.raises(ValueError, match=r"number of bytes.*memory_limit=24 \* 2\*\*30"):
+        kxd.Options(memory_limit=value)
+    with pytest.raises(ValueError, match="number of bytes"):
+        kxd.explain(None, *FEW, memory_limit=value)
+
+
+def test_a_limit_may_be_any_kind_of_number():
+    assert {kxd.Options(memory_limit=n).memory_limit for n in (2e9, np.int64(2e9))} == {2 * 10**9}
+
+
+def test_a_job_that_fits_pays_nothing():
+    model, oracle = limited(2**30, support.mlp)
+    with mock.patch.object(trials.Trial, "scratch_bytes", side_effect=AssertionError):
+        trains_alike(model, oracle, FEW)
+    memory = memory_of(model, FEW)
+    assert memory.fits and str(memory.plan) == "The step runs as it is written."
+
+
+@pytest.mark.versions
+def test_a_tight_limit_is_met_with_one_devices_result():
+    model, oracle = limited(10**6)
+    trains_alike(model, oracle)
+    memory, free = memory_of(model, MANY), memory_of(model, MANY, memory_limit=2**30)
+    assert memory.total <= 10**6 < free.total / 2 and memory.plan.cost > free.plan.cost == 1
+    assert "fits the limit of 1 MB" in " ".join(memory.lines())
+
+
+@slow
+def test_a_limit_that_the_plain_step_just_meets_changes_nothing():
+    model, _ = limited(None)
+    plain = memory_of(model, MANY)
+    assert memory_of(model, MANY, memory_limit=plain.total).plan == plain.plan
+    assert memory_of(model, MANY, memory_limit=plain.total - 1).plan != plain.plan
+
+
+@slow
+def test_a_larger_batch_later_gets_a_plan_of_its_own():
+    model, oracle = limited(10**6)
+    for data in FEW, MANY, FEW, MANY:
+        assert_close(model.train_on_batch(*data), oracle.train_on_batch(*data))
+    assert memory_of(model, FEW).plan.cost == 1 < memory_of(model, MANY).plan.cost
+    assert_close(state_of(model), state_of(oracle))
+
+
+@slow
+def test_if_nothing_fits_the_error_names_the_least_limit_and_that_works():
+    model, oracle = limited(2000, optimizer=matrix.adam())
+    answer = memory_of(model, MANY)
+    assert not answer.fits and f"the least limit is {answer.total}" in " ".join(answer.lines())
+    with pytest.raises(
+        kxd.MemoryLimitError, match=r"(?s)memory_limit=2000.*weights 118 kB"
+    ) as error:
+        train(model, MANY, batch_size=2048)
+    assert_close(model.get_weights(), oracle.get_weights(), 0)
+    least = int(re.search(r"Use `Options\(memory_limit=(\d+)\)`", str(error.value))[1])
+    assert least == pickle.loads(pickle.dumps(error.value)).least_limit
+    assert least == pytest.approx(answer.total, 0.15)
+    trains_alike(*limited(least, optimizer=matrix.adam()))
+
+
+@slow
+@pytest.mark.parametrize("limit", [4_300_000, 2_900_000], ids=["when planned", "when built"])
+def test_the_optimizer_is_sharded_if_that_is_needed_and_else_not(limit):
+    model, oracle = limited(2**30, wide, matrix.adam(), 5)
+    assert not memory_of(model, FEW).plan.shards_optimizer
+    assert memory_of(model, FEW, memory_limit=4_300_000).plan.shards_optimizer
+    assert not sharding.sharded_state(model)
+    model, oracle = limited(limit, wide, matrix.adam(), 5)
+    with pytest.raises(kxd.MemoryLimitError) if limit < 4e6 else contextlib.nullcontext():
+        trains_alike(model, oracle, FEW)
+    assert sharding.sharded_state(model)
+    assert pickle.loads(pickle.dumps(model))._xla_engine.options.shard is None
+
+
+class Scattering(Own):
+    def update_step(self, gradient, variable, learning_rate):
+        past = self.pasts[self._get_variable_index(variable)].value
+        tf.raw_ops.ResourceScatterAdd(resource=past.handle, indices=[0], updates=gradient[:1])
+        variable.assign_sub(learning_rate * gradient)
+
+
+@slow
+def test_an_optimizer_that_cannot_be_sharded_is_left_whole():
+    model, _ = limited(3_200_000, wide, lambda: Scattering(0.1), 5)
+    with pytest.raises(kxd.MemoryLimitError):
+        train(model, FEW)
+    assert not sharding.sharded_state(model)
+
+
+@slow
+def test_sharded_accumulation_exchanges_once_an_update_wherever_that_fits():
+    def outcome(limit):
+        optimizer = matrix.adam(gradient_accumulation_steps=4)
+        model, oracle = limited(limit, wide, optimizer, 3, shard="optimizer", collective="ring")
+        trains_alike(model, oracle, FEW, epochs=5)
+        return kxd.explain(model, *FEW)
+
+    roomy = outcome(None)
+    tight = outcome(roomy.memory.total - 10**5)
+    assert roomy.bytes_per_step < 0.45 * tight.bytes_per_step
+    assert roomy.memory.optimizer > 1.5 * tight.memory.optimizer
+
+
+@slow
+def test_a_gpus_own_memory_is_the_default_limit():
+    assert memory_of(limited(None)[0], FEW, analyze_memory=False).limit is None
+    with dry_run.gpus(), mock.patch.object(devices.hardware, "bytes", 10**6):
+        model, oracle = limited(None)
+        trains_alike(model, oracle)
+        memory = memory_of(model, MANY)
+    assert memory.total <= memory.limit == 10**6 and memory.plan.cost > 1
+
+
+@slow
+def test_a_custom_loop_keeps_to_a_limit():
+    kernel, x = tf.Variable(tf.eye(64)), tf.random.stateless_normal([2048, 64], [0, 1])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            for _ in range(8):
+                x = tf.sin(x @ kernel)
+            loss = tf.reduce_mean(x**2)
+        return loss, tape.gradient(loss, kernel)
+
+    assert_close(kxd.function(step, True, kxd.Options(memory_limit=10**6))(x), step(x))
+    with pytest.raises(kxd.MemoryLimitError):
+        kxd.function(step, True, kxd.Options(memory_limit=10**5))(x)
+
+
+RUNS_OUT = """
+import resource, warnings, keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd
+def build():
+    keras.utils.set_random_seed(0)
+    wide = [keras.layers.Lambda(lambda x: tf.cumsum(tf.tile(x[..., None], [1, 1, 2**14]), -1))]
+    wide.append(keras.layers.Lambda(lambda x: tf.reduce_mean(tf.sin(x / 2**14), -1)))
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2), *wide])
+    model.compile("sgd", "mse", jit_compile=False)
+    return model
+x = np.random.default_rng(0).normal(size=(8, 1))
+oracle, model = build(), kxd.accelerate(build(), True)
+expected = oracle.train_on_batch(x, x)
+model.test_on_batch(x, x)
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + 2**30, -1))
+many = np.tile(x, [2**10, 1])  # Each of its activations takes 1 GB.
+with warnings.catch_warnings(record=True, action="always") as caught:
+    np.testing.assert_allclose(model.train_on_batch(many, many), expected, 1e-4)
+for ours, theirs in zip(model.get_weights(), oracle.get_weights()):
+    np.testing.assert_allclose(ours, theirs, 1e-4, 1e-6)
+print(*(w.message for w in caught if w.category is kxd.MemoryPlanWarning))
+"""
+
+
+@slow
+def test_a_first_step_that_runs_out_moves_to_a_leaner_plan_and_says_so():
+    assert re.search("ran out of memory.*micro-batches", support.run_python("-c", RUNS_OUT))
+
+
+@slow
+@pytest.mark.parametrize("failing_call", [2, 4], ids=["backward", "update"])
+def test_a_step_runs_again_only_if_no_weight_has_changed(failing_call):
+    """The second replica runs out, after the first has done its part."""
+    calls, original = [], RegionFunction.__call__
+
+    def call(function, arguments):
+        calls.extend([function] if function._is_compiled else [])
+        if len(calls) == failing_call and function is calls[-1]:
+            calls.append(None)
+            raise tf.errors.ResourceExhaustedError(None, None, "Out of memory")
+        return original(function, arguments)
+
+    model, oracle = limited(None)
+    expected = pytest.warns(kxd.MemoryPlanWarning)
+    if failing_call == 4:
+        expected = pytest.raises(tf.errors.ResourceExhaustedError)
+    with mock.patch.object(RegionFunction, "__call__", call), expected:
+        trains_alike(model, oracle)

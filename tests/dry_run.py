@@ -55,7 +55,6 @@ class PlayedGpus(devices.Hardware):
 
     card: str | None = None
     host_too: bool = False
-    bytes: int = 2**34
 
     def kind(self, device):
         return "GPU" if self.host_too or not _is_host(device) else "CPU"
@@ -64,7 +63,7 @@ class PlayedGpus(devices.Hardware):
         return [self.card or gpu for gpu in gpus]
 
     def memory(self, gpu):
-        return self.bytes
+        return 2**34
 
 
 @contextlib.contextmanager

@@ -9,17 +9,22 @@ import pytest
 
 import keras_xla_dist as kxd
 from tests import support
-from tests.support import assert_close, mirrored, train
+from tests.support import assert_close, mirrored
 
 hub = pytest.importorskip("keras_hub")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::keras_xla_dist.FallbackWarning")]
 
 WORDS, ROWS, LENGTH, WIDTH = 8192, 4, 80, 16  # A replica's logits take 5 MB.
 BASES = hub.models.CausalLM, hub.models.MaskedLM, hub.models.Seq2SeqLM
+# Their inputs or arguments are more than tokens and sizes.
+SPECIAL = "Gemma4AssistantCausalLM", "MoonshineAudioToText", "PaliGemmaCausalLM"
 TASKS = {
     name: task
     for name, task in vars(hub.models).items()
-    if inspect.isclass(task) and issubclass(task, BASES) and task.backbone_cls
+    if inspect.isclass(task)
+    and issubclass(task, BASES)
+    and task.backbone_cls
+    and name not in SPECIAL
 }
 # By the end of an argument's name, the longest first.
 SIZES = {
@@ -47,7 +52,7 @@ def built(name, **more):
         is_needed = own.default is own.empty and own.kind is own.POSITIONAL_OR_KEYWORD
         if is_needed and size is None:
             return None
-        if is_needed or own.name in ("dropout", "vocabulary_size"):
+        if is_needed or own.name in ("dropout", "vocabulary_size", "top_k"):
             arguments[own.name] = size
     return TASKS[name](backbone=TASKS[name].backbone_cls(**arguments | more), preprocessor=None)
 
@@ -109,7 +114,10 @@ def test_tiles_give_one_devices_weights_and_logs_under_a_loss_scale(name):
     model, oracle = support.pair(VARIANTS[name][0], optimizer, VARIANTS[name][1])
     data, oracle.run_eagerly = data_for(model), True
     with support.dense_gradients():
-        assert_close(train(model, data, batch_size=ROWS), train(oracle, data, batch_size=ROWS))
+        histories = [
+            one.fit(*data[:2], ROWS, data[2], epochs=2, verbose=0) for one in (model, oracle)
+        ]
+    assert_close(*(one.history for one in histories))
     assert_close(model.get_weights(), oracle.get_weights())
     assert tiles_of(model, data, "train")
 

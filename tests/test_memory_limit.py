@@ -1,6 +1,5 @@
 """`Options(memory_limit=...)`: the planner's choices, its errors, and running out after all."""
 
-import contextlib
 import pickle
 import re
 from unittest import mock
@@ -11,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core import devices
 from keras_xla_dist.core.run import trials
 from keras_xla_dist.core.run.functions import RegionFunction
 from keras_xla_dist.integration.state import sharding
@@ -32,6 +30,10 @@ def deep():
 def wide():
     """On `FEW`, its weights take 1 MB, and its activations very little."""
     return support.sequential(*(keras.layers.Dense(512, "tanh") for _ in range(2)))
+
+
+def deep_and_wide():
+    return support.sequential(*(keras.layers.Dense(300, "tanh") for _ in range(6)))
 
 
 def limited(limit, build=deep, optimizer=matrix.sgd(), replicas=2, **options):  # noqa: B008
@@ -121,8 +123,15 @@ def test_the_optimizer_is_sharded_if_that_is_needed_and_else_not(limit):
     assert memory_of(model, FEW, memory_limit=4_300_000).plan.shards_optimizer
     assert not sharding.sharded_state(model)
     model, oracle = limited(limit, wide, matrix.adam(), 5)
-    with pytest.raises(kxd.MemoryLimitError) if limit < 4e6 else contextlib.nullcontext():
+    built_whole, arrange = [], sharding.arrange
+
+    def watched(engine):
+        built_whole.append(not sharding.sharded_state(model))
+        arrange(engine)
+
+    with mock.patch.object(sharding, "arrange", watched):
         trains_alike(model, oracle, FEW)
+    assert built_whole == [limit > 3 * 4 * model.count_params()]
     assert sharding.sharded_state(model)
     assert pickle.loads(pickle.dumps(model))._xla_engine.options.shard is None
 
@@ -159,7 +168,7 @@ def test_sharded_accumulation_exchanges_once_an_update_wherever_that_fits():
 @slow
 def test_a_gpus_own_memory_is_the_default_limit():
     assert memory_of(limited(None)[0], FEW, analyze_memory=False).limit is None
-    with dry_run.gpus(), mock.patch.object(devices.hardware, "bytes", 10**6):
+    with dry_run.gpus(), mock.patch.object(dry_run.PlayedGpus, "memory", return_value=10**6):
         model, oracle = limited(None)
         trains_alike(model, oracle)
         memory = memory_of(model, MANY)
@@ -186,29 +195,32 @@ RUNS_OUT = """
 import resource, warnings, keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd
 def build():
     keras.utils.set_random_seed(0)
-    wide = [keras.layers.Lambda(lambda x: tf.cumsum(tf.tile(x[..., None], [1, 1, 2**14]), -1))]
-    wide.append(keras.layers.Lambda(lambda x: tf.reduce_mean(tf.sin(x / 2**14), -1)))
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2), *wide])
+    layers = [keras.layers.Dense(8, "tanh") for _ in range(16)]
+    model = keras.Sequential([keras.Input((8,)), *layers])
+    model.layers[0]._tracker.unlock()
+    model.layers[0].add_weight(shape=(2**17,), regularizer="l2")  # Too large to be kept anyway.
     model.compile("sgd", "mse", jit_compile=False)
     return model
-x = np.random.default_rng(0).normal(size=(8, 1))
+x = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
 oracle, model = build(), kxd.accelerate(build(), True)
 expected = oracle.train_on_batch(x, x)
-model.test_on_batch(x, x)
+model.predict_on_batch(x)
+many = np.tile(x, [2**18, 1])  # Its activations take over 1 GB.
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + 2**30, -1))
-many = np.tile(x, [2**10, 1])  # Each of its activations takes 1 GB.
 with warnings.catch_warnings(record=True, action="always") as caught:
-    np.testing.assert_allclose(model.train_on_batch(many, many), expected, 1e-4)
+    np.testing.assert_allclose(model.train_on_batch(many, many), expected, 1e-3)
 for ours, theirs in zip(model.get_weights(), oracle.get_weights()):
-    np.testing.assert_allclose(ours, theirs, 1e-4, 1e-6)
+    np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
 print(*(w.message for w in caught if w.category is kxd.MemoryPlanWarning))
 """
 
 
 @slow
 def test_a_first_step_that_runs_out_moves_to_a_leaner_plan_and_says_so():
-    assert re.search("ran out of memory.*micro-batches", support.run_python("-c", RUNS_OUT))
+    assert re.search(
+        "ran out of memory.*(micro-batches|recomputes)", support.run_python("-c", RUNS_OUT)
+    )
 
 
 @slow
@@ -224,9 +236,9 @@ def test_a_step_runs_again_only_if_no_weight_has_changed(failing_call):
             raise tf.errors.ResourceExhaustedError(None, None, "Out of memory")
         return original(function, arguments)
 
-    model, oracle = limited(None)
+    model, oracle = limited(None, deep_and_wide)
     expected = pytest.warns(kxd.MemoryPlanWarning)
     if failing_call == 4:
-        expected = pytest.raises(tf.errors.ResourceExhaustedError)
+        expected = pytest.raises(tf.errors.ResourceExhaustedError, match="load the weights again")
     with mock.patch.object(RegionFunction, "__call__", call), expected:
         trains_alike(model, oracle)

@@ -67,7 +67,8 @@ def test_no_marker_is_left_for_a_region_to_run(name):
     """A marker is an `IdentityN`, which would run without complaint and exchange nothing."""
     model = accelerated(name)
     engine = model._xla_engine
-    program = runner_for(engine, "train").traces.preview(make_batch((X, Y), engine.replicas))
+    batch = make_batch((X, Y), engine.replicas)
+    program = runner_for(engine, "train").traces.preview(batch).program
     nodes = [node for step in program.steps() if isinstance(step, Region) for node in step.nodes]
     assert any(isinstance(step, Round) for step in program.steps())
     for inner in (inner for node in nodes for inner in node.within()):

@@ -52,10 +52,11 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
     flow, reader, fields = schedule.flow, _Reader(target), len(Layout._fields)
     inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample)
     found = reader.run(flow, schedule.groups)
+    blocks = _block_numbers(trace.recording.recomputed_blocks)
     for task in found:
         op = task.node and trace.recorded_at(task.node.position)
         task.is_backward = op in trace.recording.backward_ops
-        task.block = trace.recording.recomputed_ops.get(op)
+        task.block = blocks.get(op)
     _note_comparisons(found)
     lanes = Lanes(
         [None if first.exchange else schedule.places[first].lane for first, *_ in schedule.groups],
@@ -75,6 +76,16 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
         reader.measurements,
         frozenset(groups),
     )
+
+
+def _block_numbers(blocks: Sequence[set[tf.Operation]]) -> dict[tf.Operation, int]:
+    """Of nested blocks the outer counts, unless it is most of the model and so saves nothing."""
+    numbers: dict[tf.Operation, int] = {}
+    total = len(set().union(*blocks))
+    for number, block in enumerate(blocks):
+        if numbers.keys().isdisjoint(block) or 2 * len(block) <= total:
+            numbers |= dict.fromkeys(block, number)
+    return numbers
 
 
 def _note_comparisons(listed: Sequence[Task]) -> None:
@@ -252,10 +263,7 @@ def _by_labels(task: Task) -> Sequence[_Known] | None:
     extents: dict[Hashable, Size] = {}
     for item, labels in zip(task.inputs, signature.inputs, strict=False):
         for size, label in zip(item.dims, labels, strict=False):
-            known = extents.setdefault(label, size)
-            if known != size and not isinstance(known, int):  # Either may turn out to be 1.
-                typical = max(map(sizes.estimate, (known, size)))
-                extents[label] = size if isinstance(size, int) else tasks.guessed(typical)
+            extents[label] = _common(extents.get(label, size), size)
     for index, labels in signature.size_inputs.items():
         if (entries := task.inputs[index].entries) is not None:
             extents = dict(zip(labels, entries.flat, strict=False)) | extents
@@ -268,6 +276,15 @@ def _by_labels(task: Task) -> Sequence[_Known] | None:
         ]
         for labels, shape in zip(signature.outputs, shapes, strict=True)
     ]
+
+
+def _common(first: Size, second: Size) -> Size:
+    """Returns the size of an axis that two operands share, of which either may turn out to be 1."""
+    if first == second or isinstance(first, int) or isinstance(second, int):
+        return second if isinstance(second, int) else first
+    exact = [size for size in (first, second) if tasks.are_exact([size])]
+    # A step that works for any batch cannot count on the batch's size to be 1.
+    return exact[0] if len(exact) == 1 else tasks.guessed(max(map(sizes.estimate, (first, second))))
 
 
 def _is_pure(node: Node, inputs: Sequence[Item]) -> bool:

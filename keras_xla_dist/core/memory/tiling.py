@@ -15,6 +15,7 @@ _CPU_TILE, _GPU_TILE = (64, 2**20), (4096, 2**28)
 # How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
 _FREE_GROWTH, _GROWTH = 8, 2
 _SMALLEST_UNASKED = 2**22
+_ENOUGH_TO_TELL = 32  # Tasks.
 
 
 def tiled(
@@ -25,8 +26,7 @@ def tiled(
     while seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]:
         graph, found, end = Graph(listed, results), [], -1
         for seed in seeds:
-            likeness = seed.type, seed.is_recomputed, *(item.dims for item in seed.inputs)
-            if graph.place[seed] > end and likeness not in refused:
+            if graph.place[seed] > end and (likeness := _likeness(graph, seed)) not in refused:
                 if (best := _best_loops(graph, lanes, seed, tile_bytes)) is None:
                     refused.add(likeness)
                 elif best.first > end:
@@ -63,6 +63,17 @@ def _is_tiled_unasked(task: Task) -> bool:
 def _grows(task: Task, factor: int) -> bool:
     taken = max((item.count for item in task.inputs if item.from_batch), default=0)
     return 0 < taken * factor <= task.outputs[0].count
+
+
+def _likeness(graph: Graph, seed: Task) -> tuple[object, ...]:
+    """Describes `seed` and the first of the tasks that its result goes through."""
+    found = [seed]
+    for task in found:
+        large = (item for item in task.outputs if 3 * item.count > seed.outputs[0].count)
+        found += [user for item in large for user in graph.users.get(item, ()) if user not in found]
+        if len(found) > _ENOUGH_TO_TELL:
+            break
+    return seed.is_recomputed, *(item.dims for item in seed.inputs), *(t.type for t in found)
 
 
 def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) -> Looped | None:

@@ -25,8 +25,8 @@ class Recording:
     backward_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
     # Those with which the gradient of a batched gather numbers the places within each row.
     within_row_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
-    # Those that the step wants computed again for its gradients, each with its block's number.
-    recomputed_ops: dict[tf.Operation, int] = dataclasses.field(default_factory=dict)
+    # Those that the step wants computed again for gradients, by block. Inner ones come first.
+    recomputed_blocks: list[set[tf.Operation]] = dataclasses.field(default_factory=list)
     holdings: dict[int, Holding] = dataclasses.field(default_factory=dict)  # By a handle's id.
     routes: dict[str, Route] = dataclasses.field(default_factory=dict)
     steps_per_update: int = 1

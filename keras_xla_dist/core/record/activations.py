@@ -27,7 +27,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         block: set[tf.Operation] = set()
         with adding_to(block):
             result = inspect.getclosurevars(function).nonlocals["f"](*args, **kwargs)
-        recorder.recomputed_ops.update(dict.fromkeys(block, recorder.graph.num_operations()))
+        recorder.recomputed_blocks.append(block)
         return result
 
     with (

@@ -94,7 +94,9 @@ class Driver:
         with compiling(), self.program.minding_failure(is_graph=False):
             while True:
                 try:
-                    results, *rest = self._on_shards(shards, self._earlier_faults(notices))
+                    results, *rest = self._on_shards(
+                        shards, self._earlier_faults(notices), fitted.spare
+                    )
                     break
                 except tf.errors.ResourceExhaustedError:
                     if not self.program.can_run_again or not (
@@ -192,8 +194,10 @@ class Driver:
     def _step(self, tensors: list[tf.Tensor], earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
         return self._on_shards(self._spread(tensors), earlier_faults)
 
-    def _on_shards(self, shards: Shards, earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
-        outputs, shapes, bits, found, _ = self.program.run(*shards, earlier_faults)
+    def _on_shards(
+        self, shards: Shards, earlier_faults: list[tf.Tensor], spare: int = 0
+    ) -> tuple[Any, ...]:
+        outputs, shapes, bits, found, _ = self.program.run(*shards, earlier_faults, spare)
         shapes = [tf.concat(shapes, 0)] if shapes else []
         return self._collect(outputs), shapes, [together(bits)] if bits else [], found
 

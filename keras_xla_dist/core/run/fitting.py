@@ -19,6 +19,7 @@ from keras_xla_dist.errors import MemoryLimitError
 from keras_xla_dist.words import size_in_words
 
 _AFTER_RUNNING_OUT = 0.6  # The share of what did not fit that the next plan may take.
+_NEAR = 4  # A step is near its limit if so many of it would not fit.
 
 
 class NeedsSaving(Exception):
@@ -34,6 +35,18 @@ class Fitted(NamedTuple):
     room: Room
     planner: Planner
     decision: Decision
+
+    @property
+    def spare(self) -> int:
+        """The host's bytes that it is worth to keep the variables through a first run.
+
+        Only one replica updates them in the region that may run out. A CPU's limit is the host's.
+        """
+        replicas, limit = self.program.replicas, self.room.limit
+        if replicas.count > 1 or (limit and not replicas.have_own_memory):
+            return 0
+        peak = self.planner.estimated(self.decision.choice).peak
+        return peak if limit is None or _NEAR * peak > limit - self.room.resident else 0
 
 
 class Fitting:

@@ -80,8 +80,8 @@ class Interpreter:
         first, before = frames[0], frames[0].previous
         written = [id(region.around.resources.get(id(h))) for n in region.nodes for h in n.writes]
 
-        if region.lane is not Lane.XLA:  # It may fail halfway.
-            self.written.update(written)
+        self.written.update(written)  # Even if it fails.
+        if region.lane is not Lane.XLA:
             self.has_acted |= any(_acts(inner) for n in region.nodes for inner in n.within())
 
         def call(frame: Frame) -> None:
@@ -94,7 +94,6 @@ class Interpreter:
             ):
                 results, op = function(_arguments(region, frame, first))
             frame.write(region.outputs, results)
-            self.written.update(written)
             if function.is_stateful and op is not None:
                 host.previous = [op] if host is frame else [*host.previous, op]
 

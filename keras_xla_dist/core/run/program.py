@@ -17,16 +17,16 @@ from keras_xla_dist.core.pipeline import plan_step
 from keras_xla_dist.core.plan import plan as planning
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
-from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
+from keras_xla_dist.core.replicas import distributed_variable, is_variable
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
+from keras_xla_dist.core.run.undoing import Undo, bytes_of
 from keras_xla_dist.core.variables import deferred_sums, torn
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
 _OF_DATA = tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError
-_WORTH_KEEPING = 2**16  # Elements of a variable.
 
 
 class Outcome(NamedTuple):
@@ -129,8 +129,7 @@ class Program:
     @property
     def variable_bytes(self) -> int:
         """Of the variables that the step uses, on one device."""
-        held = (held_by(h) for h in self.trace.resources.values() if is_variable(h))
-        return sum(_elements(one) * tf.as_dtype(one.dtype).size for one in held)
+        return sum(map(bytes_of, filter(is_variable, self.trace.resources.values())))
 
     def check_strictly(self) -> None:
         """Makes `jit_compile=True` raise for every fallback, known or found later."""
@@ -156,6 +155,8 @@ class Program:
                 is_undone = isinstance(error, NotCompilableError)
                 written = set() if is_undone else self._interpreter.written & self._shares.keys()
             torn.note(self._mirrored, [self._shares[key] for key in written])
+            if is_graph and isinstance(error, tf.errors.ResourceExhaustedError):
+                raise _with_lost_variables(error) from error
             raise
 
     def run(
@@ -163,8 +164,9 @@ class Program:
         layouts: Sequence[Layout],
         inputs: Sequence[Sequence[tf.Tensor]],
         earlier_faults: Sequence[tf.Tensor] = (),
+        spare: int = 0,
     ) -> Outcome:
-        """Runs one step, or adds it to the current graph."""
+        """Runs one step, or adds it to the current graph. `spare` is as in `Undo`."""
         if self.trace.checks and not earlier_faults:
             earlier_faults = [faults.none()] * len(layouts)
         graph = self.trace.graph
@@ -180,7 +182,7 @@ class Program:
             )
             frames.append(frame)
         self._interpreter.start()
-        with self._undoing(frames):
+        with self._undoing(frames, spare):
             for step in self.plan.steps:
                 self._interpreter.run([step], frames)
                 if tf.executing_eagerly():
@@ -219,29 +221,21 @@ class Program:
         ]
 
     @contextlib.contextmanager
-    def _undoing(self, frames: list[Frame]) -> Iterator[None]:
-        """Takes back what earlier regions wrote, if a later one is refused or runs out of memory.
-
-        Only `jit_compile=True` is worth a copy of a large variable.
-        """
-        saved, interpreter = [], self._interpreter
+    def _undoing(self, frames: list[Frame], spare: int) -> Iterator[None]:
+        """Takes back what a first run has written, if XLA refuses a region or memory runs out."""
         regions = [step for step in self.plan.steps if isinstance(step, Region)]
-        compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
-        early = regions[: max(compiled, default=0)] if tf.executing_eagerly() else []
-        handles = {id(t): t for region in early for node in region.nodes for t in node.writes}
-        for frame in frames:
-            for handle in filter(is_variable, frame.read(list(handles.values()))):
-                if self._is_strict or 0 < _elements(held_by(handle)) <= _WORTH_KEEPING:
-                    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=held_by(handle).dtype)
-                    saved.append((handle, value))
+        undo = Undo(regions if tf.executing_eagerly() else [], frames, self._is_strict, spare)
         try:
             yield
-        except (NotCompilableError, tf.errors.ResourceExhaustedError) as error:
-            is_kept = interpreter.written <= {id(handle) for handle, _ in saved}
-            self.can_run_again = is_kept and not interpreter.has_acted
-            if self.can_run_again or isinstance(error, NotCompilableError):
-                for handle, value in saved:
-                    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        except NotCompilableError:
+            undo.restore()
+            raise
+        except tf.errors.ResourceExhaustedError as error:
+            is_kept = undo.covers(self._interpreter.written)
+            self.can_run_again = is_kept and not self._interpreter.has_acted
+            if not is_kept:
+                raise _with_lost_variables(error) from error
+            undo.restore()
             raise
 
     def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
@@ -257,6 +251,6 @@ class Program:
             )
 
 
-def _elements(held: Any) -> int:
-    """Returns 0 for a variable of unknown size."""
-    return tf.TensorShape(held.shape).num_elements() or 0
+def _with_lost_variables(error: tf.errors.OpError) -> tf.errors.ResourceExhaustedError:
+    lost = "XLA may have freed the variables that it was updating, so load the weights again."
+    return tf.errors.ResourceExhaustedError(None, None, f"{error.message}\n{lost}")

@@ -1,0 +1,67 @@
+"""Keeps what a step's first run overwrites, so that a failure of that run leaves no trace.
+
+An XLA region that runs out of memory frees the variables that it was about to update. One whose
+value is held elsewhere is not updated in place, and so survives.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.collectives import HOST
+from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Region
+from keras_xla_dist.core.replicas import held_by, is_variable
+from keras_xla_dist.core.run.interpreter import Frame
+
+_SMALL = 2**18  # Bytes of a variable that is always worth keeping.
+
+
+class Undo:
+    """The values of the small variables that `regions` write, and of some large ones.
+
+    Args:
+        is_strict: Whether to keep all that is written before the last compiled region, which XLA
+            may still refuse.
+        spare: If all that is written takes no more bytes, the host keeps the large ones.
+    """
+
+    def __init__(
+        self, regions: Sequence[Region], frames: Sequence[Frame], is_strict: bool, spare: int
+    ) -> None:
+        compiled = [index for index, region in enumerate(regions) if region.lane is Lane.XLA]
+        early = _written(regions[: max(compiled, default=0)]) if is_strict else {}
+        written = _written(regions)
+        self._kept: list[tuple[tf.Tensor, tf.Tensor]] = []
+        for frame in frames:
+            handles = {key: frame.value(tensor) for key, tensor in written.items()}
+            sizes = {key: bytes_of(one) for key, one in handles.items() if is_variable(one)}
+            for key, size in sizes.items():
+                if key in early or 0 < size <= _SMALL:
+                    self._kept.append((handles[key], _value(handles[key])))
+                elif size and sum(sizes.values()) <= spare:
+                    value = _value(handles[key])
+                    with tf.device(HOST):
+                        self._kept.append((handles[key], tf.identity(value)))
+
+    def covers(self, handles: set[int]) -> bool:
+        return handles <= {id(handle) for handle, _ in self._kept}
+
+    def restore(self) -> None:
+        for handle, value in self._kept:
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def bytes_of(handle: tf.Tensor) -> int:
+    """Returns 0 for a variable of unknown size."""
+    held: Any = held_by(handle)
+    return (tf.TensorShape(held.shape).num_elements() or 0) * tf.as_dtype(held.dtype).size
+
+
+def _written(regions: Sequence[Region]) -> dict[int, tf.Tensor]:
+    return {id(t): t for region in regions for node in region.nodes for t in node.writes}
+
+
+def _value(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=held_by(handle).dtype)

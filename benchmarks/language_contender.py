@@ -35,7 +35,7 @@ class Job:
     rows: int = 8
     length: int = 256
     layers: int = 6
-    steps: int = 3  # In a round.
+    steps: int = 2  # In a round.
 
     def data(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         ids = np.random.default_rng(0).integers(0, 32_000, (self.rows, self.length + 1), "int32")

@@ -1,9 +1,9 @@
 """Lists the ways to run a step, and prices each. Nothing here makes an operation."""
 
-import bisect
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import sizes
 
 _PARTS = None, 4, 16, 64
-_SHARES = [eighths / 8 for eighths in range(9)]
+_STEPS = 8  # Of the share that is recomputed.
 _AS_LEAN = 1.03
 
 
@@ -29,27 +29,44 @@ class Choice(NamedTuple):
 class Choices:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self.tasks: Callable[[Choice], Sequence[Task]] = functools.cache(self._tasks)
+        self.tasks: Callable[[Choice], Sequence[Task]] = functools.lru_cache(2)(self._tasks)
         self.footprint: Callable[[Choice], Footprint] = functools.cache(self._footprint)
         self._in_micro_batches = functools.cache(self._micro_batched)
         self._tiled = functools.cache(self._with_tiles)
 
-    def fastest(self, fits: Callable[[Choice], bool]) -> Choice | None:
-        """Relies on more recomputing, and smaller micro-batches, to take more time."""
-        best: Choice | None = None
+    def fastest(self, excess: Callable[[Choice], float], most_cost: float) -> Choice | None:
+        """Takes by how many bytes a choice is too large, and a cost that is not worth matching.
 
-        def is_faster(choice: Choice) -> bool:
-            return best is None or self.footprint(choice).cost < self.footprint(best).cost
-
+        Relies on each lever to take more time and less memory, the further it goes.
+        """
+        best = None
         for rows in self._rows:
-            if not is_faster(Choice(rows)):
+            if self.footprint(Choice(rows)).cost >= most_cost:
                 break
+            if excess(Choice(rows)) > 0 and excess(Choice(rows, _PARTS[-1], 1)) > 0:
+                continue
             for parts in _PARTS:
-                ladder = [Choice(rows, parts, share) for share in _SHARES]
-                if is_faster(ladder[0]) and (fits(ladder[0]) or fits(ladder[-1])):
-                    found = ladder[0 if fits(ladder[0]) else bisect.bisect(ladder, False, key=fits)]
-                    best = found if is_faster(found) else best
+                if self.footprint(Choice(rows, parts)).cost >= most_cost:
+                    break
+                found = self._least_recomputing(Choice(rows, parts), excess, most_cost)
+                if found and self.footprint(found).cost < most_cost:
+                    best, most_cost = found, self.footprint(found).cost
         return best
+
+    def _least_recomputing(
+        self, none: Choice, excess: Callable[[Choice], float], most_cost: float
+    ) -> Choice | None:
+        if (before := excess(none)) <= 0:
+            return none
+        if (after := excess(everything := none._replace(share=1))) > 0:
+            return None
+        # Bytes and time follow the share closely, and each choice takes long to price.
+        share = before / (before - after)
+        least, most = (self.footprint(choice).cost for choice in (none, everything))
+        if least + share * (most - least) >= most_cost:
+            return None
+        steps = range(max(math.ceil(share * _STEPS), 1), _STEPS + 1)
+        return next(one for n in steps if excess(one := none._replace(share=n / _STEPS)) <= 0)
 
     @functools.cached_property
     def leanest(self) -> Choice:

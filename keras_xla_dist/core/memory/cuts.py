@@ -78,7 +78,7 @@ def on_terms(task: Task, terms: Sequence[bool]) -> Division | None:
     if not task.is_free or any(item.from_batch for item in others):
         return None
     signature = task.signature or Signature([], [], addends=[0] if task.type == "Reshape" else [])
-    is_factor = len(places) == 1 and (task.is_heavy or places <= set(signature.factors))
+    is_factor = len(places) == 1 and (task.operations or places <= set(signature.factors))
     is_cast = task.type == "Cast" and task.outputs[0].dtype.is_floating
     if not (places == set(signature.addends) or is_factor or is_cast):
         return None

@@ -1,7 +1,6 @@
 """Estimates the bytes and the time that a list of tasks takes, as XLA would fuse and run it."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -92,7 +91,7 @@ def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> F
             cost += sizes.estimate(loop.count) * (body.cost + joined + per_kernel)
         elif stored or (not task.outputs and task.inputs):
             moved = sum(item.bytes for item in (*task.inputs, *stored)) + 4 * inside
-            cost += operations(task) + per_byte * moved + per_kernel
+            cost += task.operations + per_byte * moved + per_kernel
         reused = frees[index] if task.type in _FUSED else 0
         most = max(most, live + inside - reused)
         live, released = live - frees[index], released + releases[index]
@@ -100,24 +99,6 @@ def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> F
             stages[task.group] = Stage(held, most, made)
             held, released, most, made = held + made - released, 0, 0, 0
     return Footprint(stages, cost)
-
-
-def operations(task: Task) -> int:
-    """Counts those of a product. Other arithmetic takes the time of its bytes."""
-    if not task.is_heavy or task.signature is None:
-        return 0
-    if "Conv" in task.type:  # Each element of the narrower side meets a slice of the filter.
-        is_for_filter = "Filter" in task.type
-        kernel = task.outputs[0] if is_for_filter else task.inputs[1]
-        result = task.inputs[2] if "Backprop" in task.type else task.outputs[0]
-        return 2 * result.count * kernel.count // max(sizes.estimate(result.dims[-1]), 1)
-    extents = {
-        label: sizes.estimate(size)
-        for item, labels in zip(task.inputs, task.signature.inputs, strict=False)
-        for label, size in zip(labels, item.dims, strict=False)
-        if label is not None
-    }
-    return 2 * math.prod(extents.values())
 
 
 def is_view(task: Task) -> bool:

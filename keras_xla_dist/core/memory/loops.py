@@ -123,7 +123,10 @@ class _Body:
         for item, form in zip(task.outputs, division.outputs, strict=True):
             outputs.append(item.like(self._tile(item, form) if isinstance(form, Cut) else None))
             self.forms[item], self.parts[item, form] = form, outputs[-1]
-        self.tasks.append(copy_of(task, inputs, outputs, group=self._group))
+        operations = task.operations
+        if any(isinstance(form, Cut) for form in division.inputs):
+            operations = operations * sizes.estimate(self.size) // sizes.estimate(self._extent)
+        self.tasks.append(copy_of(task, inputs, outputs, group=self._group, operations=operations))
 
     def _tile(self, item: Item, cut: Cut) -> Shape:
         return cut.of(item.dims, self._extent, self.size)

@@ -5,6 +5,7 @@ Estimates rank the choices. Near the limit, XLA's own buffer assignment has the 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory import tasks, writing
 from keras_xla_dist.core.memory.choices import Choice, Choices
-from keras_xla_dist.core.memory.footprint import footprint, is_view, operations
+from keras_xla_dist.core.memory.footprint import footprint, is_view
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import folding, sizes
@@ -63,7 +64,9 @@ class MemoryPlan:
         parts = [
             f"computes {names[0]}{more} in {max(self.tiles.values())} tiles" if names else "",
             f"runs in {self.micro_batches} micro-batches" if self.micro_batches > 1 else "",
-            f"recomputes {self.recomputed:.0%} of the forward pass" if self.recomputed else "",
+            f"recomputes {max(self.recomputed, 0.01):.0%} of the forward pass"
+            if self.recomputed
+            else "",
             "shards the optimizer" if self.shards_optimizer else "",
         ]
         if not any(parts):
@@ -114,7 +117,7 @@ class Planner:
         for attempt in range(_MOST_TRIES):
             found: tuple[Choice, int] | None = Choice(), 0
             hopes = self._draft.on_rows(_HOPEFUL) if asks_xla else {}
-            if attempt or not self._may_fit(Choice(), spare[0], hopes):
+            if attempt or self._excess(Choice(), spare[0], hopes) > 0:
                 found = self._fastest(room, spare, scales, refused)
             if found is None:
                 break
@@ -165,8 +168,8 @@ class Planner:
         has_loops = room.is_asked_for and any(node.type in op_facts.LOOPS for node in nodes)
         return _MARGIN_WITH_LOOPS if has_loops else _MARGIN
 
-    def _may_fit(self, choice: Choice, spare: int, scales: Mapping[int, float]) -> bool:
-        return self._choices.footprint(choice).peak(scales) + self._batch_bytes <= spare
+    def _excess(self, choice: Choice, spare: int, scales: Mapping[int, float]) -> int:
+        return self._choices.footprint(choice).peak(scales) + self._batch_bytes - spare
 
     def _fastest(
         self,
@@ -175,18 +178,16 @@ class Planner:
         scales: Mapping[int, float],
         refused: set[tuple[Choice, int]],
     ) -> tuple[Choice, int] | None:
-        found = []
+        best, least = None, math.inf
         for index, saving in enumerate((Saving(0, 1), *room.savings)):
 
-            def fits(choice: Choice, index: int = index) -> bool:
-                return (choice, index) not in refused and self._may_fit(
-                    choice, spare[index], scales
-                )
+            def excess(choice: Choice, index: int = index) -> float:
+                estimate = self._excess(choice, spare[index], scales)
+                return max(estimate, 1) if (choice, index) in refused else estimate
 
-            if spare[index] > 0 and (choice := self._choices.fastest(fits)) is not None:
-                found.append((self._choices.footprint(choice).cost * saving.cost, index, choice))
-        best = min(found, key=lambda entry: entry[:2], default=None)
-        return best and (best[2], best[1])
+            if spare[index] > 0 and (choice := self._choices.fastest(excess, least / saving.cost)):
+                best, least = (choice, index), self._choices.footprint(choice).cost * saving.cost
+        return best
 
     def _write(self, choice: Choice) -> tuple[Plan, Mapping[int, Item], dict[tf.Operation, int]]:
         draft, listed = self._draft, self._choices.tasks(choice)
@@ -239,4 +240,4 @@ def _argument(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:
 
 def _work(task: Task) -> int:
     is_idle = is_view(task) or task.type == "ReadVariableOp"
-    return 0 if is_idle else operations(task) + sum(item.bytes for item in task.outputs)
+    return 0 if is_idle else task.operations + sum(item.bytes for item in task.outputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
@@ -194,6 +195,7 @@ class _Reader:
             Item(self._dims(t, dims, task.inputs), t.dtype, t, None, from_batch, from_variables)
             for t, dims in zip(outputs, known, strict=True)
         ]
+        task.operations = _operations(task)
         self.items.update(zip(map(id, outputs), task.outputs, strict=True))
 
     def _through_bodies(self, task: Task, node: Node) -> Sequence[_Known]:
@@ -285,6 +287,24 @@ def _common(first: Size, second: Size) -> Size:
     exact = [size for size in (first, second) if tasks.are_exact([size])]
     # A step that works for any batch cannot count on the batch's size to be 1.
     return exact[0] if len(exact) == 1 else tasks.guessed(max(map(sizes.estimate, (first, second))))
+
+
+def _operations(task: Task) -> int:
+    is_product = any(word in task.type for word in ("MatMul", "Einsum", "Conv"))
+    if not is_product or task.signature is None or not task.signature.is_heavy:
+        return 0
+    if "Conv" in task.type:  # Each element of the narrower side meets a slice of the filter.
+        is_for_filter = "Filter" in task.type
+        kernel = task.outputs[0] if is_for_filter else task.inputs[1]
+        result = task.inputs[2] if "Backprop" in task.type else task.outputs[0]
+        return 2 * result.count * kernel.count // max(sizes.estimate(result.dims[-1]), 1)
+    extents = {
+        label: sizes.estimate(size)
+        for item, labels in zip(task.inputs, task.signature.inputs, strict=False)
+        for label, size in zip(labels, item.dims, strict=False)
+        if label is not None
+    }
+    return 2 * math.prod(extents.values())
 
 
 def _is_pure(node: Node, inputs: Sequence[Item]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.memory import loops, tasks
-from keras_xla_dist.core.memory.footprint import Lanes, is_view, operations
+from keras_xla_dist.core.memory.footprint import Lanes, is_view
 from keras_xla_dist.core.memory.tasks import Graph, Item, Sizer, Task
 
 _FEWEST_ELEMENTS = 16
@@ -101,7 +101,7 @@ class Recomputing:
 
         def price(pair: tuple[Segment, int]) -> float:
             # Rounded, so that like segments keep their order: the first are held the longest.
-            return round(sum(map(operations, self._repeated(pair[0]))) / pair[1] / 16)
+            return round(sum(task.operations for task in self._repeated(pair[0])) / pair[1] / 16)
 
         return sorted((pair for pair in segments if pair[1]), key=price)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from keras_xla_dist.core.memory import cuts, loops
 from keras_xla_dist.core.memory.cuts import Cut, Division, Form
-from keras_xla_dist.core.memory.footprint import Lanes, operations
+from keras_xla_dist.core.memory.footprint import Lanes
 from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition.sizes import Size
 
@@ -72,7 +72,7 @@ def looped(
     graph: Graph, lanes: Lanes, members: Divisions, feeders: Divisions, extent: Size, most: int
 ) -> Looped | None:
     """Moves `members` into loops. Those copy what they need of `feeders`, which stay."""
-    groups = [task.group for task in members if task.is_heavy] or [t.group for t in members]
+    groups = [task.group for task in members if task.operations] or [t.group for t in members]
     if not groups:
         return None
     feeders = feeders | {task: own for task, own in members.items() if task.group < min(groups)}
@@ -113,7 +113,7 @@ def looped(
         again = (item for task in body if task in done for item in task.outputs)
         if any(item.is_compared for item in (*outputs, *again)):
             return None
-        repeated += sum(operations(task) for task in body if task in done)
+        repeated += sum(task.operations for task in body if task in done)
         divisions = {task: everyone[task] for task in body}
         placed.append((turn, loops.loop_of(divisions, outputs, extent, most, turn[0])))
         whole.update(item for item in outputs if isinstance(forms[item], Cut))

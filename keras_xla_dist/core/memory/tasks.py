@@ -78,7 +78,8 @@ class Item:
 
     def like(self, dims: Sequence[Size] | None = None) -> "Item":
         own = self.dims if dims is None else tuple(dims)
-        return dataclasses.replace(self, dims=own, tensor=None, entries=None)
+        facts = self.from_batch, self.from_variables, self.is_compared
+        return Item(own, self.dtype, None, None, *facts)
 
 
 @dataclasses.dataclass(eq=False)
@@ -95,6 +96,7 @@ class Task:
     is_backward: bool = False
     block: int | None = None  # Of the step's own `recompute_grad`.
     is_recomputed: bool = False
+    operations: int = 0  # Of a product. Other arithmetic takes the time of its bytes.
     scratch: int = 0  # Bytes that it needs inside, as a branch does.
     loop: "Loop | None" = None
 
@@ -106,11 +108,6 @@ class Task:
         if self.node is None or self.type not in SIGNATURES:
             return None
         return described(SIGNATURES[self.type], self.node.op, self.inputs)
-
-    @property
-    def is_heavy(self) -> bool:
-        is_product = any(word in self.type for word in ("MatMul", "Einsum", "Conv"))
-        return is_product and self.signature is not None and self.signature.is_heavy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

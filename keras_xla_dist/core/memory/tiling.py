@@ -15,6 +15,9 @@ _CPU_TILE, _GPU_TILE = (64, 2**20), (4096, 2**28)
 # How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
 _FREE_GROWTH, _GROWTH = 8, 2
 _SMALLEST_UNASKED = 2**22
+# A round makes loops that lie apart. Nested ones, as of every layer's two passes, are left to
+# recomputing, or planning would take the square of the layers.
+_MOST_ROUNDS = 4
 _ENOUGH_TO_TELL = 32  # Tasks.
 
 
@@ -23,7 +26,9 @@ def tiled(
 ) -> Sequence[Task]:
     """Without `tile_bytes`, makes only the loops that cost no time."""
     refused: set[tuple[object, ...]] = set()  # Like layers fail alike.
-    while seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]:
+    for _ in range(_MOST_ROUNDS):
+        if not (seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]):
+            break
         graph, found, end = Graph(listed, results), [], -1
         for seed in seeds:
             if graph.place[seed] > end and (likeness := _likeness(graph, seed)) not in refused:
@@ -108,6 +113,8 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
             size = large.bytes * most // total + whole
             # A second loop is worth it only where the first would be far too coarse.
             ranked.append((size * (4 if found.repeated else 1), len(ranked), found))
+            if not found.repeated and large.bytes <= wanted * total:
+                break
     return min(ranked)[-1] if ranked else None
 
 
@@ -123,7 +130,9 @@ def _candidates(
             if is_view(user) and user.outputs and is_large(user.outputs[0])
         ]
         leading = range(len(item.dims) - 1)
-        options = [Cut(0, axis + 1) for axis in leading] + [Cut(axis) for axis in leading[1:]]
+        options = [Cut(0, axis + 1) for axis in reversed(leading)] + [
+            Cut(axis) for axis in leading[1:]
+        ]
         for cut in [*options, Cut(0, outer=2)] if options else ():  # As of two batches joined.
             extent = sizes.quotient(sizes.product(cut.sizes(item.dims)), cut.outer)
             before = sizes.product(item.dims[: cut.axis]) * cut.outer
@@ -140,7 +149,7 @@ def _between(graph: Graph, lanes: Lanes, members: Divisions, extent: Size) -> Di
         if task not in members and task.is_free and lanes.is_open(task.group):
             tiles = ((item, cut) for item in task.inputs if isinstance(cut := forms.get(item), Cut))
             divisions = (cuts.divide(task, item, cut, extent) for item, cut in tiles)
-            if (own := next(filter(None, divisions), None)) and not task.is_heavy:
+            if (own := next(filter(None, divisions), None)) and not task.operations:
                 found[task] = own
                 forms.update(zip(task.outputs, own.outputs, strict=True))
     kept: Divisions = {}

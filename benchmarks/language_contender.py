@@ -127,7 +127,7 @@ def torch_trainer(name: str, job: Job) -> Trainer:
     torch.distributed.init_process_group("gloo")
     torch.manual_seed(0)
     if job.is_preset:
-        network = LlamaForCausalLM.from_pretrained(PRESET, dtype=torch.float32)
+        network = LlamaForCausalLM.from_pretrained(PRESET, dtype=torch.float32, use_kernels=False)
     else:
         sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": job.layers}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -36,6 +36,7 @@ class Job:
     length: int = 256
     layers: int = 6
     steps: int = 2  # In a round.
+    states: int = 2  # How many of AdamW's two moments a tight limit leaves room for.
 
     def data(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         ids = np.random.default_rng(0).integers(0, 32_000, (self.rows, self.length + 1), "int32")
@@ -58,6 +59,7 @@ class Job:
 JOBS = {
     "llama-lora": Job(False, True),
     "llama-full": Job(False, False),
+    "llama-full-tighter": Job(False, False, states=1),
     "llama-lora-4-tokens": Job(False, True, length=4),  # What is left without the batch.
     "smollm-lora": Job(True, True, 4, 128, steps=1),
     "smollm-full": Job(True, False, 4, 128, steps=1),
@@ -96,8 +98,10 @@ def keras_trainer(name: str, job: Job) -> Trainer:
         if name == "kxd-tight":
             sizes = {w.path: 4 * int(np.prod(w.shape)) for w in model.trainable_weights}
             dense = sum(size for path, size in sizes.items() if not path.endswith("/embeddings"))
-            # The weights, AdamW's state and the gradients, of which the table's has few rows.
-            limit = 4 * model.count_params() + 2 * sum(sizes.values()) + dense + TIGHT_BYTES
+            # The weights, AdamW's state, and the gradients, of which the table's is small.
+            limit = (
+                4 * model.count_params() + job.states * sum(sizes.values()) + dense + TIGHT_BYTES
+            )
             kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=limit))
         elif name.startswith("kxd"):
             kxd.accelerate(model)

@@ -36,11 +36,13 @@ def race(job: str, contenders: list[str], rounds: int, before: Path | None) -> l
 
 
 def applies(name: str, job: str, before: Path | None) -> bool:
+    if job.endswith("tighter"):
+        return name in ("kxd", "kxd-tight")
     if job.endswith("tokens"):
         return name in ("kxd", "stock")
-    return not (name == "kxd-before" and before is None) and not (
-        name == "kxd-tight" and JOBS[job].is_preset
-    )
+    if name == "kxd-before":
+        return before is not None
+    return not (name == "kxd-tight" and JOBS[job].is_preset)
 
 
 def main() -> None:
@@ -106,7 +108,7 @@ def chart(runs: list[results.Run], path: Path) -> None:
             peak, step = (median(runs, job, name, f) for f in ("peak_mb", "step_ms"))
             if peak and step:
                 size = 220 if marker == "*" else 60
-                marks[title] = axes.scatter(peak / 1000, step / 1000, size, colour, marker)
+                marks[title] = axes.scatter(peak / 1000, step / 1000, size, colour, marker=marker)
         axes.margins(0.12)
         axes.set(xlim=(0, None), ylim=(0, None), ylabel="Step, s" if index == 1 else "")
     figure.legend(marks.values(), marks, loc="outside lower center", ncols=4, frameon=False)

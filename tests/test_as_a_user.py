@@ -27,14 +27,18 @@ print(*model.fit(np.ones((8, 2)), np.full(8, 9.0), epochs=2, verbose=0).history[
 
 
 @pytest.fixture(autouse=True)
-def _as_users_run_it(monkeypatch):
-    """Keeps only the cache of compiled code, which the manual recommends."""
-    monkeypatch.delenv("XLA_FLAGS")
+def _outside_the_tests(monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """Keeps only the cache of compiled code, which the manual recommends."""
+    monkeypatch.delenv("XLA_FLAGS")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
+def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path, optimised):
     if source == "wheel":
         ignored = shutil.ignore_patterns(".*", "build", "*.egg-info")
         shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
@@ -81,7 +85,7 @@ print("resumed at step", model.optimizer.iterations.numpy())
 """
 
 
-def test_the_pretrained_preset_learns_sharded_and_resumes_on_three_replicas(tmp_path):
+def test_the_pretrained_preset_learns_sharded_and_resumes_on_three_replicas(tmp_path, optimised):
     output = run_python("-c", RESUMED, tmp_path / "state.weights.h5")
     (tmp_path / "state.weights.h5").unlink()
     assert "resumed at step 41" in output
@@ -145,6 +149,15 @@ def with_shallow_presets(code, folder):
         return repr(str(preset))
 
     return re.sub(r'"hf://(\S+)"', shallow, code)
+
+
+def test_the_language_model_example_learns_within_its_limit_and_generates(tmp_path, optimised):
+    preset = with_shallow_presets('"hf://distilbert/distilgpt2"', tmp_path).strip("'")
+    sizes = "--rows", 4, "--length", 64, "--steps", 3, "--limit", 215e6
+    output = run_python("examples/language_model.py", "--preset", preset, *sizes)
+    before, after = re.search(r"loss: ([\d.]+) before, ([\d.]+) after", output).groups()
+    assert float(after) < float(before) and "fits the limit of 215 MB" in output
+    assert re.search(r"Generated: Return the number of\s*\S", output)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

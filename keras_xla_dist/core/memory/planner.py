@@ -27,6 +27,7 @@ from keras_xla_dist.core.plan.plan import Plan, Region, plan_of
 Measure = Callable[[Region, Sequence[Item]], int | None]
 # An estimate that fits so many times is trusted. One cannot size what a loop keeps in its lists.
 _MARGIN, _MARGIN_WITH_LOOPS = 2, 64
+_MARGIN_ON_DEVICES = 1.25  # There, a first step that runs out moves to a leaner plan.
 _HOPEFUL = 0.6  # XLA is asked about the plain step, if this much of its estimate would fit.
 _MOST_TRIES = 4
 
@@ -163,10 +164,10 @@ class Planner:
         return sum(item.bytes for item in self._draft.inputs)
 
     def _margin(self, room: Room) -> float:
-        """On a device's own limit, a first step that runs out will move to a leaner plan."""
+        if not room.is_asked_for:
+            return _MARGIN_ON_DEVICES
         nodes = self._draft.schedule.flow.all_nodes()
-        has_loops = room.is_asked_for and any(node.type in op_facts.LOOPS for node in nodes)
-        return _MARGIN_WITH_LOOPS if has_loops else _MARGIN
+        return _MARGIN_WITH_LOOPS if any(n.type in op_facts.LOOPS for n in nodes) else _MARGIN
 
     def _excess(self, choice: Choice, spare: int, scales: Mapping[int, float]) -> int:
         return self._choices.footprint(choice).peak(scales) + self._batch_bytes - spare

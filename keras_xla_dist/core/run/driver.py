@@ -91,12 +91,12 @@ class Driver:
     ) -> list[tf.Tensor]:
         fitted = self._fitting.fitted(self._fitting.sample(*shards), room)
         self._prepare(fitted.program)
-        with compiling(), self.program.minding_failure(is_graph=False):
+        with compiling():
             while True:
                 try:
-                    results, *rest = self._on_shards(
-                        shards, self._earlier_faults(notices), fitted.spare
-                    )
+                    with self.program.minding_failure(is_graph=False):
+                        earlier = self._earlier_faults(notices)
+                        results, *rest = self._on_shards(shards, earlier, fitted.spare)
                     break
                 except tf.errors.ResourceExhaustedError:
                     if not self.program.can_run_again or not (

@@ -65,8 +65,9 @@ class Fitting:
     def fitted(self, sample: Sample, room: Callable[[], Room] | None) -> Fitted:
         """Raises if nothing fits."""
         for known in self._fitted:
-            is_plain = known.program is self._plain
-            if known.sample == sample or (is_plain and known.sample.covers(sample)):
+            # A smaller batch may have a faster plan. Without XLA, sizes are too many to look.
+            may_serve = known.program is self._plain or not self._plain.jit_compile
+            if known.sample == sample or (may_serve and known.sample.covers(sample)):
                 return known
         found = self._decided(sample, room() if room else self._own_room(), stops_to_save=True)
         if found.decision.saving:

@@ -236,6 +236,7 @@ class Program:
             if not is_kept:
                 raise _with_lost_variables(error) from error
             undo.restore()
+            self._interpreter.written.clear()
             raise
 
     def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:

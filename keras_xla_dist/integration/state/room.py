@@ -40,6 +40,7 @@ def save(engine: Engine, count: int, notices: Notices) -> None:
     accumulation.settle(engine)
     _shard(engine, list(_savings(engine))[count - 1], notices)
     sharding.arrange(engine)
+    link.measure(engine.replicas, engine.options)
 
 
 def build_optimizer(engine: Engine, notices: Notices) -> None:
@@ -113,7 +114,6 @@ def _shard(engine: Engine, with_accumulators: bool, notices: Notices) -> None:
             MemoryPlanWarning,
         )
     engine.shard_optimizer(with_accumulators)
-    link.measure(engine.replicas, engine.options)
 
 
 def _as_usual(original: Any, variable: keras.Variable, initializer: Any) -> None:

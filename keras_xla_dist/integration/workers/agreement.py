@@ -27,7 +27,7 @@ _PERSONAL = ("name", "seed", "shared_object_id")
 
 def require_same_setup(engine: Engine, method: str, arguments: dict[str, Any]) -> None:
     model = engine.model
-    options = dataclasses.asdict(engine.options)
+    options = dataclasses.asdict(engine.given_options)
     del options["timeout"]
     call = {
         "method": method,

@@ -222,9 +222,9 @@ class Planner:
                 continue
             stages[group] = stage._replace(scratch=scratch)
             if group in on_rows:
-                rows = (items.get(id(t)) for t in region.outputs if not op_facts.is_static(t))
-                kept = stage.held + sum(item.bytes for item in rows if item)
-                temporaries.append(scratch + kept)
+                outputs = filter(None, (items.get(id(tensor)) for tensor in region.outputs))
+                kept = (i for i in outputs if not all(isinstance(size, int) for size in i.dims))
+                temporaries.append(scratch + stage.held + sum(item.bytes for item in kept))
             scales[group] = scratch / max(stage.scratch, 1)
         peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
         return Usage(peak, max(temporaries, default=None), scales)

@@ -55,12 +55,14 @@ def fail_on_the_last_replica(model, monkeypatch, writes=True):
             model.train_on_batch(X, Y)
 
 
-def test_a_replica_that_missed_an_update_gets_the_first_ones_weights(monkeypatch):
+@pytest.mark.parametrize(("width", "updates"), [(6, 1), (2**14, 2)], ids=["undone", "too large"])
+def test_a_failed_update_is_undone_or_else_all_get_the_first_replicas(width, updates, monkeypatch):
+    build = matrix.around(lambda: keras.layers.Dense(width))
     with dry_run.gpus():
-        model, oracle = pair(optimizer=matrix.sgd(momentum=0.5), strategy=mirrored(3))
+        model, oracle = pair(build, matrix.sgd(momentum=0.5), strategy=mirrored(3))
         fail_on_the_last_replica(model, monkeypatch)
         model.train_on_batch(X, Y)
-    train(oracle, (X, Y), batch_size=9)
+    train(oracle, (X, Y), batch_size=9, epochs=updates)
     assert_close(state_of(model), state_of(oracle))
     support.assert_replicas_identical(model)
 

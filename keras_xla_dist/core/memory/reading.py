@@ -66,6 +66,8 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
     )
     on_rows = {op for _, _, op in trace.arithmetic}
     groups = {t.group for t in found if not on_rows or (t.node and t.node.op in on_rows)}
+    # An update works on rows too, if they are a sparse gradient's.
+    last = max((t.group for t in found if t.is_backward and t.operations), default=math.inf)
     return Draft(
         schedule,
         target,
@@ -75,7 +77,7 @@ def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Dr
         list(map(reader.item, flow.outputs)),
         lanes,
         reader.measurements,
-        frozenset(groups),
+        frozenset(group for group in groups if group <= last),
     )
 
 

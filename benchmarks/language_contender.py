@@ -36,7 +36,6 @@ class Job:
     length: int = 256
     layers: int = 6
     steps: int = 2  # In a round.
-    states: int = 2  # How many of AdamW's two moments a tight limit leaves room for.
 
     def data(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         ids = np.random.default_rng(0).integers(0, 32_000, (self.rows, self.length + 1), "int32")
@@ -59,7 +58,7 @@ class Job:
 JOBS = {
     "llama-lora": Job(False, True),
     "llama-full": Job(False, False),
-    "llama-full-tighter": Job(False, False, states=1),
+    "llama-full-tight": Job(False, False),
     "llama-lora-4-tokens": Job(False, True, length=4),  # What is left without the batch.
     "smollm-lora": Job(True, True, 4, 128, steps=1),
     "smollm-full": Job(True, False, 4, 128, steps=1),
@@ -98,9 +97,12 @@ def keras_trainer(name: str, job: Job) -> Trainer:
         if name == "kxd-tight":
             sizes = {w.path: 4 * int(np.prod(w.shape)) for w in model.trainable_weights}
             dense = sum(size for path, size in sizes.items() if not path.endswith("/embeddings"))
-            # The weights, AdamW's state, and the gradients, of which the table's is small.
+            # The weights, AdamW's state, sharded in full tuning, and the dense gradients.
             limit = (
-                4 * model.count_params() + job.states * sum(sizes.values()) + dense + TIGHT_BYTES
+                4 * model.count_params()
+                + (2 if job.has_lora else 1) * sum(sizes.values())
+                + dense
+                + TIGHT_BYTES
             )
             kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=limit))
         elif name.startswith("kxd"):

@@ -36,13 +36,13 @@ def race(job: str, contenders: list[str], rounds: int, before: Path | None) -> l
 
 
 def applies(name: str, job: str, before: Path | None) -> bool:
-    if job.endswith("tighter"):
+    if job.endswith("tight"):
         return name in ("kxd", "kxd-tight")
     if job.endswith("tokens"):
         return name in ("kxd", "stock")
     if name == "kxd-before":
         return before is not None
-    return not (name == "kxd-tight" and JOBS[job].is_preset)
+    return name != "kxd-tight" or job == "llama-lora"
 
 
 def main() -> None:

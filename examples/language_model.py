@@ -53,7 +53,7 @@ def main() -> None:
     print(*kxd.explain(model, train, batch_size=given.rows).memory.lines(), sep="\n")
     after, _ = model.evaluate(held_out, batch_size=given.rows, verbose=0)
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after")
-    print("Generated:", model.generate("Return the number of", max_length=24))
+    print("Generated:", model.generate("Return the number of", max_length=24).strip())
 
 
 if __name__ == "__main__":

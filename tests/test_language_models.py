@@ -122,6 +122,14 @@ def test_tiles_give_one_devices_weights_and_logs_under_a_loss_scale(name):
     assert tiles_of(model, data, "train")
 
 
+def test_tiles_make_no_copy_of_a_tied_table():
+    with mirrored().scope():
+        model = kxd.accelerate(with_adapters(built("GPT2CausalLM", hidden_dim=512)))
+        model.compile()
+    memory = kxd.explain(model, *data_for(model), ROWS, "test").memory
+    assert memory.plan.tiles and memory.temporaries < 4 * WORDS * 512 / 2
+
+
 def test_keras_own_remat_works_on_whole_blocks_and_gathers_nothing():
     def report(mode):
         with mirrored().scope(), keras.RematScope(mode):

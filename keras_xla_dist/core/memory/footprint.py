@@ -101,9 +101,15 @@ def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> F
     return Footprint(stages, cost)
 
 
+def is_flip(task: Task) -> bool:
+    """Whether it transposes a matrix of weights, which XLA leaves to the product that reads it."""
+    is_transpose = task.type == "Transpose" and task.is_free
+    return is_transpose and len(task.inputs[0].dims) == 2 and not task.inputs[0].from_batch
+
+
 def is_view(task: Task) -> bool:
     if task.type == "Transpose" and (order := task.inputs[1].entries) is not None:
-        return order.tolist() == list(range(order.size))
+        return is_flip(task) or order.tolist() == list(range(order.size))
     mark = task.node and task.node.exchange
     return task.type in _VIEWS and (not mark or mark.kind == "blocks")
 

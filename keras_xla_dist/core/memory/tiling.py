@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from keras_xla_dist.core.memory import cuts, stages, tasks
-from keras_xla_dist.core.memory.cuts import Cut
-from keras_xla_dist.core.memory.footprint import Lanes, is_view
+from keras_xla_dist.core.memory.cuts import Cut, Division
+from keras_xla_dist.core.memory.footprint import Lanes, is_flip, is_view
 from keras_xla_dist.core.memory.stages import Divisions, Looped
 from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition import sizes
@@ -105,7 +105,10 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
             forms = stages.forms_of(members).items()
             summed = sum(one.bytes for one, form in forms if not isinstance(form, Cut))
             most = max(most, total * summed // (2 * large.bytes))
-        found = stages.looped(graph, lanes, members, {}, extent, most) if most < total else None
+        feeders = _flips(graph, members)
+        found = (
+            stages.looped(graph, lanes, members, feeders, extent, most) if most < total else None
+        )
         if found is None or (found.repeated and tile_bytes is None):
             continue
         whole = _bytes_left_whole(graph, found, members, is_large)
@@ -158,6 +161,12 @@ def _between(graph: Graph, lanes: Lanes, members: Divisions, extent: Size) -> Di
         if any(user in members or user in kept for user in users):
             kept[task] = found[task]
     return kept
+
+
+def _flips(graph: Graph, members: Divisions) -> Divisions:
+    """Returns transposes of weights, as of a tied table. Outside the loop they would be copies."""
+    makers = (graph.maker.get(item) for task in members for item in task.inputs)
+    return {task: Division([None, None], [None]) for task in makers if task and is_flip(task)}
 
 
 def _bytes_left_whole(

@@ -112,7 +112,7 @@ def test_the_horovod_example_learns():
     assert len(losses) == 5 and losses[-1] < 0.7 * losses[0]
 
 
-def test_the_ray_example_trains_on_a_local_cluster():
+def test_the_ray_example_trains_on_a_local_cluster(optimised):
     local = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from keras_xla_dist.explaining import explain
     from keras_xla_dist.model import DistributedXLAModel, accelerate
     from keras_xla_dist.report import Report
+    from keras_xla_dist.scope import sharded
 
 __all__ = [
     "DistributedXLAModel",
@@ -35,6 +36,7 @@ __all__ = [
     "explain",
     "function",
     "horovod",
+    "sharded",
 ]
 
 # Imported on first use, so that the launcher starts without TensorFlow.
@@ -46,6 +48,7 @@ _HOMES = {
     "explain": "explaining:explain",
     "function": "custom_loops:function",
     "horovod": "horovod",
+    "sharded": "scope:sharded",
 }
 
 

@@ -1,5 +1,6 @@
 """`function`: the engine of `fit`, for the step of a custom training loop."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -19,9 +20,10 @@ from keras_xla_dist.core.record import recorder
 from keras_xla_dist.core.record.record import record_until_built
 from keras_xla_dist.core.record.recorder import Recorder, eagerly
 from keras_xla_dist.core.record.tf_hooks import with_autograph
-from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.replicas import Replicas, distributed_variable
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.replica_call import ReplicaCall, Rows
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration import checks, seeds
 from keras_xla_dist.integration.parts import strategy_of
 from keras_xla_dist.integration.steps.keras_hooks import keras_hooks
@@ -117,7 +119,8 @@ class Function:
         config = StepConfig(
             replicas, self._options, WrittenFor.REPLICA, draw_seed, for_xla, typical_rows
         )
-        return record_until_built(run, specs, config), config
+        recording = record_until_built(run, specs, config)
+        return recording, _with_sharding(recording, config)
 
 
 def function(
@@ -149,10 +152,10 @@ def function(
         distribute_options: An `Options`.
     """
     mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
-    if options.shard:
+    if options.shard == "optimizer":
         raise ValueError(
-            "`function` cannot shard, since the optimizer's state is made before it sees the step. "
-            "Write the step as a model's `train_step`, or use `Options(shard=None)`."
+            "`function` cannot shard the optimizer alone, whose state is made before it sees the "
+            "step. Make the model and the optimizer in `with kxd.sharded(strategy):`."
         )
     if step is None:
         return lambda step: function(step, mode, options)
@@ -162,6 +165,20 @@ def function(
             f"`@kxd.function(jit_compile=...)`. Received: step={step!r}"
         )
     return Function(step, mode, options)
+
+
+def _with_sharding(recording: Recording, config: StepConfig) -> StepConfig:
+    """Whether a step's weights are sharded follows from its variables."""
+    options = config.options
+    used = (distributed_variable(outer) for outer, _ in recording.graph.captures)
+    if any(isinstance(variable, ShardedVariable) for variable in used):
+        return dataclasses.replace(config, options=dataclasses.replace(options, shard="weights"))
+    if options.shard and config.replicas.count > 1:
+        raise ValueError(
+            "The step has no sharded variable, and `function` cannot replace those that it is "
+            "given. Make the model and the optimizer in `with kxd.sharded(strategy):`."
+        )
+    return config
 
 
 def _strategy_of(step: Any, args: Any, kwargs: Any) -> tf.distribute.Strategy | None:

@@ -20,7 +20,7 @@ _CHOICES = {
     "batch_norm": ("auto", "replica", "global"),
     "collective": ("auto", "nccl", "ring"),
     "overlap": ("auto", True, False),
-    "shard": (None, "optimizer"),
+    "shard": (None, "optimizer", "weights"),
 }
 
 
@@ -52,6 +52,7 @@ class Options:
         overlap: Whether to exchange the first gradients while the later ones are computed.
             `"auto"` does so between CPU workers whose link is slow.
         shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
+            `"weights"` divides the large weights and their gradients too.
         memory_limit: The bytes that weights, optimizer state and a step may take on each device.
             The fastest plan that fits is taken. `None` is a GPU's own memory, and no limit on CPUs.
     """
@@ -66,7 +67,7 @@ class Options:
     timeout: float = 1800.0
     max_shapes: int = 32
     overlap: bool | Literal["auto"] = "auto"
-    shard: Literal["optimizer"] | None = None
+    shard: Literal["optimizer", "weights"] | None = None
     memory_limit: int | None = None
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ from keras_xla_dist.words import size_in_words as _size
 
 _WIDTH = 100
 _OF_UPDATES = {marks.ACCUMULATED, marks.UPDATES}
+_OF_SHARDING = marks.UPDATES, marks.WEIGHTS, marks.BLOCK_SUMS, marks.IDS, marks.TABLE_ROWS
 _MOST_NAMES = 6
 _OVERLAPPED = ", while the backward pass goes on"
 _COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
@@ -65,6 +66,8 @@ class Report:
     rewrites: tuple[str, ...]  # What is computed in another way, because XLA runs that faster.
     advice: tuple[str, ...]
     memory: Memory | None = None  # Of a model's step.
+    # The part of `bytes_per_step` that is of fixed size, by what travels. Has no sparse gradients.
+    traffic: dict[str, int] = dataclasses.field(default_factory=dict)
     batch_norm: NormChoice | None = None  # If the step trains a layer that is not `synchronized`.
 
     @property
@@ -98,8 +101,9 @@ class Report:
             lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)
             for detail in _details(part):
                 lines += _wrapped(margin + " " * 14, detail)
-        if self.gradients:
-            lines += ["", f"Gradients ({_size(self.bytes_per_step)} per replica and step)"]
+        if self.gradients or marks.WEIGHTS in self.traffic:
+            title = "Traffic" if marks.WEIGHTS in self.traffic else "Gradients"
+            lines += ["", f"{title} ({_size(self.bytes_per_step)} per replica and step)"]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
         if self.memory:
             lines += ["", "Memory on each device"]
@@ -145,8 +149,11 @@ class Report:
     def _routes(self) -> list[str]:
         dense = [route for route in self.gradients if not route.sparse]
         total = _size(sum(route.dense_bytes for route in dense))
+        summary = [f"{_plural(len(dense), 'dense gradient')}: all-reduce, {total}"] if dense else []
+        if marks.WEIGHTS in self.traffic:
+            summary = [f"{label}: {_size(size)}" for label, size in self.traffic.items()]
         return [
-            *([f"{_plural(len(dense), 'dense gradient')}: all-reduce, {total}"] if dense else []),
+            *summary,
             *(
                 f"{route.variable}: sparse, route {route.route!r} (gather "
                 f"{_size(route.gather_bytes or 0)}, dense {_size(route.dense_bytes)})"
@@ -174,30 +181,34 @@ def report_on(program: Program, name: str, memory: Memory | None = None) -> Repo
         rewrites=tuple(sorted({n.mark.how for n in nodes if isinstance(n.mark, marks.Respelled)})),
         advice=(*_advice(program, parts), *(memory.advice if memory else ())),
         memory=memory,
+        traffic=_traffic(program),
         batch_norm=program.trace.norm,
     )
+
+
+def _traffic(program: Program) -> dict[str, int]:
+    count, found = program.replicas.count, collections.Counter[str]()
+    # How often a ring passes on a replica's contribution, in whole.
+    passes = {"sum": 2, "blocks": 2, "scatter": 1, "stack": count}
+    for step in (step for step in program.steps() if isinstance(step, Round)):
+        for node, mark in zip(step.nodes, step.exchanges, strict=True):
+            is_of_update = set(mark.labels) <= _OF_UPDATES
+            steps = program.trace.recording.steps_per_update if is_of_update else 1
+            moved = passes.get(mark.kind, 0) * _known_bytes(node, count) // steps
+            found[", ".join(mark.labels)] += moved * (count - 1) // count
+    return dict(+found)
 
 
 def bytes_per_step(program: Program) -> int:
     """Returns what one replica receives in a mean step, with sums taken as ring all-reduces."""
     count, trace = program.replicas.count, program.trace
-    # How often a ring passes on a replica's contribution, in whole.
-    passes = {"sum": 2, "blocks": 2, "scatter": 1, "stack": count}
-    moved = sum(
-        passes.get(mark.kind, 0)
-        * _known_bytes(node, count)
-        // (trace.recording.steps_per_update if set(mark.labels) <= _OF_UPDATES else 1)
-        for step in program.steps()
-        if isinstance(step, Round)
-        for node, mark in zip(step.nodes, step.exchanges, strict=True)
-    )
     slices = sum(
         route.gather_bytes or 0
         for route in trace.recording.routes.values()
         if route.route == "gather"
     )
     rows = sum(gather.bytes for gather in gathers.gathers_in(program.steps(), trace))
-    return (moved + rows) * (count - 1) // count + slices
+    return sum(_traffic(program).values()) + rows * (count - 1) // count + slices
 
 
 def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
@@ -265,7 +276,7 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
                     f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.'
                 )
     waits = (p for p in parts if p.kind == "exchange" and not p.summary.endswith(_OVERLAPPED))
-    if sum(marks.UPDATES not in part.summary for part in waits) > 4:
+    if sum(not any(label in part.summary for label in _OF_SHARDING) for part in waits) > 4:
         advice.append(
             "Every exchange makes the replicas wait for each other. Batch norm of the global batch "
             "needs some in each layer. That of a replica's own rows, and layer norm, need none."

@@ -3,11 +3,23 @@
 import contextlib
 from unittest import mock
 
+from keras_xla_dist.core.passes import units
+from keras_xla_dist.core.variables import blocks
 from keras_xla_dist.core.memory import micro_batches, planner, recomputing
 from keras_xla_dist.core.memory.choices import Choice
 
 # Two rows at a time leave an overlap on three.
 MICRO_BATCHES, RECOMPUTED, TILED = Choice(2, 4, 1), Choice(None, 4, 1), Choice(None, 4, 0)
+
+
+@contextlib.contextmanager
+def finely_sharded():
+    """Has any matrix sharded, and gathered in a unit of its own."""
+    with (
+        mock.patch.object(blocks, "FEWEST_ELEMENTS", 2),
+        mock.patch.object(units, "_SMALLEST_UNIT", 1),
+    ):
+        yield
 
 
 @contextlib.contextmanager

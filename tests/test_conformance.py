@@ -25,8 +25,11 @@ SETUPS = {
     "no strategy": (0, "auto", None),
     "2 replicas, micro-batches": (2, "auto", None),
     "2 replicas, recomputed": (2, "auto", None),
+    "2 replicas, sharded": (2, "auto", None),
+    "3 GPUs, sharded": (3, "auto", "nccl"),
 }
 PLANS = {"2 replicas, micro-batches": lean.MICRO_BATCHES, "2 replicas, recomputed": lean.RECOMPUTED}
+SHARDED = {"2 replicas, sharded", "3 GPUs, sharded"}
 # Steps that need a GPU's value on the host, and what for.
 WAITS = {
     "accumulation, dense": "whether to exchange",
@@ -65,6 +68,7 @@ CROSS_SECTION = {
 ONE_OF_EACH_KIND = {"sgd", "adagrad", "adam", "global_clipnorm", "accumulation", "loss scaling"}
 ON_CPU_ROUTES = {"LSTM", "unpacked tensors", "depthwise and pooling", "depthwise, no padding"}
 ON_LEAN_PLANS = {"loss scaling, gathered", "mask", "synchronised batch norm", "GAN", "simclr"}
+ON_SHARDS = CROSS_SECTION - {"generator", "strings"}
 QUICK = CROSS_SECTION | {"adam, dense", "accumulation, gathered", "contrastive", "loss_is_scaled"}
 
 
@@ -113,6 +117,7 @@ def setups_for(name):
         return set(SETUPS)
     if name in CROSS_SECTION:
         unlike = set() if name in ON_LEAN_PLANS else set(PLANS)
+        unlike |= SHARDED - {"2 replicas, sharded"} if name in ON_SHARDS else SHARDED
         return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"} - unlike
     if optimizer in OPTIMIZERS:
         is_routed = route == "gathered" and optimizer in ONE_OF_EACH_KIND
@@ -141,12 +146,14 @@ def runs():
 def test_replicas_train_as_one_device(name, setup):
     replicas, jit_compile, collective = SETUPS[setup]
     case, expected = CASES[name], oracle(name)
-    options = kxd.Options(**case.options)
+    is_sharded = setup in SHARDED
+    options = kxd.Options(**case.options, shard="weights" if is_sharded else None)
     strategy = support.mirrored(replicas) if replicas else tf.distribute.get_strategy()
     with (
         dry_run.gpus(collective) if collective else contextlib.nullcontext(),
         dry_run.steady_steps() if collective else contextlib.nullcontext() as steps,
         lean.planned(PLANS[setup]) if setup in PLANS else contextlib.nullcontext(),
+        lean.finely_sharded() if is_sharded else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         with strategy.scope():
@@ -163,5 +170,5 @@ def test_replicas_train_as_one_device(name, setup):
     assert [message for message in ours if not case.warns or case.warns not in message] == []
     if case.warns and replicas and jit_compile:
         assert any(case.warns in str(warning.message) for warning in caught)
-    if collective:
+    if collective and not is_sharded:
         dry_run.assert_fit_for_gpus(name, steps, name in WAITS, ON_THE_HOST.get(name, ()))

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.variables import blocks
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration.state import sharding
 from tests import dry_run, matrix, support, test_conformance
@@ -23,7 +24,7 @@ SHARD = kxd.Options(shard="optimizer")
 
 @pytest.fixture(autouse=True)
 def _shard_small_variables(monkeypatch):
-    monkeypatch.setattr(sharding, "FEWEST_ELEMENTS", 2)
+    monkeypatch.setattr(blocks, "FEWEST_ELEMENTS", 2)
 
 
 class Own(keras.optimizers.Optimizer):

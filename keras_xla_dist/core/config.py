@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +92,10 @@ class StepConfig:
         return self.replicas.read_each_other(self.options.collective)
 
     @property
+    def shards_weights(self) -> bool:
+        return self.options.shard == "weights" and self.replicas.count > 1
+
+    @property
     def is_like_one_device(self) -> bool:
         """Whether several replicas together have to give the result of one device."""
         return self.written_for is not WrittenFor.REPLICA and self.replicas.count > 1
@@ -115,6 +120,7 @@ class Target:
     equal_variables: frozenset[int] = frozenset()  # The ids of those whose copies never differ.
     ragged_inputs: Sequence[tf.Tensor] = ()  # Those whose size depends on the data.
     ring: Sequence[int] | None = None  # The replicas in the collectives' order, if that is known.
+    backward_end: float = math.inf  # The position of the first operation after all gradients.
 
     @property
     def replicas(self) -> Replicas:

@@ -16,6 +16,7 @@ from keras_xla_dist.core.passes.guarding import guard_writes, share_fault
 from keras_xla_dist.core.passes.packing import pack_exchanges
 from keras_xla_dist.core.passes.respelling import respell_for_cpus
 from keras_xla_dist.core.passes.row_updates import update_by_rows
+from keras_xla_dist.core.passes.staging import stage_weights
 from keras_xla_dist.core.plan.plan import Schedule, make_schedule
 
 PASSES: tuple[flows.Pass, ...] = (
@@ -25,6 +26,7 @@ PASSES: tuple[flows.Pass, ...] = (
     guard_writes,
     update_by_rows,
     pack_exchanges,
+    stage_weights,
 )
 
 
@@ -43,6 +45,7 @@ def plan_step(
             trace.equal_variables,
             trace.ragged_inputs,
             transport.ring(),
+            trace.backward_end,
         )
         for run_pass in PASSES:
             flow = run_pass(flow, target)

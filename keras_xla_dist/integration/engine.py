@@ -1,6 +1,7 @@
 """What a `DistributedXLAModel` keeps from one call to the next."""
 
 import dataclasses
+import enum
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -17,6 +18,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
+from keras_xla_dist.core.variables import births
 from keras_xla_dist.integration import checks, seeds
 from keras_xla_dist.integration.auto_steps import AutoSteps
 from keras_xla_dist.integration.changes import Changes, let_optimizers_build_alone
@@ -24,6 +26,18 @@ from keras_xla_dist.integration.parts import optimizers_of, strategy_of
 from keras_xla_dist.options import JitCompile, Options
 
 T = TypeVar("T")
+
+
+made_sharded: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+class Sharding(enum.IntEnum):
+    """What each replica holds only a block of. Each level includes the earlier ones."""
+
+    NONE = 0
+    OPTIMIZER = 1
+    ACCUMULATORS = 2  # Even if that costs an exchange in each step.
+    WEIGHTS = 3
 
 
 @dataclasses.dataclass
@@ -43,14 +57,18 @@ class Engine:
         self._model = weakref.ref(model)
         self.mode: JitCompile = "auto"
         self.given_options = Options()
-        self.options = Options()  # With the sharding that a lack of memory has made necessary.
-        self.shards_accumulators = False  # Of a sharded optimizer, even if that costs exchanges.
+        self.options = Options()  # With the sharding that is in force.
+        self._needed = Sharding.NONE  # For lack of memory.
+        self._has_others_shards = False  # Weights that it did not shard itself.
+        self.kept_whole: set[int] = set()  # The ids of the variables that a step needs so.
+        self.sharded_here: set[int] = set()  # And of the weights that it may make whole again.
         self.may_shard = True  # Unasked. False once a step has turned out not to allow it.
         self.auto_steps: AutoSteps | None = None  # Set for `steps_per_execution="auto"`.
         self.notices = Notices()
         self.tally = Tally()
         self.routes: dict[str, str] = {}  # As agreed between workers.
         self._traces: dict[tuple[str, Hashable], Any] = {}
+        self._replacements = births.replacements()
         # Each optimizer with its loaded state, and the variables that have taken theirs already.
         self._unloaded: list[tuple[keras.Optimizer, dict[str, Any], list[keras.Variable]]] = []
         self.changes = Changes()
@@ -91,18 +109,39 @@ class Engine:
     def configure(self, mode: JitCompile, options: Options | None = None) -> None:
         self.mode = mode
         if options:
-            self.given_options = self.options = options
-            self.shards_accumulators = False
+            self.given_options, self._needed = options, Sharding.NONE
         let_optimizers_build_alone(self.model)
-        self.forget_traces()
+        self._apply_options()
 
-    def shard_optimizer(self, with_accumulators: bool) -> None:
-        self.options = dataclasses.replace(self.options, shard="optimizer")
-        self.shards_accumulators = with_accumulators
-        self.forget_traces()
+    @property
+    def sharding(self) -> Sharding:
+        return max(self._asked, self._needed)
+
+    @property
+    def _asked(self) -> Sharding:
+        if self._has_others_shards or self.model in made_sharded:
+            return Sharding.WEIGHTS
+        return Sharding[(self.given_options.shard or "none").upper()]
+
+    @property
+    def shards_unasked(self) -> bool:
+        return self._needed > self._asked
+
+    def shard(self, needed: Sharding) -> None:
+        self._needed = needed
+        self._apply_options()
+
+    def note_sharded_weights(self) -> None:
+        self._has_others_shards = True
+        self._apply_options()
 
     def give_up_sharding(self) -> None:
-        self.options, self.may_shard = self.given_options, False
+        self.may_shard = False
+        self.shard(Sharding.NONE)
+
+    def _apply_options(self) -> None:
+        spellings: Any = None, "optimizer", "optimizer", "weights"
+        self.options = dataclasses.replace(self.given_options, shard=spellings[self.sharding])
         self.forget_traces()
 
     @property
@@ -120,7 +159,8 @@ class Engine:
 
     def start_afresh(self, has_auto_steps: bool) -> None:
         """Follows `compile`."""
-        self.options, self.shards_accumulators, self.may_shard = self.given_options, False, True
+        self.may_shard = True
+        self.shard(Sharding.NONE)
         self.auto_steps = AutoSteps() if has_auto_steps and not self.has_peers else None
         self.has_met_workers = False
         self.forget_optimizer_states()
@@ -140,8 +180,15 @@ class Engine:
             self.replicas, self.options, written_for, draw, for_xla, routes=routes, **more
         )
 
+    @property
+    def has_stale_traces(self) -> bool:
+        """Whether a weight has been replaced, perhaps one that another model has too."""
+        return self._replacements != births.replacements()
+
     def traces(self, kind: str, variant: Hashable, make: Callable[[], T]) -> T:
         """Returns what holds the traces of one kind of step, made on first use."""
+        if self.has_stale_traces:
+            self._traces, self._replacements = {}, births.replacements()
         known = self._traces.get((kind, variant))
         return known or self._traces.setdefault((kind, variant), make())
 

@@ -22,6 +22,7 @@ keras_private = PrivateNames(
     *undocumented("keras.callbacks:CSVLogger", "csv_file sep"),
     *undocumented("keras.callbacks:EarlyStopping", "best monitor_op stopped_epoch"),
     # Models and layers
+    Trainer=f"{_TRAINER}:TensorFlowTrainer",
     build_before_loop=Member("keras:Model._maybe_symbolic_build"),
     compute_loss=Member("keras:Model._compute_loss"),
     can_use_cudnn=Member("keras.src.backend.tensorflow.rnn:cudnn_ok"),
@@ -71,6 +72,7 @@ keras_private = PrivateNames(
     last_batch=Field("keras.callbacks:ModelCheckpoint._last_batch_seen"),
     is_swapped=Field("keras.callbacks:SwapEMAWeights._ema_weights_in_model"),
     file_utils="keras.src.utils.file_utils",
+    has_memory_for=Member("keras.src.saving.saving_lib:is_memory_sufficient"),
     load_backup=Member(f"{_BACKUP}._load_model"),
     print_message=Member("keras.src.utils.io_utils:print_msg"),
     registered_object=Member("keras.src.saving.object_registration:get_registered_object"),

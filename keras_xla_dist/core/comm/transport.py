@@ -87,7 +87,8 @@ class Transport:
         replicas = self._replicas
         if self.shares_memory or replicas.count == 1:
             with tf.device(replicas.devices[0]):
-                return [tf.add_n(list(parts))] * len(parts)
+                total = tf.add_n([tf.cast(part, wire_dtype(part.dtype)) for part in parts])
+                return [tf.cast(total, parts[0].dtype)] * len(parts)
         if self._channel:
             return self.sum(parts)
         placed = []

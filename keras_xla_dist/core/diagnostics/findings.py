@@ -13,7 +13,7 @@ from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region, Step
 
 _LIBRARIES = re.compile(r"[/\\](tensorflow|keras|keras_hub)[/\\](src|python|core|dtensor)[/\\]")
-_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_THIS_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MOST_LINES = 5
 
 

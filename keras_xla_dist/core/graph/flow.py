@@ -18,6 +18,7 @@ from keras_xla_dist.core.graph import bodies, marks, op_facts
 from keras_xla_dist.core.private.tf_private import tf_private
 
 _NUMERIC_CHECKS = "CheckNumerics", "CheckNumericsV2"
+_OPAQUE = tf.resource, tf.variant, tf.string
 _TRUSTING = "CudnnRNN"  # These read memory by lengths that only an assertion has checked.
 
 
@@ -38,10 +39,26 @@ class Node:
     has_effect: bool = False
     sources: Sequence["Node"] = ()  # Of the inputs.
     after: Sequence["Node"] = ()  # Ordering alone.
+    stage: int = 0  # Under sharded weights, a step runs one after another.
+    # Of a node that makes a sharded weight whole for one stage: what all stages' nodes stand for.
+    twin_of: tf.Operation | None = None
 
     @property
     def exchange(self) -> marks.Exchange | None:
         return self.mark if isinstance(self.mark, marks.Exchange) else None
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it only computes, and may run in another place or more than once."""
+        return not (
+            self.bodies
+            or self.has_effect
+            or self.is_check
+            or self.type in op_facts.PYTHON_CALLS
+            or op_facts.is_stateful(self.type)
+            or not isinstance(self.mark, marks.Respelled | None)
+            or any(tensor.dtype in _OPAQUE for tensor in (*self.inputs, *self.op.outputs))
+        )
 
     @property
     def earlier(self) -> list["Node"]:

@@ -1,6 +1,6 @@
 """Sorts nodes into the fewest rounds in which their lanes take turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -9,13 +9,13 @@ from keras_xla_dist.core.graph.flow import Node
 
 
 def group_by_level(
-    nodes: Sequence[Node], lanes: Mapping[Node, int], lane_count: int
+    nodes: Sequence[Node], lanes: Mapping[Node, int], lane_count: int, urgent: Container[Node] = ()
 ) -> list[list[Node]]:
     """Returns groups of nodes, each of one lane, that can run one group after another.
 
     Nodes start as late as they can, which keeps the forward pass with the backward pass and
     lets exchanges travel together. Work on activations then moves up to its inputs, so that
-    small results cross the cuts and large inputs do not.
+    small results cross the cuts and large inputs do not. The `urgent` start as early as they can.
     """
     earlier = {node: [n for n in node.earlier if n in lanes] for node in nodes}
 
@@ -32,7 +32,8 @@ def group_by_level(
 
     ceilings = dict.fromkeys(nodes, max(levels.values(), default=0))
     for node in reversed(nodes):
-        levels[node] = ceilings[node] - (ceilings[node] - lanes[node]) % lane_count
+        if node not in urgent:
+            levels[node] = ceilings[node] - (ceilings[node] - lanes[node]) % lane_count
         for source in earlier[node]:
             ceilings[source] = min(ceilings[source], levels[node] - gap(source, node))
 
@@ -52,12 +53,21 @@ def group_by_level(
 
 
 def group_by_exchange(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Alternates work and exchanges.
+    """Alternates work and exchanges, in one stage after another.
 
     This looks at nothing but the graph, so workers that fall back in different places still
     make the same collective calls.
     """
-    return group_by_level(nodes, {node: int(bool(node.exchange)) for node in nodes}, 2)
+    stages: dict[int, list[Node]] = {}
+    for node in nodes:
+        stages.setdefault(node.stage, []).append(node)
+    # A replica that fails a check must send nothing more, or the others would update without it.
+    checks = {node for node in nodes if node.is_check}
+    return [
+        group
+        for _, own in sorted(stages.items())
+        for group in group_by_level(own, {n: int(bool(n.exchange)) for n in own}, 2, checks)
+    ]
 
 
 def _touches_state(node: Node) -> bool:

@@ -15,6 +15,10 @@ import tensorflow as tf
 Kind = Literal["sum", "gather", "blocks", "scatter", "stack"]
 # The labels of exchanges that an optimizer makes once for each update.
 ACCUMULATED, UPDATES = "accumulated gradients", "updates"
+# The labels of those that sharded weights need, in each stage of the step.
+WEIGHTS, BLOCK_SUMS = "weights", "blocks of gradients"
+# Those of the two that a lookup in a sharded table takes.
+IDS, TABLE_ROWS = "ids", "rows of tables"
 
 _details: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("exchange details")
 
@@ -63,6 +67,10 @@ class Exchange(Mark):
     parts: tuple[tf.Tensor, ...] = ()  # What was flattened into its buffers.
     in_ring_order: bool = False  # Whether a scatter's or stack's rows are, and not by replica.
     not_before: tuple[tf.Tensor, ...] = ()  # It starts only once these are computed.
+
+    @property
+    def is_staged(self) -> bool:
+        return self.labels in ((WEIGHTS,), (BLOCK_SUMS,))
 
 
 def mark_of(op: tf.Operation) -> Mark | None:

@@ -34,13 +34,16 @@ class Choices:
         self._in_micro_batches = functools.cache(self._micro_batched)
         self._tiled = functools.cache(self._with_tiles)
 
-    def fastest(self, excess: Callable[[Choice], float], most_cost: float) -> Choice | None:
+    def fastest(
+        self, excess: Callable[[Choice], float], most_cost: float, may_divide: bool
+    ) -> Choice | None:
         """Takes by how many bytes a choice is too large, and a cost that is not worth matching.
 
-        Relies on each lever to take more time and less memory, the further it goes.
+        Micro-batches are among the choices if it `may_divide` the rows.
+        It relies on each lever to take more time and less memory, the further it goes.
         """
         best = None
-        for rows in self._rows:
+        for rows in self._rows if may_divide else [None]:
             if self.footprint(Choice(rows)).cost >= most_cost:
                 break
             if excess(Choice(rows)) > 0 and excess(Choice(rows, _PARTS[-1], 1)) > 0:
@@ -68,9 +71,8 @@ class Choices:
         steps = range(max(math.ceil(share * _STEPS), 1), _STEPS + 1)
         return next(one for n in steps if excess(one := none._replace(share=n / _STEPS)) <= 0)
 
-    @functools.cached_property
-    def leanest(self) -> Choice:
-        ends = {self._rows[0]: None, self._rows[-1]: None}
+    def leanest(self, may_divide: bool) -> Choice:
+        ends = dict.fromkeys([None, self._rows[-1] if may_divide else None])
         all_ = list(itertools.starmap(Choice, itertools.product(ends, _PARTS, (0, 1))))
         peaks = {choice: self.footprint(choice).peak(self._draft.on_rows(1)) for choice in all_}
         lean = (choice for choice in all_ if peaks[choice] <= _AS_LEAN * min(peaks.values()))

@@ -37,6 +37,7 @@ class Saving(NamedTuple):
 
     bytes: int
     cost: float
+    allows_micro_batches: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,7 @@ class MemoryPlan:
     recomputed: float  # The share of the forward pass that runs twice.
     cost: float  # The estimated time, over that of the step with none of these.
     shards_optimizer: bool = False
+    shards_weights: bool = False
 
     def __str__(self) -> str:
         names = list(self.tiles)
@@ -68,7 +70,9 @@ class MemoryPlan:
             f"recomputes {max(self.recomputed, 0.01):.0%} of the forward pass"
             if self.recomputed
             else "",
-            "shards the optimizer" if self.shards_optimizer else "",
+            f"shards the {'weights and the ' * self.shards_weights}optimizer"
+            if self.shards_optimizer
+            else "shards the weights" * self.shards_weights,
         ]
         if not any(parts):
             return "The step runs as it is written."
@@ -130,11 +134,12 @@ class Planner:
                 return Decision(choice, saving, usage)
             refused.add(found)
             scales |= usage.scales
-        choice, saving = self._choices.leanest, len(room.savings)
+        choice, saving = self._leanest(room)
         if saving and stops_to_save:
             return Decision(choice, saving)
         usage = usage_of(choice)
-        needed = next((index for index, left in enumerate(spare) if usage.peak <= left), None)
+        enough = (index for index, left in enumerate(spare[: saving + 1]) if usage.peak <= left)
+        needed = next(enough, None)
         return Decision(choice, saving if needed is None else needed, usage, needed is not None)
 
     def describe(self, choice: Choice) -> MemoryPlan:
@@ -163,6 +168,13 @@ class Planner:
     def _batch_bytes(self) -> int:
         return sum(item.bytes for item in self._draft.inputs)
 
+    def _leanest(self, room: Room) -> tuple[Choice, int]:
+        options = {}
+        for index, saving in enumerate((Saving(0, 1), *room.savings)):
+            choice = self._choices.leanest(saving.allows_micro_batches)
+            options[choice, index] = self._excess(choice, saving.bytes, self._draft.on_rows(1))
+        return min(options, key=options.__getitem__)
+
     def _margin(self, room: Room) -> float:
         if not room.is_asked_for:
             return _MARGIN_ON_DEVICES
@@ -186,7 +198,10 @@ class Planner:
                 estimate = self._excess(choice, spare[index], scales)
                 return max(estimate, 1) if (choice, index) in refused else estimate
 
-            if spare[index] > 0 and (choice := self._choices.fastest(excess, least / saving.cost)):
+            most_cost, may_divide = least / saving.cost, saving.allows_micro_batches
+            if spare[index] > 0 and (
+                choice := self._choices.fastest(excess, most_cost, may_divide)
+            ):
                 best, least = (choice, index), self._choices.footprint(choice).cost * saving.cost
         return best
 

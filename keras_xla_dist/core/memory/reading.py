@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout, Target
-from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
 from keras_xla_dist.core.memory import tasks
 from keras_xla_dist.core.memory.footprint import Lanes, footprint, is_view
@@ -26,7 +26,6 @@ _ALIASES = frozenset(
     {"EnsureShape", "Identity", "IdentityN", "PlaceholderWithDefault", "StopGradient"}
 )
 _COMPARISONS = "Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"
-_OPAQUE = tf.resource, tf.variant, tf.string
 _Known = Sequence[Size | None] | None
 
 
@@ -158,7 +157,7 @@ class _Reader:
             for node in nodes:
                 extra = node.exchange.not_before if node.exchange else ()
                 inputs = [self.item(tensor) for tensor in (*node.inputs, *extra)]
-                is_free = _is_pure(node, inputs) and not node.after and node not in awaited
+                is_free = node.is_pure and not node.after and node not in awaited
                 if not is_free or not self._needs_no_task(node, inputs):
                     found.append(task := Task(node.type, inputs, [], group, node, is_free=is_free))
                     self._describe(task, node)
@@ -197,6 +196,8 @@ class _Reader:
             Item(self._dims(t, dims, task.inputs), t.dtype, t, None, from_batch, from_variables)
             for t, dims in zip(outputs, known, strict=True)
         ]
+        for index, item in enumerate(task.outputs) if node.twin_of else ():
+            item.weight = node.twin_of, index
         task.operations = _operations(task)
         self.items.update(zip(map(id, outputs), task.outputs, strict=True))
 
@@ -307,18 +308,6 @@ def _operations(task: Task) -> int:
         if label is not None
     }
     return 2 * math.prod(extents.values())
-
-
-def _is_pure(node: Node, inputs: Sequence[Item]) -> bool:
-    return not (
-        node.bodies
-        or node.has_effect
-        or node.is_check
-        or node.type in op_facts.PYTHON_CALLS
-        or op_facts.is_stateful(node.type)
-        or not isinstance(node.mark, marks.Respelled | None)
-        or any(one.dtype in _OPAQUE for one in (*inputs, *node.op.outputs))
-    )
 
 
 def _is_fixed(item: Item) -> bool:

@@ -5,7 +5,7 @@ Only pure operations are repeated. A dropout mask is one: it follows from a seed
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -31,6 +31,10 @@ class Recomputing:
         for task in self._forward:
             if task.block is not None:
                 self._asked.setdefault(task.block, []).append(task)
+        self._gathered_again: dict[Hashable, list[Item]] = {}
+        for item in (item for task in listed if task.is_backward for item in task.outputs):
+            if item.weight:
+                self._gathered_again.setdefault(item.weight, []).append(item)
         self._offered: list[tuple[Segment, int]] | None = None
 
     def of(self, share: float) -> Sequence[Task]:
@@ -50,7 +54,7 @@ class Recomputing:
             and not task.loop
             and self._lanes.is_open(task.group)
             and task.type not in (*_PICKS, "TileOf", "Flags")
-            and not any(item.is_compared for item in task.outputs)
+            and not any(item.is_compared or item.weight for item in task.outputs)
             and task.outputs[0].count >= _FEWEST_ELEMENTS
             and any(item.entries is None and item.dims for item in task.inputs)
         )
@@ -129,10 +133,24 @@ class Recomputing:
                 wanted.update(task.inputs)
         return found[::-1]
 
+    def _on_later_weights(self, segment: Segment) -> tuple[Segment, int]:
+        """Has what is repeated use the weights that the backward pass gathers, if it does.
+
+        Also returns the place after which it can run.
+        """
+        graph, repeated = self._graph, self._repeated(segment)
+        end, instead = graph.place[segment[-1]], {}
+        for item in (item for task in repeated for item in task.inputs if item.weight):
+            copies = self._gathered_again.get(item.weight, ())
+            later = (one for one in copies if graph.place[graph.maker[one]] > end)
+            instead[item] = next(later, item)
+        places = (graph.place[graph.maker[new]] for old, new in instead.items() if new is not old)
+        return [_reading(task, instead) for task in repeated], max(places, default=end)
+
     def _rewritten(self, segments: Iterable[Segment]) -> list[Task]:
         graph, due = self._graph, []
-        for segment in segments:
-            repeated, end = self._repeated(segment), graph.place[segment[-1]]
+        for segment in itertools.chain(*map(_by_stage, segments)):
+            repeated, end = self._on_later_weights(segment)
             items = (item for task in repeated for item in task.outputs)
             users = [graph.place[user] for item in items for user in self._late_users(item, end)]
             if users:
@@ -169,6 +187,13 @@ class Recomputing:
             and item.from_variables
             and (item in graph.results or graph.place[graph.users.get(item, [task])[-1]] >= last)
         ]
+
+
+def _by_stage(segment: Segment) -> list[Segment]:
+    """A stage of the backward pass has the weights of only one in the forward pass."""
+    stages = itertools.accumulate((task.node.stage if task.node else 0 for task in segment), max)
+    pairs = itertools.groupby(zip(stages, segment, strict=True), lambda pair: pair[0])
+    return [[task for _, task in own] for _, own in pairs]
 
 
 def _is_large(item: Item) -> bool:

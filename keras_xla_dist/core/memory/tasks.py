@@ -5,7 +5,7 @@ Only the list that the planner chooses is turned into operations.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,6 +63,7 @@ class Item:
     from_variables: bool = False
     # With another activation, as with its own maximum. Computed again, it may round differently.
     is_compared: bool = False
+    weight: Hashable = None  # Of a gathered weight: equal for the copies that the stages have.
 
     @functools.cached_property
     def count(self) -> int:

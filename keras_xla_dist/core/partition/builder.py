@@ -23,7 +23,8 @@ from keras_xla_dist.core.partition.values import (
     WrongAssumption,
 )
 from keras_xla_dist.core.replicas import distributed_variable
-from keras_xla_dist.core.variables.sharded import ShardedVariable, block_width
+from keras_xla_dist.core.variables.blocks import block_width
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 
 # Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
 Rule = Callable[["Builder", tf.Operation, list[Value]], Sequence[Value]]

@@ -54,7 +54,7 @@ def sum_dense(
         results[index].term, results[index].turn = terms[index], turn
         if old.placement == SUM:
             old.forms[REPLICATED] = results[index].tensor
-    return [moves.placed(builder, value, REPLICATED) for value in results]
+    return [v if v.is_shard else moves.placed(builder, v, REPLICATED) for v in results]
 
 
 def to_shards(
@@ -67,13 +67,16 @@ def to_shards(
     chosen = [v for v in inputs if v.shape in builder.shards and v.turn is not None]
     splits = [builder.shards[value.shape] for value in chosen]
     terms = [tf.ensure_shape(v.term, v.shape) for v in chosen]
-    blocks = _add_up(builder, terms, [v.turn or 0 for v in chosen], _label(origin), splits)
+    label = marks.BLOCK_SUMS if builder.config.shards_weights else _label(origin)
+    blocks = _add_up(builder, terms, [v.turn or 0 for v in chosen], label, splits)
     results = {
         value: value_of(
             emitting.with_unknown_size(block, split.axis), split, value.source, value.shape
         )
         for value, split, block in zip(chosen, splits, blocks, strict=True)
     }
+    for whole, block in results.items():
+        block.term = whole.term
     return [results.get(value, value) for value in inputs]
 
 
@@ -166,6 +169,8 @@ def _label(origin: Origin) -> str:
 def _term(origin: Origin, builder: Builder, value: Value) -> tf.Tensor | None:
     """Returns what this replica adds to the sum, or None if `value` needs no sum."""
     written_for = builder.config.written_for
+    if value.is_shard:  # It stands for a value that every replica has.
+        value = moves.placed(builder, value, REPLICATED)
     if builder.replicas.count == 1 or value.split:
         return None
     if value.placement == SUM:
@@ -241,10 +246,14 @@ def _add_up(
     """Returns each sum or, given a split, this replica's block of it."""
     compression = builder.config.options.compression
     compressed = [i for i, term in enumerate(terms) if compression and term.dtype == tf.float32]
-    scales = {}
+    scales: dict[int, tf.Tensor] = {}
     if compression == "float16" and compressed:
-        factors = _float16_scales(builder, [terms[index] for index in compressed])
-        scales = dict(zip(compressed, factors, strict=True))
+        # Stages cannot wait for each other's gradients.
+        is_staged = label == marks.BLOCK_SUMS
+        for own in [[index] for index in compressed] if is_staged else [compressed]:
+            about = label if is_staged else "float16 scales"
+            factors = _float16_scales(builder, [terms[index] for index in own], about)
+            scales |= dict(zip(own, factors, strict=True))
     totals = []
     for index, (term, turn, split) in enumerate(zip(terms, turns, splits, strict=True)):
         sent = term * scales[index] if index in scales else term
@@ -261,11 +270,11 @@ def _add_up(
     return totals
 
 
-def _float16_scales(builder: Builder, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+def _float16_scales(builder: Builder, terms: list[tf.Tensor], label: str) -> list[tf.Tensor]:
     # The sum of the replicas' largest magnitudes bounds every partial sum, so that nothing
     # overflows on the way. A power of two scales without rounding.
     largest = tf.stack([tf.reduce_max(tf.abs(term)) for term in terms])
-    (bounds,) = exchange.all_sum(builder, [largest], "float16 scales")
+    (bounds,) = exchange.all_sum(builder, [largest], label)
     exponents = tf.floor(tf.math.log(_FLOAT16_HEADROOM / bounds) / tf.math.log(2.0))
     exponents = tf.where(tf.math.is_finite(exponents), tf.clip_by_value(exponents, -120, 120), 0.0)
     return tf.unstack(2.0**exponents)

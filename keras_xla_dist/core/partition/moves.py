@@ -160,6 +160,11 @@ def _own_block(builder: Builder, value: Value, split: Split) -> tf.Tensor:
             return value.remake(split)
         except NoRule:
             pass
+    is_term = value.placement == SUM and REPLICATED not in value.forms
+    if is_term and builder.config.shards_weights and shards.is_plain(value, split):
+        term = tf.ensure_shape(value.tensor, value.integer_shape)
+        block = shards.scatter_sum(builder, term, split, marks.BLOCK_SUMS)
+        return tf.compat.v1.placeholder_with_default(block, shards.block_shape(split, term.shape))
     split.blocks.refuse_padding()  # The whole has a shape of its own in any case.
     tensor = whole(builder, value)
     if shards.is_plain(value, split):

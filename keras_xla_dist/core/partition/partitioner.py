@@ -19,7 +19,8 @@ from keras_xla_dist.core.partition import (
     extremes,
     folding,
     host,
-    moves,
+    lookups,
+    on_shards,
     randomness,
     ranges,
     repeats,
@@ -81,8 +82,8 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
             if not around:
                 builder.visits.append((builder.graph.num_operations(), op))
             inputs = [values[id(tensor)] for tensor in op.inputs]
-            if builder.shards and any(value.is_shard for value in inputs):
-                inputs = _with_shards(builder, op, inputs)
+            if builder.shards:
+                inputs = on_shards.prepared(builder, op, inputs)
             if recording.scaled_ops:
                 inputs = [emitting.with_rows(builder, value) for value in inputs]
             results = known.get(key := repeats.key_of(op, inputs))
@@ -90,6 +91,8 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
             if op.type == "Equal":
                 results = extremes.compare(builder, op, lambda tensor: values[id(tensor)])
             results = results or _visit(builder, op, inputs)
+            if builder.shards:
+                results = on_shards.finished(builder, op, inputs, results)
             if recording.scaled_ops:
                 results = [_noting_shares(builder, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
@@ -99,21 +102,6 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
     finally:
         builder.at = outer
     return [values[id(tensor)] for tensor in graph.outputs]
-
-
-def _with_shards(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Gathers blocks of sharded state for an operation that would take them for own rows."""
-    if not (
-        builder.at.is_verbatim
-        or builder.recording.noted_rule(op)
-        or any(
-            v.placement is LOCAL or (v.split and not v.is_shard) or emitting.counts_rows(builder, v)
-            for v in inputs
-        )
-    ):
-        builder.at = dataclasses.replace(builder.at, is_on_shards=True)
-        return inputs
-    return [moves.placed(builder, v, REPLICATED) if v.is_shard else v for v in inputs]
 
 
 def _in_order(graph: Any) -> Iterator[tf.Operation]:
@@ -154,9 +142,9 @@ def _visit(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[
     if kind == "FakeParam":
         return control.stand_in(builder, op, inputs)
     if kind in op_facts.CONTROL_FLOW:
-        return (special.check if bodies.is_assertion(op) else control.partition)(
-            builder, op, inputs
-        )
+        partition_bodies = special.check if bodies.is_assertion(op) else control.partition
+        with on_shards.gathered_ahead(builder, op, inputs):
+            return partition_bodies(builder, op, inputs)
     if tf_private.get_function.of(op.graph)(kind) is not None:  # As TensorFlow 1 calls, in CTC.
         return control.inline(builder, op, inputs, bodies.called(op, kind))
     if randomness.is_draw(op):
@@ -164,6 +152,8 @@ def _visit(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[
     inputs = ranges.tested(builder, op, inputs)
     if inputs and (results := state.use(builder, op, inputs)) is not None:
         return results
+    if builder.shards and lookups.is_lookup(builder, op, inputs):
+        return lookups.look_up(builder, op, inputs)
     if builder.at.is_verbatim or any(value.placement is LOCAL for value in inputs):
         return emitting.run_locally(builder, op, inputs)
     if (results := folding.fold(builder, op, inputs)) is not None:
@@ -196,7 +186,7 @@ def _constant(builder: Builder, op: tf.Operation) -> Value:
     shape = tuple(recorded.shape)
     make = sizes.deferred(lambda: copying.copy_op(op, []).outputs[0])
     value = Value(make, REPLICATED, shape, recorded.dtype)
-    if builder.splits_rows and folding.is_small_integer(recorded.dtype, shape):
+    if (builder.splits_rows or builder.shards) and folding.is_small_integer(recorded.dtype, shape):
         value.entries = folding.as_entries(tf.make_ndarray(op.get_attr("value")))
     return value
 

@@ -34,16 +34,26 @@ class Recording:
     layer_scopes: dict[str, str] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     _rules: list[Any] = dataclasses.field(default_factory=list)
+    _taking_shards: set[int] = dataclasses.field(default_factory=set)  # Places among the rules.
 
-    def note(self, tensors: Sequence[Any], rule: Any) -> list[tf.Tensor]:
-        """Returns `tensors`, and has the partitioner apply a `Rule` to them."""
+    def note(
+        self, tensors: Sequence[Any], rule: Any, takes_shards: bool = False
+    ) -> list[tf.Tensor]:
+        """Returns `tensors`, and has the partitioner apply a `Rule` to them.
+
+        Unless the rule `takes_shards`, blocks of sharded variables are gathered for it.
+        """
         if not tensors:
             return []
         outputs = tf.raw_ops.IdentityN(input=list(map(tf.convert_to_tensor, tensors)), name="note")
         tf_private.set_attr.of(outputs[0].op)(_NOTE, tf.compat.v1.AttrValue(i=len(self._rules)))
+        self._taking_shards.update([len(self._rules)] if takes_shards else [])
         self._rules.append(rule)
         return list(outputs)
 
     def noted_rule(self, op: tf.Operation) -> Any:
         is_note = op.type == "IdentityN" and _NOTE in op.node_def.attr
         return self._rules[op.get_attr(_NOTE)] if is_note else None
+
+    def takes_shards(self, op: tf.Operation) -> bool:
+        return bool(self.noted_rule(op)) and op.get_attr(_NOTE) in self._taking_shards

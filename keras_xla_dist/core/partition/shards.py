@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import marks
+from keras_xla_dist.core.graph import marks, slices
 from keras_xla_dist.core.graph.op_facts import wire_dtype
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import Split, Value
@@ -22,10 +22,21 @@ def is_plain(value: Value, split: Split) -> bool:
     )
 
 
+def block_shape(split: Split, shape: Sequence[int]) -> list[int | None]:
+    return _along(split, shape, None)
+
+
 def own_block(tensor: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tensor:
     begin = _along(split, [0] * len(shape), split.blocks.start())
     block = tf.slice(tensor, begin, _along(split, shape, split.blocks.held()))
-    return tf.compat.v1.placeholder_with_default(block, _along(split, shape, None))
+    return tf.compat.v1.placeholder_with_default(block, block_shape(split, shape))
+
+
+def own_places(indices: tf.Tensor, split: Split) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns where rows lie in this replica's block, or 0, and whether they do."""
+    places = indices - tf.cast(split.blocks.start(), indices.dtype)
+    is_own = (places >= 0) & (places < tf.cast(split.blocks.held(), indices.dtype))
+    return tf.where(is_own, places, tf.zeros((), indices.dtype)), is_own
 
 
 def block_of_slices(
@@ -34,15 +45,17 @@ def block_of_slices(
     """Adds up the slices that fall into this replica's block of a table."""
     if split.axis:
         return own_block(tf.math.unsorted_segment_sum(values, indices, shape[0]), split, shape)
-    own, held = tf.cast(indices, tf.int32) - split.blocks.start(), split.blocks.held()
-    block = tf.math.unsorted_segment_sum(values, tf.where(own < held, own, -1), held)
-    return tf.compat.v1.placeholder_with_default(block, [None, *shape[1:]])
+    places, is_own = own_places(indices, split)
+    values = slices.only_rows(is_own, values)
+    block = tf.math.unsorted_segment_sum(values, places, split.blocks.held())
+    block = tf.compat.v1.placeholder_with_default(block, [None, *shape[1:]])
+    return marks.passed_through([block, values, places], marks.FromSlices())[0]
 
 
 def scatter_sum(builder: Builder, term: tf.Tensor, split: Split, label: str) -> tf.Tensor:
     """Returns this replica's block of the sum of all replicas' terms."""
     count, shape = builder.replicas.count, term.shape.as_list()
-    if builder.config.shares_memory:
+    if _reads_in_place(builder):
         terms = marks.exchange([term] * count, "blocks", label)
         blocks = (tf.cast(own_block(t, split, shape), wire_dtype(t.dtype)) for t in terms)
         return tf.cast(functools.reduce(tf.add, blocks), term.dtype)
@@ -53,20 +66,37 @@ def scatter_sum(builder: Builder, term: tf.Tensor, split: Split, label: str) -> 
 
 def gather(builder: Builder, block: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tensor:
     count = builder.replicas.count
-    if builder.config.shares_memory:
+    if _reads_in_place(builder):
         blocks = marks.exchange([block] * count, "blocks", marks.UPDATES)
         return tf.reshape(tf.concat(blocks, split.axis), shape)
+    label = marks.WEIGHTS if builder.config.shards_weights else marks.UPDATES
     length = math.prod(_along(split, shape, split.blocks.width))
     row = tf.reshape(_widened(block, split, shape, 1), [1, length])
-    sent = tf.cast(row, wire_dtype(row.dtype))
-    (rows,) = marks.exchange([sent], "stack", marks.UPDATES)
-    return _narrowed(tf.cast(rows, row.dtype), split, shape, count, shape[split.axis])
+    if builder.config.shares_memory or wire_dtype(row.dtype) == row.dtype:
+        (rows,) = marks.exchange([row], "stack", label)
+    else:
+        rows = _in_words(row, lambda words: marks.exchange([words], "stack", label)[0], count)
+    return _narrowed(rows, split, shape, count, shape[split.axis])
+
+
+def _reads_in_place(builder: Builder) -> bool:
+    """Whether each replica joins the others' blocks itself. A whole weight is made once for all."""
+    return builder.config.shares_memory and not builder.config.shards_weights
+
+
+def _in_words(row: tf.Tensor, stack: Callable[[tf.Tensor], tf.Tensor], count: int) -> tf.Tensor:
+    """Sends a dtype that no collective takes, such as bfloat16 or int8, in its own few bytes."""
+    sent = tf.cast(row, tf.uint8) if row.dtype.is_bool else row
+    length, per_word = row.shape[1], tf.int64.size // sent.dtype.size
+    words = tf.reshape(tf.pad(sent, [[0, 0], [0, -length % per_word]]), [1, -1, per_word])
+    received = tf.bitcast(stack(tf.bitcast(words, tf.int64)), sent.dtype)
+    return tf.cast(tf.reshape(received, [count, words.shape[1] * per_word])[:, :length], row.dtype)
 
 
 def _widened(tensor: tf.Tensor, split: Split, shape: Sequence[int], blocks: int) -> tf.Tensor:
     """Puts the split axis first, and pads it to a number of whole blocks."""
     assert split.blocks.width is not None
-    tensor = tf.transpose(tensor, _swap(split, shape))
+    tensor = tf.transpose(tensor, _swap(split, shape)) if split.axis else tensor
     if shape[split.axis] % split.blocks.width:
         missing = blocks * split.blocks.width - (tensor.shape[0] or split.blocks.held())
         tensor = tf.pad(tensor, [[0, missing]] + [[0, 0]] * (len(shape) - 1))
@@ -80,7 +110,9 @@ def _narrowed(
     assert split.blocks.width is not None
     order = _swap(split, shape)
     widened = [blocks * split.blocks.width, *(shape[axis] for axis in order[1:])]
-    return tf.transpose(tf.reshape(rows, widened)[:length], order)
+    tensor = tf.reshape(rows, widened)
+    tensor = tensor[:length] if shape[split.axis] % split.blocks.width else tensor
+    return tf.transpose(tensor, order) if split.axis else tensor
 
 
 def _swap(split: Split, shape: Sequence[int]) -> list[int]:

@@ -143,6 +143,7 @@ class _Use:
                     moves.move(builder, value, placement)
         results = self._emit(division, self._to_mask(division, placements))
         source = max(map(moves.source_after, self._inputs, placements))
+        source = source if division.blocks.width else max(source, Source.BATCH)
         values = []
         for result, recorded, labels, shape in zip(
             results, op.outputs, signature.outputs, self._shapes, strict=True
@@ -156,9 +157,7 @@ class _Use:
                 assert signature.reduction is not None
                 placement = division.blocks.reduced(signature.reduction)
                 result = filler.without_idle(division.blocks, result, signature.reduction)
-            values.append(
-                emitting.describe(result, recorded, placement, max(source, Source.BATCH), shape)
-            )
+            values.append(emitting.describe(result, recorded, placement, source, shape))
         self._count_arithmetic(results[0], is_whole=False)
         return values
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import WrittenFor
 from keras_xla_dist.core.graph import copying, marks, op_facts
-from keras_xla_dist.core.partition import emitting, exchange, moves, sizes
+from keras_xla_dist.core.partition import emitting, exchange, moves, on_shards, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import (
     LOCAL,
@@ -38,6 +38,8 @@ def variable_of(
     distributed = distributed_variable(handle)
     holding = builder.recording.holdings.get(id(handle), Holding.EQUAL)
     if isinstance(distributed, ShardedVariable):
+        if holding is not Holding.EQUAL:
+            raise CannotShard(distributed, "as each replica's own")
         holding = Holding.BLOCKS
     elif isinstance(distributed, tf_private.SyncOnReadVariable):
         holding = Holding.SUM if distributed.aggregation == tf.VariableAggregation.SUM else holding
@@ -51,7 +53,7 @@ def use(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] 
     if variable is None or builder.replicas.count == 1:
         return None
     if variable.holding is Holding.BLOCKS:
-        return _use_block(builder, op, inputs, variable)
+        return on_shards.use_variable(builder, op, inputs, variable)
     if variable.holding is Holding.MEAN:
         return _use_own_share(builder, op, inputs, variable)
     if variable.holding is Holding.SUM and is_like_one_device:
@@ -100,23 +102,6 @@ def finish(builder: Builder) -> None:
             _write(variable, exchange.agree(builder, _own_copy(variable), _STATE))
         if variable.is_pooled:
             _write(variable, exchange.only_if(builder.is_first, _own_copy(variable)))
-
-
-def _use_block(
-    builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
-) -> list[Value]:
-    shape, arguments = tuple(variable.distributed.shape), inputs[1:]
-    is_local = builder.at.paths_differ or any(value.placement is LOCAL for value in arguments)
-    if is_local or op.type not in {"ReadVariableOp", *op_facts.VARIABLE_ASSIGNMENTS}:
-        use = "in a way that differs between replicas" if is_local else f"through {op.type}"
-        raise CannotShard(
-            f"The optimizer cannot be sharded, because the step uses '{variable.distributed.name}' "
-            f"{use}. Compile with `Options(shard=None)`."
-        )
-    split = builder.shards[shape]
-    blocks = [moves.move(builder, value, split) for value in arguments]
-    shapes = [shape] * len(op.outputs)
-    return emitting.emit(op, [variable.inner(), *blocks], split, Source.VARIABLES, shapes)
 
 
 def _use_own_share(

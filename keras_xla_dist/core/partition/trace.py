@@ -3,6 +3,8 @@
 import bisect
 import contextlib
 import dataclasses
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +51,12 @@ class Trace:
         """Returns the recorded operation for which the one at `position` was made."""
         index = bisect.bisect_right(self.visits, position, key=lambda visit: visit[0])
         return self.visits[index - 1][1] if index else None
+
+    @property
+    def backward_end(self) -> float:
+        """The position of the first operation that was made after all gradients."""
+        pairs, backward = itertools.pairwise(self.visits), self.recording.backward_ops
+        return max((end for (_, op), (end, _) in pairs if op in backward), default=math.inf)
 
     @property
     def resources(self) -> Mapping[int, tf.Tensor]:

@@ -38,6 +38,13 @@ class NeedsWholeLists(WrongAssumption):
 class CannotShard(ValueError):
     """The step uses sharded state in a way that needs all of it."""
 
+    def __init__(self, variable: Any, use: str) -> None:
+        super().__init__(
+            f"'{variable.name}' cannot be sharded, because the step uses it {use}. Train with "
+            "`Options(shard=None)`, on variables that were made in the strategy's own scope."
+        )
+        self.variable = variable
+
 
 class NeedsEqualLengths(Exception):
     """The recorded operation given, or else a result, has no meaning for uneven lengths."""
@@ -64,6 +71,7 @@ class Variable:
     has_diverged: bool = False
     term: tf.Tensor | None = None  # What this replica's copy held before it was pooled.
     version: int = 0  # Grows with each operation that may write to it.
+    whole: "Value | None" = None  # Of a sharded one, gathered ahead of the current loop or branch.
 
     @property
     def is_pooled(self) -> bool:

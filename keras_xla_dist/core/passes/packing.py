@@ -23,7 +23,8 @@ def pack_exchanges(edit: Edit, target: Target) -> None:
     if not edit.flow.marked(marks.Exchange):
         return
     for group in levels.group_by_exchange(edit.flow.nodes):
-        members = {n: n.exchange for n in group if n.exchange and n.exchange.kind in _PACKED}
+        marked = ((node, node.exchange) for node in group if node.exchange)
+        members = {n: mark for n, mark in marked if mark.kind in _PACKED and not mark.is_staged}
         turns = {node: mark.turn for node, mark in members.items() if mark.turn is not None}
         stages = _stages(sorted(turns, key=turns.__getitem__), target) if target.overlaps else []
         by_turn: dict[int | None, list[Node]] = {None: list(members)}
@@ -41,7 +42,7 @@ def pack_exchanges(edit: Edit, target: Target) -> None:
                     if kind == "sum":
                         results = _sums([t for n in alike for t in n.inputs], [*labels], target)
                     else:
-                        results = _rows(
+                        results = packed_rows(
                             [t for n in alike for t in sent(n)], kind, [*labels], target
                         )
                 replaced = (tensor for node in alike for tensor in node.op.outputs)
@@ -80,7 +81,8 @@ def _sums(parts: list[tf.Tensor], labels: list[str], target: Target) -> list[tf.
     filled = buckets.fill(parts, config.options.bucket_bytes, config.shares_memory)
 
     def add_up(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
-        if config.shares_memory and count <= _MOST_READERS:  # In the region that uses the sum.
+        # In the region that uses the sum, which XLA cannot run if the data decide its size.
+        if config.shares_memory and count <= _MOST_READERS and marks.TABLE_ROWS not in labels:
             blocks = marks.exchange(buffers * count, "blocks", *labels)
             copies = (blocks[index :: len(buffers)] for index in range(len(buffers)))
             return [sum(others, first) for first, *others in copies]
@@ -91,7 +93,7 @@ def _sums(parts: list[tf.Tensor], labels: list[str], target: Target) -> list[tf.
     return buckets.through(filled, parts, add_up, target.compiles_for_cpus)
 
 
-def _rows(
+def packed_rows(
     tables: list[tf.Tensor], kind: marks.Kind, labels: list[str], target: Target
 ) -> list[tf.Tensor]:
     filled = buckets.fill(tables, target.config.options.bucket_bytes, target.config.shares_memory)
@@ -104,6 +106,7 @@ def _rows(
     results: dict[int, tf.Tensor] = {}
     for bucket, got in zip(filled, received, strict=True):
         got = buckets.in_order(got, np.argsort(ring)) if kind == "stack" else got
-        pieces = tf.split(got, [tables[index].shape[1] for index in bucket], 1)
+        widths = [tables[index].shape[1] for index in bucket]
+        pieces = tf.split(got, widths, 1) if len(bucket) > 1 else [got]
         results.update(zip(bucket, pieces, strict=True))
     return [results[index] for index in range(len(tables))]

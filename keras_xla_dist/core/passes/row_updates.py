@@ -94,7 +94,10 @@ def _write(node: Node, rows: _Rows) -> tf.Operation:
     # Always true. It makes XLA read the old rows before the pass over the table, which can then
     # work in place.
     rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)
-    background = tf.where(rows_are_read, tf.broadcast_to(background, rows.shape), zero)
+    shape = rows.shape
+    if not shape.is_fully_defined():  # Of a block, whose length depends on the replica.
+        shape = tf.shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=values.dtype))
+    background = tf.where(rows_are_read, tf.broadcast_to(background, shape), zero)
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=new)
 

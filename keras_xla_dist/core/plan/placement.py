@@ -58,6 +58,12 @@ def place_nodes(
                 place = Place(Lane.PLAIN, reason, node.type)
         places[node] = place
 
+    # XLA would return a copy of a table's block, for a lookup of a few rows.
+    compiled_readers = {s for n in nodes if places[n].lane is not Lane.PLAIN for s in n.sources}
+    for node in nodes:
+        is_block = node.type == "ReadVariableOp" and not op_facts.is_static(node.op.outputs[0])
+        if is_block and node not in compiled_readers and places[node].lane is Lane.XLA:
+            places[node] = Place(Lane.PLAIN, "it feeds a host operation", is_cause=False)
     # Preparation for a host operation would only make a region that computes nothing.
     prepares: set[Node] = set()
     for node in nodes:

@@ -32,6 +32,7 @@ class Round:
     """Exchanges that travel at the same time."""
 
     nodes: tuple[Node, ...]
+    not_before: tuple[tf.Tensor, ...] = ()
 
     @property
     def exchanges(self) -> list[marks.Exchange]:
@@ -84,6 +85,8 @@ def plan_of(schedule: Schedule, target: Target) -> Plan:
     steps = _steps(list(filter(None, schedule.groups)), schedule.places, flow.outputs, target)
     if target.overlaps and target.replicas.have_own_memory:
         steps = tuple(_paced(steps))
+    if target.config.shards_weights:
+        steps = tuple(_one_unit_ahead(steps))
     return Plan(flow.inputs, steps, flow.outputs)
 
 
@@ -96,6 +99,7 @@ def last_uses(plan: Plan) -> dict[int, Step]:
         else:
             nodes = step.nodes if isinstance(step, Round) else [step.node]
             tensors = [tensor for node in nodes for tensor in (*_needs(node), *node.op.outputs)]
+            tensors += step.not_before if isinstance(step, Round) else ()
         found.update(dict.fromkeys(map(id, tensors), step))
     for tensor in plan.outputs:
         found.pop(id(tensor), None)
@@ -122,6 +126,19 @@ def _paced(steps: Sequence[Step]) -> Iterator[Step]:
             arrived = tuple(tensor for node in staged[-2].nodes for tensor in node.op.outputs)
             step = dataclasses.replace(step, not_before=arrived)
         yield step
+
+
+def _one_unit_ahead(steps: Sequence[Step]) -> Iterator[Step]:
+    """Holds a gather back until the work before it has ended, or all would start at once."""
+    latest: tuple[tf.Tensor, ...] = ()
+    for step in steps:
+        if isinstance(step, Control):
+            yield step
+            continue
+        work = {node.op for node in step.nodes if node.stage % 2 == 0}
+        yield step if work else dataclasses.replace(step, not_before=latest)
+        if isinstance(step, Region):
+            latest = tuple(tensor for tensor in step.outputs if tensor.op in work)[-1:] or latest
 
 
 def _group(

@@ -7,6 +7,7 @@ _OPS = f"{_ROOT}.framework.ops"
 _DISTRIBUTE = f"{_ROOT}.distribute"
 _FUNCTIONS = f"{_ROOT}.eager.polymorphic_function"
 _WORKERS = f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+_VARIABLES = f"{_ROOT}.ops.resource_variable_ops"
 _VALUES = f"{_DISTRIBUTE}.values"
 
 # Attributes of nodes and functions.
@@ -60,6 +61,7 @@ tf_private = PrivateNames(
     stage_seed=Field(f"{_ROOT}.data.ops.shuffle_op:_seed"),
     stage_tensors=Field(f"{_ROOT}.data.ops.from_tensor_slices_op:_tensors"),
     # Strategies and their variables
+    acts_as_variable=Field(f"{_VARIABLES}:_should_act_as_resource_variable"),
     communication_options=Field(f"{_WORKERS}._communication_options"),
     container=Field(f"{_VALUES}:_distributed_container"),
     cross_device_ops=Field(f"{_WORKERS}._cross_device_ops"),
@@ -73,6 +75,7 @@ tf_private = PrivateNames(
     replica_specs=Field(f"{_VALUES}:PerReplicaSpec._value_specs"),
     replicas_copy=Member(f"{_VALUES}:DistributedVariable._get_replica"),
     uses_merge_call=Member(f"{_DISTRIBUTE}.distribute_lib:StrategyExtendedV1._use_merge_call"),
+    variable_id=Field(f"{_VARIABLES}:_unique_id"),
     variable_strategy=Field(f"{_VALUES}:DistributedVariable._distribute_strategy"),
     write_central=Member(f"{_DISTRIBUTE}.ps_values:AggregatingVariable._assign_func"),
     write_copies=Member(f"{_VALUES}:DistributedVariable._update"),
@@ -104,11 +107,14 @@ tf_private = PrivateNames(
     loop_graph=f"{_ROOT}.ops.while_v2:_get_graph",
     op_def=f"{_ROOT}.framework.op_def_registry:get",
     partitioned_call=f"{_FUNCTIONS}.atomic_function:partitioned_call_op",
+    record_operation=f"{_ROOT}.eager.record:record_operation",
     regroup=f"{_DISTRIBUTE}.distribute_utils:regroup",
     resource_accesses=f"{_ROOT}.framework.auto_control_deps_utils:get_read_write_resource_inputs",
     select_replica=f"{_DISTRIBUTE}.distribute_utils:select_replica",
+    stop_recording=f"{_ROOT}.eager.record:stop_recording",
     tape_is_recording=f"{_ROOT}.eager.record:could_possibly_record",
     updated_replica=f"{_DISTRIBUTE}.distribute_lib:get_update_replica_id",
     value_as_shape=f"{_ROOT}.framework.tensor_util:constant_value_as_shape",
+    variable_accessed=f"{_VARIABLES}:variable_accessed",
     xla="tensorflow.compiler.tf2xla.python.xla",
 )

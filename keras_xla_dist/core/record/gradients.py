@@ -16,6 +16,8 @@ from keras_xla_dist.core.partition.gradient_sums import Origin
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record import scaling
 from keras_xla_dist.core.record.recorder import Recorder
+from keras_xla_dist.core.replicas import distributed_variable
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 
 _RESHAPES = frozenset({"Reshape", "Identity", "Cast", "ExpandDims", "Squeeze"})
 
@@ -66,7 +68,12 @@ def summed(
             if source is not None and source.shape.is_fully_defined():
                 dense[index].set_shape(source.shape)
     rule = functools.partial(gradient_sums.sum_dense, origin)
-    for index, total in zip(dense, recorder.note(list(dense.values()), rule), strict=True):
+    sums = dict(zip(dense, recorder.note([*dense.values()], rule, takes_shards=True), strict=True))
+    # At once, so that a step which clips or scales its gradients never has them whole.
+    sharded = {index: total for index, total in sums.items() if is_sharded(sources[index])}
+    rule = functools.partial(gradient_sums.to_shards, origin)
+    sums |= zip(sharded, recorder.note([*sharded.values()], rule, takes_shards=True), strict=True)
+    for index, total in sums.items():
         totals[index] = total
     if origin is Origin.TAPE:
         recorder.summed_gradients |= {id(total): total for total in totals if total is not None}
@@ -83,7 +90,7 @@ def keep_slices(recorder: Recorder, variables: Sequence[Any]) -> None:
 
 def noted(recorder: Recorder, gradient: Any, rule: Rule) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
-        return recorder.note([gradient], rule)[0]
+        return recorder.note([gradient], rule, takes_shards=True)[0]
     values, indices = recorder.note([gradient.values, gradient.indices], rule)
     return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
@@ -146,6 +153,11 @@ def choose_route(recorder: Recorder, gradient: Any, source: Any) -> Route:
 def _is_sliced(recorder: Recorder, source: Any) -> bool:
     is_variable = source is not None and not tf.is_symbolic_tensor(source)
     return is_variable and id(source.handle) in recorder.sliced
+
+
+def is_sharded(source: Any) -> bool:
+    handle = getattr(source, "handle", None)
+    return isinstance(distributed_variable(handle), ShardedVariable)
 
 
 def _name(recorder: Recorder, source: Any) -> str:

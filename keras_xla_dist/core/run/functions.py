@@ -1,5 +1,6 @@
 """Turns a region into a function of TensorFlow's runtime."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -84,18 +85,17 @@ def _function_of(
     for index, tensor in enumerate(inputs):
         names[id(tensor)] = f"kxd_input_{index}"
         signature.input_arg.add(name=names[id(tensor)], type=tensor.dtype.as_datatype_enum)
+    add = functools.partial(_add, definition, _may_recur(region))
     for tensor in (*(tensor for node in nodes for tensor in node.inputs), *outputs):
         if id(tensor) not in names and tensor.op.type == "Const":
-            names[id(tensor)] = f"{_add(definition, tensor.op.node_def).name}:output:0"
-    for node in nodes:
-        names.update(zip(map(id, node.op.outputs), _output_names(node.definition), strict=True))
-
-    members = set(nodes)
-    for node in nodes:
-        copy = _add(definition, node.definition)
+            names[id(tensor)] = f"{add(tensor.op.node_def).name}:output:0"
+    copies = {node: add(node.definition) for node in nodes}
+    for node, copy in copies.items():
+        names.update(zip(map(id, node.op.outputs), _output_names(copy), strict=True))
+    for node, copy in copies.items():
         copy.input.extend(names[id(tensor)] for tensor in node.inputs)
         # Sorted, since their order follows addresses, and the name must be that of the last run.
-        copy.input.extend(sorted({f"^{n.op.name}" for n in node.after if n in members}))
+        copy.input.extend(sorted({f"^{copies[n].name}" for n in node.after if n in copies}))
         if placement.is_pinned(node.definition, region.around.replicas):
             copy.device = node.definition.device
         if node.bodies:
@@ -125,9 +125,17 @@ def _function_of(
     return tf_private.AtomicFunction(signature.name, context, tf_private.FunctionType([]), children)
 
 
-def _add(function: Any, original: tf.compat.v1.NodeDef) -> tf.compat.v1.NodeDef:
+def _may_recur(region: Region) -> bool:
+    """Whether another stage may differ only in its layers' names, and could share its code."""
+    is_stage = region.lane is Lane.XLA and region.around.config.shards_weights
+    return is_stage and not any(node.writes for node in region.nodes)
+
+
+def _add(function: Any, renames: bool, original: tf.compat.v1.NodeDef) -> tf.compat.v1.NodeDef:
     function.node_def.append(original)
     copy = function.node_def[-1]
+    if renames:
+        copy.name = f"{copy.op}_{len(function.node_def)}"
     for field in ("input", "device", "experimental_debug_info"):
         copy.ClearField(field)
     copy.attr.pop(COLOCATION, None)  # It names operations that may now be in another region.

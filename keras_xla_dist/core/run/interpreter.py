@@ -26,6 +26,7 @@ class Frame:
     device: str
     values: dict[int, tf.Tensor]
     previous: list[Any] = dataclasses.field(default_factory=list)  # Graph operations to wait for.
+    checks: Sequence[Any] = ()  # Those of them that must pass before it sends anything.
     branches: Sequence[tf.Tensor] = ()  # The bits of those that it has taken.
 
     def value(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -81,6 +82,9 @@ class Interpreter:
         written = [id(region.around.resources.get(id(h))) for n in region.nodes for h in n.writes]
 
         self.written.update(written)  # Even if it fails.
+        has_checks = region.lane is not Lane.XLA and any(
+            inner.is_check for node in region.nodes for inner in node.within()
+        )
         if region.lane is not Lane.XLA:
             self.has_acted |= any(_acts(inner) for n in region.nodes for inner in n.within())
 
@@ -96,6 +100,7 @@ class Interpreter:
             frame.write(region.outputs, results)
             if function.is_stateful and op is not None:
                 host.previous = [op] if host is frame else [*host.previous, op]
+                frame.checks = [op] if has_checks else frame.checks
 
         if region.lane is Lane.ONCE:
             call(first)
@@ -132,9 +137,10 @@ class Interpreter:
             return [t for n in nodes for t in n.inputs], [t for n in nodes for t in n.op.outputs]
 
         def sent(frame: Frame, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            if not (awaited := [tensor for mark in step.exchanges for tensor in mark.not_before]):
+            awaited = frame.read([*step.not_before, *(t for _, m in pairs for t in m.not_before)])
+            if tf.executing_eagerly() or not (awaited or frame.checks):
                 return frame.read(tensors)
-            with tf.device(frame.device), tf.control_dependencies(frame.read(awaited)):
+            with tf.device(frame.device), tf.control_dependencies([*awaited, *frame.checks]):
                 return list(map(tf.identity, frame.read(tensors)))
 
         for node in (node for node, mark in pairs if mark.kind == "blocks"):
@@ -174,6 +180,8 @@ class Interpreter:
         for frame, values in zip(frames, results, strict=True):
             frame.write(node.op.outputs, values)
             frame.previous = [] if tf.executing_eagerly() else [done.op]
+            if any(inner.is_check for inner in node.within()):
+                frame.checks = frame.previous
             frame.branches = [*frame.branches, taken]
 
     def _loop(self, control: Control, frames: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:

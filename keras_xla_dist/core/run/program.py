@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,8 @@ class Program:
             for key, variable in used.items()
             if key in averaged or isinstance(variable, ShardedVariable)
         }
+        handles = (handle for node in self.schedule.flow.nodes for handle in node.writes)
+        self._writes = {id(self.target.resources.get(id(handle))) for handle in handles}
         self.adopt(planning.plan_of(self.schedule, self.target))
 
     def with_plan(self, plan: Plan) -> "Program":
@@ -129,7 +132,9 @@ class Program:
     @property
     def variable_bytes(self) -> int:
         """Of the variables that the step uses, on one device."""
-        return sum(map(bytes_of, filter(is_variable, self.trace.resources.values())))
+        blocks = (one for one in self._shares.values() if isinstance(one, ShardedVariable))
+        whole = sum(map(bytes_of, filter(is_variable, self.trace.resources.values())))
+        return whole + sum(math.prod(one.longest_block) * one.dtype.size for one in blocks)
 
     def check_strictly(self) -> None:
         """Makes `jit_compile=True` raise for every fallback, known or found later."""
@@ -150,7 +155,7 @@ class Program:
         except BaseException as error:
             if is_graph:  # Nothing tells how far each replica came, but bad data stops them all.
                 is_torn = isinstance(error, tf.errors.OpError) and not isinstance(error, _OF_DATA)
-                written = set(self._shares) if is_torn else set()
+                written = self._writes & self._shares.keys() if is_torn else set()
             else:  # After a refusal, all is undone.
                 is_undone = isinstance(error, NotCompilableError)
                 written = set() if is_undone else self._interpreter.written & self._shares.keys()

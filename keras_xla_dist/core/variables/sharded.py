@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import functools
+import math
+import sys
 import weakref
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,11 @@ from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.variables import torn, whole_values
+from keras_xla_dist.core.variables.blocks import block_width
 from keras_xla_dist.errors import WorkerError
 
-_TOPIC = "sharded optimizer state, which all workers must read or save together"
+_TOPIC = "sharded variables, which all workers must read or save together"
 _is_recorded = contextvars.ContextVar("is_recorded", default=False)
 
 
@@ -30,16 +34,11 @@ def recorded_as_whole() -> Iterator[None]:
         _is_recorded.reset(token)
 
 
-def block_width(size: int, replicas: int) -> int:
-    """Returns the length of every block but the last, which has the rest."""
-    return -(-size // replicas)
-
-
 class ShardedVariable(tf.Variable):
     """Whole values exist only on the host. A recorded step gets the blocks, as a placement.
 
     Args:
-        fill: Makes a block's first value from its shape.
+        first: Its whole value, or what makes a block's from its shape.
     """
 
     def __init__(
@@ -48,17 +47,22 @@ class ShardedVariable(tf.Variable):
         team: Team,
         spec: tf.TensorSpec,
         axis: int,
-        fill: Callable[[list[int]], tf.Tensor],
+        first: tf.Tensor | Callable[[list[int]], tf.Tensor],
+        trainable: bool = False,
     ) -> None:
         self.distribute_strategy = replicas.strategy
         self.axis = axis
-        self._replicas, self._team, self._spec = replicas, team, spec
+        self.before_read: Callable[[], Any] = lambda: None
+        self._replicas, self._team, self._spec, self._is_trained = replicas, team, spec, trainable
         self._width = block_width(spec.shape[axis], replicas.count)
-        self._on_host: np.ndarray | None = None
-        # The checksum of the last whole value that this worker was given, and the chief's value.
-        self._assigned: tuple[int, np.ndarray | None] = -1, None
-        self.values = in_own_thread(lambda: list(self._new_blocks(fill)))
+        self._assigned: whole_values.Assignment | None = None
+        self.values = in_own_thread(lambda: list(self._new_blocks(first)))
         tf_private.container.set(self.handle, weakref.ref(self))
+        tf_private.variable_strategy.set(self, replicas.strategy)
+        tf_private.acts_as_variable.set(self, True)
+        tf_private.variable_id.set(self, tf_private.variable_id.of(self.values[0]))
+        if not callable(first):
+            self._note_assignment(first)
 
     @property
     def name(self) -> str:
@@ -78,7 +82,19 @@ class ShardedVariable(tf.Variable):
 
     @property
     def trainable(self) -> bool:
-        return False
+        return self._is_trained
+
+    @property
+    def constraint(self) -> None:
+        return None
+
+    @property
+    def aggregation(self) -> tf.VariableAggregation:
+        return tf.VariableAggregation.NONE
+
+    @property
+    def synchronization(self) -> tf.VariableSynchronization:
+        return tf.VariableSynchronization.AUTO
 
     @property
     def handle(self) -> tf.Tensor:
@@ -91,10 +107,10 @@ class ShardedVariable(tf.Variable):
     @property
     def assigned_checksum(self) -> int:
         """That of the whole value which this worker was last given, until the workers compare."""
-        return self._assigned[0]
+        return self._assigned.checksum if self._assigned else -1
 
     def forget_assignment(self) -> None:
-        self._assigned = -1, None
+        self._assigned = None
 
     def __repr__(self) -> str:
         return f"<ShardedVariable '{self.name}' shape={self.shape} dtype={self.dtype.name}>"
@@ -109,28 +125,37 @@ class ShardedVariable(tf.Variable):
         return self.read_value()
 
     def read_value(self) -> tf.Tensor:
-        if self._is_in_graph():
-            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
-            value.set_shape(self.shape)
+        tf_private.variable_accessed(self)
+        if tf.executing_eagerly():
+            value = self._whole()
+            tf_private.record_operation("ReadVariableOp", [value], [self.handle], lambda g: [g])
             return value
-        with tf.device(HOST):
-            return tf.constant(self.numpy())
+        if _is_recorded.get():
+            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
+        else:  # Keras traces layers for their shapes, in graphs that never run.
+            value = tf.numpy_function(functools.partial(_refuse, self.name), [], self.dtype)
+        value.set_shape(self.shape)
+        return value
 
     def numpy(self) -> np.ndarray:
-        if self._on_host is not None:
-            return self._on_host
         if self._team.size == 1:
             return self._own_blocks()
         try:
+            self.before_read()
             self.align()
-            parts = self._team.gather_bytes(self._own_blocks().tobytes(), _TOPIC)
+            width = self._width * len(self.values)
+            own = np.moveaxis(self._own_blocks(), self.axis, 0)
+            size = width * math.prod(own.shape[1:]) * self.dtype.size
+            rows = whole_values.joined(self._team, own, size, self._topic)
         except WorkerError as error:
             raise WorkerError(
-                "Each worker holds only a part of the sharded optimizer state, and not all have "
-                "joined this read or save of it. Call `save` or `save_weights` on every worker, "
-                f"and give all the same `ModelCheckpoint`. {error}"
+                f"Each worker holds only a part of the sharded variable '{self.name}', and not all "
+                "have joined this read or save of it. Call `save`, `get_weights`, `generate` or "
+                "the model itself on every worker, and give all the same `ModelCheckpoint`. "
+                f"{error}"
             ) from error
-        return np.concatenate(list(map(self._from_bytes, parts)), self.axis)
+        whole = rows.reshape(-1).view(own.dtype).reshape(-1, *own.shape[1:])
+        return np.ascontiguousarray(np.moveaxis(whole[: self.shape[self.axis]], 0, self.axis))
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> "ShardedVariable":
         return self.write("AssignVariableOp", value)
@@ -141,73 +166,132 @@ class ShardedVariable(tf.Variable):
     def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> "ShardedVariable":
         return self.write("AssignSubVariableOp", delta)
 
+    def scatter_add(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> "ShardedVariable":
+        return self.assign_add(self._spread(sparse_delta.values, sparse_delta.indices))
+
+    def scatter_sub(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> "ShardedVariable":
+        return self.assign_sub(self._spread(sparse_delta.values, sparse_delta.indices))
+
+    def scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> "ShardedVariable":
+        indices = tf.reshape(sparse_delta.indices, [-1])
+        rows = tf.reshape(sparse_delta.values, [-1, *self.shape[1:]])
+        places = tf.range(tf.size(indices))
+        last = tf.gather(tf.math.unsorted_segment_max(places, indices, self.shape[0]), indices)
+        is_last = tf.reshape(tf.equal(last, places), [-1] + [1] * (self.shape.rank - 1))
+        new = self._spread(tf.where(is_last, rows, tf.zeros((), self.dtype)), indices)
+        is_new = self._spread(tf.ones_like(rows, tf.float32), indices) > 0
+        return self.assign(tf.where(is_new, new, self.read_value()))
+
     def write(self, op_type: str, value: Any) -> "ShardedVariable":
-        if self._is_in_graph():
+        if not tf.executing_eagerly():
+            if not _is_recorded.get():
+                _refuse(self.name)
             value = tf.convert_to_tensor(value, self.dtype)
             getattr(tf.raw_ops, op_type)(resource=self.handle, value=value)
             return self
         with tf.device(HOST):
-            whole = tf.convert_to_tensor(value, self.dtype).numpy()
+            whole = tf.convert_to_tensor(value, self.dtype)
         self.shape.assert_is_compatible_with(whole.shape)
         # `strategy.extended.update` calls its function once for each replica.
         updated = tf_private.updated_replica()
         self._write_blocks(op_type, whole, updated)
-        if self._team.size > 1 and updated is None and op_type == "AssignVariableOp":
-            self._assigned = zlib.crc32(whole.tobytes()), whole if self._team.is_chief else None
+        if updated is None and op_type == "AssignVariableOp":
+            self._note_assignment(whole)
+            torn.forget(self)
         return self
 
     def align(self) -> None:
         """Gives all workers their blocks of a value that only the chief was given, as by a load."""
-        checksums = self._team.gather_integers([self._assigned[0]], _TOPIC)[:, 0]
-        (_, whole), self._assigned = self._assigned, (-1, None)
+        checksums = self._team.gather_integers([self.assigned_checksum], self._topic)[:, 0]
+        assigned, self._assigned = self._assigned, None
         if checksums[0] >= 0 and len(set(checksums)) > 1:
-            message = b"" if whole is None else whole.tobytes()
-            chiefs = self._from_bytes(self._team.gather_bytes(message, _TOPIC)[0])
-            self._write_blocks("AssignVariableOp", chiefs, None)
+            size = self.shape.num_elements() * self.dtype.size
+            own = assigned.read() if assigned else None
+            data = whole_values.chiefs(self._team, own, size, self._topic)
+            with tf.device(HOST):
+                whole = tf.constant(data.view(self.dtype.as_numpy_dtype).reshape(self.shape))
+            self._write_blocks("AssignVariableOp", whole, None)
         elif len(set(checksums)) > 1:
             raise ValueError(
-                "Sharded optimizer state was loaded or assigned on some workers, but not on the "
-                "chief. Load it on all workers, or on the chief alone."
+                f"The sharded variable '{self.name}' was loaded or assigned on some workers, but "
+                "not on the chief. Load it on all workers, or on the chief alone."
             )
 
-    @contextlib.contextmanager
-    def readable_alone(self, keeps: bool) -> Iterator[None]:
-        """All workers enter this together. Those that pass `keeps` can then read by themselves."""
-        before, self._on_host = self._on_host, self.numpy()
-        self._on_host = self._on_host if keeps else before
-        try:
-            yield
-        finally:
-            self._on_host = before
+    @functools.cached_property
+    def _topic(self) -> str:
+        return f"{_TOPIC} (one of shape {self.shape})"
 
-    def _new_blocks(self, fill: Callable[[list[int]], tf.Tensor]) -> Iterator[tf.Variable]:
+    def _note_assignment(self, whole: tf.Tensor) -> None:
+        if self._team.size > 1:
+            self._assigned = whole_values.Assignment(np.asarray(whole), self._team.is_chief)
+
+    def _whole(self) -> tf.Tensor:
+        with tf.device(HOST), tf_private.stop_recording():
+            if self._team.size > 1:
+                return tf.constant(self.numpy())
+            return tf.concat([block.read_value() for block in self.values], self.axis)
+
+    def _spread(self, rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        """In a step, each replica makes only its own block of this."""
+        return tf.math.unsorted_segment_sum(rows, indices, self.shape[0])
+
+    def _new_blocks(self, first: Any) -> Iterator[tf.Variable]:
         for replica, device in enumerate(self._replicas.devices, self._replicas.first_id):
-            length = min(self._width, self.shape[self.axis] - replica * self._width)
             with tf.device(device):
-                block = fill(self._shape_with(length))
+                shape = self._shape_with(self._length(replica))
+                block = first(shape) if callable(first) else self._block(first, replica)
                 yield tf.Variable(block, trainable=False, shape=self._shape_with(None))
 
-    def _write_blocks(self, op_type: str, whole: np.ndarray, only: int | None) -> None:
-        blocks = np.split(whole, self._width * np.arange(1, self._replicas.count), self.axis)
+    def _write_blocks(self, op_type: str, whole: tf.Tensor, only: int | None) -> None:
         for index, variable in enumerate(self.values):
             if only in (None, index):
+                block = self._block(whole, self._replicas.first_id + index)
                 with tf.device(variable.device):
-                    block = tf.constant(blocks[self._replicas.first_id + index])
                     getattr(tf.raw_ops, op_type)(resource=variable.handle, value=block)
 
-    def _own_blocks(self) -> np.ndarray:
-        return np.concatenate([block.numpy() for block in self.values], self.axis)
+    def _block(self, whole: tf.Tensor, replica: int) -> tf.Tensor:
+        begin = [replica * self._width * (axis == self.axis) for axis in range(self.shape.rank)]
+        with tf.device(HOST):  # A mere slice would keep the whole alive.
+            block = tf.slice(whole, begin, self._shape_with(self._length(replica)))
+            return tf.raw_ops.DeepCopy(x=block)
 
-    def _from_bytes(self, data: bytes) -> np.ndarray:
-        return np.frombuffer(data, self.dtype.as_numpy_dtype).reshape(self._shape_with(-1))
+    def _length(self, replica: int) -> int:
+        return min(self._width, self.shape[self.axis] - replica * self._width)
+
+    def _own_blocks(self) -> np.ndarray:
+        return np.concatenate([np.asarray(block.value()) for block in self.values], self.axis)
 
     def _shape_with(self, length: Any) -> list[Any]:
         return [length if axis == self.axis else size for axis, size in enumerate(self.shape)]
 
-    def _is_in_graph(self) -> bool:
-        if not tf.executing_eagerly() and not _is_recorded.get():
-            raise RuntimeError(
-                f"'{self.name}' is sharded, so a `tf.function` of your own cannot use it. Use it "
-                "eagerly or in the model's `train_step`, or compile with `Options(shard=None)`."
-            )
-        return not tf.executing_eagerly()
+
+def _refuse(name: str) -> None:
+    raise RuntimeError(
+        f"'{name}' is sharded, so a `tf.function` of your own cannot use it. Use it eagerly, in "
+        "the steps of a model that `kxd.accelerate` was given, or in a `kxd.function`."
+    )
+
+
+@contextlib.contextmanager
+def served_to_the_chief(team: Team, variables: Sequence[ShardedVariable]) -> Iterator[None]:
+    """All workers enter this. The chief can read alone inside it, and the others then answer."""
+
+    def ask(index: int = -1) -> int:
+        return int(team.gather_integers([index], f"{_TOPIC} (for the chief)")[0, 0])
+
+    if team.size == 1 or not variables:
+        yield
+    elif team.is_chief:
+        for index, variable in enumerate(variables):
+            variable.before_read = functools.partial(ask, index)
+        try:
+            yield
+        finally:
+            for variable in variables:
+                variable.before_read = lambda: None
+            if not isinstance(sys.exception(), WorkerError):  # Or the others are gone.
+                ask()
+    else:
+        yield
+        while (index := ask()) >= 0:
+            variables[index].numpy()

@@ -18,12 +18,17 @@ def note(mirrored: Collection[Any], shares: Collection[Any]) -> None:
     _spoiled.update({id(variable): variable for variable in shares})
 
 
+def forget(share: Any) -> None:
+    """Follows an assignment of the whole variable."""
+    _spoiled.pop(id(share), None)
+
+
 def mend(mirrored: Collection[Any], shares: Collection[Any]) -> None:
     """Gives the copies that are in doubt the first replica's value. Shares cannot be mended."""
     if _spoiled and any(id(variable) in _spoiled for variable in shares):
         raise RuntimeError(
-            "An earlier step failed when only some replicas may have changed their share of the "
-            "optimizer's state. Restart the process, and resume from the last backup."
+            "An earlier step failed when only some replicas may have changed their share of a "
+            "variable. Restart the process, and resume from the last backup."
         )
     for variable in mirrored if _doubted else ():
         if id(variable) in _doubted:

@@ -107,9 +107,7 @@ class Call:
                 if engine.has_peers and accumulation.unsettled(engine):
                     alignment.align(engine)  # The chief may have loaded other sums since.
                 accumulation.settle(engine)  # An error may have ended the last call.
-                if engine.options.shard:  # A model's own `compile` may add optimizers after ours.
-                    sharding.arrange(engine)
-                enter(sharding.updatable(engine))
+                sharding.refresh(engine)
                 enter(memory.explaining_exhaustion(engine, self.method in ("fit", "batch")))
             if self.method != "batch":
                 engine.changes.is_due = True  # The callbacks that begin a loop may assign.
@@ -178,18 +176,15 @@ class Call:
         return self._last_logs if filled else batches.take_rows(self._last_logs, 0, 0)
 
     def _run_in_room(self, runner: Runner, kind: str, steps: list[Batch]) -> Any:
-        """Shards the optimizer first, if the best plan that fits the memory needs that."""
+        """Shards variables first, if the best plan that fits the memory needs that."""
         engine, compares_workers = self.engine, self.sync.must_compare(kind)
         while True:
             try:
                 return runner.run(steps, self.log, compares_workers)
             except NeedsSaving as need:
                 room.save(engine, need.count, self.log.notices)
-            except CannotShard:
-                if engine.given_options.shard or not engine.may_shard:
-                    raise
-                engine.give_up_sharding()
-                sharding.arrange(engine)
+            except CannotShard as error:
+                sharding.recover(engine, error)
             runner = runner_for(engine, kind, self.log)
 
     def _trace(self, runner: Runner, batch: Batch) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.private.hooks import hooked
+from keras_xla_dist.core.variables.sharded import served_to_the_chief
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import innermost, optimizers_of, strategy_of
@@ -28,8 +30,7 @@ def write(
     engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
 ) -> Any:
     """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
-    joined = sharding.readable_alone(engine) if engine else contextlib.nullcontext()
-    with joined, read_alone(engine):
+    with tensor_by_tensor(engine), read_alone(engine):
         if engine is None or not can_be_replaced(path):
             return save(path, overwrite)
         if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
@@ -43,7 +44,15 @@ def export(engine: Engine | None, save: Callable[[Any], Any], path: Any) -> Any:
     has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if engine is None or (has_servers and is_remote(str(path))):
         return save(path)
-    return whole(save, path)
+    # A SavedModel is written from variables that all exist at once.
+    sharded = list(filter(sharding.is_sharded, engine.model.weights))
+    with sharding.standing_in(sharded, in_own_thread(lambda: list(map(_on_the_host, sharded)))):
+        return whole(save, path)
+
+
+def _on_the_host(variable: keras.Variable) -> tf.Variable:
+    with tf.device(HOST):
+        return tf.Variable(variable.numpy(), variable.trainable, name=variable.path)
 
 
 def whole(save: Callable[[Any], Any], path: Any, obsolete: Collection[str] = ()) -> Any:
@@ -99,4 +108,14 @@ def _as_of_the_last_update(engine: Engine | None) -> contextlib.AbstractContextM
 def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
     """All workers enter this together, and the chief can then save the whole state alone."""
     accumulation.settle(engine)
-    return sharding.readable_alone(engine, keeps=engine.team.is_chief)
+    return served_to_the_chief(engine.team, sharding.sharded_state(engine.model))
+
+
+def tensor_by_tensor(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
+    is_sharded = engine is not None and sharding.is_wanted(engine)
+    return through_the_disk() if is_sharded else contextlib.nullcontext()
+
+
+def through_the_disk() -> contextlib.AbstractContextManager[None]:
+    """Keeps Keras from holding all of a `.keras` file's weights in memory."""
+    return keras_private.has_memory_for.hooked(lambda original, model: False)

@@ -11,7 +11,7 @@ from keras_xla_dist.core.comm.collectives import in_own_thread
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record import recorder
 from keras_xla_dist.core.variables import deferred_sums
-from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import innermost, optimizers_of
 
@@ -25,7 +25,7 @@ def can_defer(engine: Engine) -> bool:
     return (
         bool(_accumulating(engine))
         and replicas.count > 1
-        and not engine.shards_accumulators
+        and engine.sharding < Sharding.ACCUMULATORS
         and not replicas.read_each_other(engine.options.collective)
         and replicas.mirrors_variables
     )

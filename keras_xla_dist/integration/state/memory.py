@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -11,13 +11,14 @@ from keras_xla_dist.core.memory.planner import MemoryPlan
 from keras_xla_dist.core.run.fitting import Fitted
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.errors import MemoryLimitError
-from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.parts import layers_of
 from keras_xla_dist.integration.state import room, sharding
 from keras_xla_dist.words import size_in_words
 
 _LARGE_SHARE, _WORTH_ADVICE = 0.2, 10**6
 _MOST_NAMES = 3
+_SPELLINGS = {"optimizer": Sharding.OPTIMIZER, "weights": Sharding.WEIGHTS}
 _WITH_A_LIMIT = (
     "Under `Options(memory_limit=...)`, the step recomputes activations or runs in micro-batches, "
     "with the same results."
@@ -26,13 +27,14 @@ _WITH_A_LIMIT = (
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on each device. Sharded state counts with its longest block."""
+    """Bytes on each device. A sharded variable counts with its longest block."""
 
     weights: int
     gradients: int
     optimizer: int
-    # Under sharding, the optimizer variables that every replica keeps whole, by reason.
+    # Under sharding, the variables that every replica keeps whole all the same, by reason.
     replicated: dict[str, list[str]]
+    sharded: tuple[str, ...] = ()  # The weights of which each replica has a block.
     advice: tuple[str, ...] = ()
     temporaries: int | None = None  # By XLA's analysis, if it has one.
     total: int | None = None  # The most at any time, with the batch and the exchanges' buffers.
@@ -50,9 +52,9 @@ class Memory:
         if self.total is not None:
             lines.append(f"At most {size_in_words(self.total)} at a time{self._verdict()}.")
         lines += [str(self.plan)] if self.plan else []
+        lines += [f"Sharded weights: {_listed(self.sharded)}"] if self.sharded else []
         for reason, names in self.replicated.items():
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            lines.append(f"Not sharded, because {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
+            lines.append(f"Not sharded, because {reason}: {_listed(names)}")
         return lines
 
     def _verdict(self) -> str:
@@ -65,28 +67,37 @@ class Memory:
 
 def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> Memory:
     memory, decision = _of_variables(engine, trains, fitted.program), fitted.decision
-    planner, savings = fitted.planner, fitted.room.savings
+    planner, savings = fitted.planner, room.savings(engine) if fitted.room.savings else {}
     usage = (planner.measured if asks_xla else planner.estimated)(decision.choice)
-    saved = savings[decision.saving - 1].bytes if decision.saving else 0
-    shards = bool(saved) or sharding.is_wanted(engine)
-    total = fitted.room.resident - saved + usage.peak
-    least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
-    may_shard = not shards and engine.replicas.mirrors_variables
-    if may_shard and (saving := room.saved_by_sharding(engine)) >= least:
-        advice.append(
-            f'`Options(shard="optimizer")` would save {size_in_words(saving)} on each device.'
+    level = engine.sharding if sharding.is_wanted(engine) else Sharding.NONE
+    total = fitted.room.resident + usage.peak
+    if decision.saving:
+        level = list(savings)[decision.saving - 1]
+        held, total = room.held_at(engine, level), total - savings[level].bytes
+        gradients = min(held.gradients, memory.gradients)  # A sparse one is smaller still.
+        memory = dataclasses.replace(
+            memory, weights=held.weights, gradients=gradients, optimizer=held.optimizer
         )
+    least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
+    if sharding.is_possible(engine) and not decision.saving:
+        for spelling, further in _SPELLINGS.items():
+            if (saving := room.savings(engine).get(further)) and saving.bytes >= least:
+                saved = size_in_words(saving.bytes)
+                advice.append(f'`Options(shard="{spelling}")` would save {saved} on each device.')
     if (usage.temporaries or 0) / 2 >= least:
         advice += [*([] if fitted.room.is_asked_for else [_WITH_A_LIMIT]), *_by_precision(engine)]
     return dataclasses.replace(
         memory,
-        optimizer=memory.optimizer - saved,
         advice=tuple(advice),
         temporaries=usage.temporaries,
         total=total,
         limit=fitted.room.limit,
         fits=decision.fits,
-        plan=dataclasses.replace(planner.describe(decision.choice), shards_optimizer=shards),
+        plan=dataclasses.replace(
+            planner.describe(decision.choice),
+            shards_optimizer=bool(level) and bool(memory.optimizer),
+            shards_weights=level is Sharding.WEIGHTS,
+        ),
     )
 
 
@@ -117,14 +128,22 @@ def _of_variables(engine: Engine, trains: bool, program: Program | None) -> Memo
     }
     trained = model.trainable_weights if trains else []
     gradients = sum(slices.get(weight.path, room.bytes_of([weight])) for weight in trained)
-    replicated, choose = collections.defaultdict(list), sharding.chooser(engine)
-    for variable in state if sharding.is_wanted(engine) else ():
+    replicated, choose = collections.defaultdict(list), sharding.chooser(engine, engine.sharding)
+    candidates = [*model.weights, *state] if sharding.shards_weights(engine) else state
+    for variable in candidates if sharding.is_wanted(engine) else ():
         if variable.ndim and isinstance(reason := choose(variable), str):
             replicated[reason].append(variable.path)
-    return Memory(room.bytes_of(model.weights), gradients, room.bytes_of(state), dict(replicated))
+    sizes = room.bytes_of(model.weights), gradients, room.bytes_of(state)
+    sharded = tuple(weight.path for weight in model.weights if sharding.is_sharded(weight))
+    return Memory(*sizes, dict(replicated), sharded)
 
 
 def _by_precision(engine: Engine) -> list[str]:
     if any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_of(engine.model)):
         return []
     return ['Mixed precision, as with "mixed_bfloat16", would about halve the temporaries.']
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

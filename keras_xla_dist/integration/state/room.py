@@ -1,19 +1,20 @@
-"""Tells the planner what room a model's steps have, and shards the optimizer to make more."""
+"""Tells the planner what room a model's steps have, and shards variables to make more."""
 
-import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.comm import link
 from keras_xla_dist.core.memory.planner import Room, Saving
+from keras_xla_dist.core.passes.units import unit_size
 from keras_xla_dist.core.run.notices import Notices
-from keras_xla_dist.core.variables.sharded import ShardedVariable, block_width
+from keras_xla_dist.core.variables.blocks import block_width
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import MemoryPlanWarning
-from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of
 from keras_xla_dist.integration.state import accumulation, sharding
@@ -22,24 +23,30 @@ from keras_xla_dist.integration.state import accumulation, sharding
 # exchange in each step, or needs all workers for a save.
 _CHEAP, _LAST_RESORT = 1.03, 100
 _SPARE = 0.1  # Of a device. An optimizer that would leave less is sharded while it is built.
+_UNITS_AT_A_TIME = 3  # One in use, the next, and the gradients of the first.
+
+
+class Held(NamedTuple):
+    """Bytes on each device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
 
 
 def room_for(engine: Engine, may_shard: bool, limit: int | None = None) -> Room:
     """`limit` takes the place of the model's own."""
-    replicas = engine.replicas
-    may_shard &= replicas.count > 1 and replicas.mirrors_variables and engine.may_shard
     resident = bytes_of(engine.model.weights) + bytes_of(optimizer_state(engine))
     is_asked_for = bool(limit or engine.options.memory_limit)
     limit = limit or engine.memory_limit
-    savings = list(_savings(engine).values()) if may_shard and limit else []
-    return Room(resident, limit, is_asked_for, savings)
+    may_shard = may_shard and bool(limit) and sharding.is_possible(engine)
+    return Room(resident, limit, is_asked_for, [*savings(engine).values()] if may_shard else [])
 
 
 def save(engine: Engine, count: int, notices: Notices) -> None:
     """Makes the first `count` savings of the model's room. All workers must call it together."""
     accumulation.settle(engine)
-    _shard(engine, list(_savings(engine))[count - 1], notices)
-    sharding.arrange(engine)
+    _shard(engine, list(savings(engine))[count - 1], notices)
     link.measure(engine.replicas, engine.options)
 
 
@@ -49,20 +56,19 @@ def build_optimizer(engine: Engine, notices: Notices) -> None:
     if limit is None or sharding.is_wanted(engine) or not sharding.is_possible(engine):
         return engine.build_optimizer()
     spare = min(_SPARE * limit, bytes_of(engine.model.trainable_weights))
-    left, choose = limit - spare - bytes_of(engine.model.weights), sharding.chooser(engine, True)
+    left = room = limit - spare - bytes_of(engine.model.weights)
+    choose = sharding.chooser(engine, Sharding.ACCUMULATORS)
 
     def initialize(original: Any, variable: keras.Variable, initializer: Any) -> None:
         nonlocal left
         left -= bytes_of([variable])
-        make = functools.partial(sharding.initialize, engine, choose) if left < 0 else _as_usual
-        make(original, variable, initializer)
+        sharding.initialize(engine, choose if left < 0 else _whole, original, variable, initializer)
 
     with keras_private.initialize.hooked(initialize):
         engine.build_optimizer()
     if sharding.sharded_state(engine.model):
-        left += _saved(engine, with_accumulators=False)
-        _shard(engine, left < 0, notices)
-        sharding.arrange(engine)
+        is_enough = held_at(engine, Sharding.OPTIMIZER).optimizer <= room
+        _shard(engine, Sharding.OPTIMIZER if is_enough else Sharding.ACCUMULATORS, notices)
 
 
 def optimizer_state(engine: Engine) -> list[keras.Variable]:
@@ -70,7 +76,7 @@ def optimizer_state(engine: Engine) -> list[keras.Variable]:
 
 
 def bytes_of(variables: Iterable[keras.Variable]) -> int:
-    """Sharded state counts with its longest block."""
+    """A sharded variable counts with its longest block."""
     total = 0
     for variable in variables:
         value = keras_private.variable_value.of(variable, None)
@@ -79,42 +85,66 @@ def bytes_of(variables: Iterable[keras.Variable]) -> int:
     return total
 
 
-def saved_by_sharding(engine: Engine, with_accumulators: bool = False) -> int:
-    """Returns the bytes that a device would hold less than now."""
-    return bytes_of(optimizer_state(engine)) - _whole(engine) + _saved(engine, with_accumulators)
+def held_at(engine: Engine, level: Sharding) -> Held:
+    """Returns what a device would hold at a level of sharding. Gradients count as dense."""
+    choose, model = sharding.chooser(engine, level), engine.model
+
+    def total(variables: Iterable[keras.Variable], are_sharded: bool) -> int:
+        found = 0
+        for variable in variables:
+            shape = list(variable.shape)
+            if are_sharded and isinstance(axis := choose(variable), int):
+                shape[axis] = block_width(shape[axis], engine.replicas.count)
+            found += math.prod(shape) * tf.as_dtype(variable.dtype).size
+        return found
+
+    of_weights = level is Sharding.WEIGHTS
+    return Held(
+        total(model.weights, of_weights),
+        total(model.trainable_weights, of_weights),
+        total(optimizer_state(engine), bool(level)),
+    )
 
 
-def _whole(engine: Engine) -> int:
-    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in optimizer_state(engine))
+def savings(engine: Engine) -> dict[Sharding, Saving]:
+    """Returns the further levels of sharding that would each free more than the one before."""
+    now, found, most = held_at(engine, engine.sharding), {}, 0
+    costs = {
+        Sharding.OPTIMIZER: _LAST_RESORT if engine.has_peers else _CHEAP,
+        Sharding.ACCUMULATORS: _LAST_RESORT**2,
+        Sharding.WEIGHTS: _LAST_RESORT**3,
+    }
+    for level in (level for level in costs if level > engine.sharding):
+        saved = sum(now) - sum(held_at(engine, level))
+        saved -= _gathered_bytes(engine) if level is Sharding.WEIGHTS else 0
+        if saved > most:
+            found[level], most = Saving(saved, costs[level], level < Sharding.WEIGHTS), saved
+    return found
 
 
-def _saved(engine: Engine, with_accumulators: bool) -> int:
-    """Returns the bytes that a device would hold less than with no sharding."""
-    choose, total = sharding.chooser(engine, with_accumulators), 0
-    for variable in optimizer_state(engine):
-        if isinstance(axis := choose(variable), int):
-            size = variable.shape[axis]
-            row = math.prod(variable.shape) // size * tf.as_dtype(variable.dtype).size
-            total += row * (size - block_width(size, engine.replicas.count))
-    return total
+def _gathered_bytes(engine: Engine) -> int:
+    """Estimates what is whole at a time, before any step is traced with sharded weights."""
+    sizes = [bytes_of([weight]) for weight in engine.model.weights]
+    unit = max([min(unit_size(sum(sizes), engine.options.bucket_bytes), sum(sizes)), *sizes])
+    return _UNITS_AT_A_TIME * unit
 
 
-def _savings(engine: Engine) -> dict[bool, Saving]:
-    """By whether they shard the accumulators too."""
-    some, most = saved_by_sharding(engine), saved_by_sharding(engine, with_accumulators=True)
-    found = {False: Saving(some, _LAST_RESORT if engine.has_peers else _CHEAP)} if some else {}
-    return found | ({True: Saving(most, _LAST_RESORT**2)} if most > some else {})
-
-
-def _shard(engine: Engine, with_accumulators: bool, notices: Notices) -> None:
-    if engine.has_peers and not engine.options.shard:
+def _shard(engine: Engine, level: Sharding, notices: Notices) -> None:
+    joins = " Every worker must now join a save, or a read of them." if engine.has_peers else ""
+    if level is Sharding.WEIGHTS:
         notices.warn(
-            "The optimizer's state is sharded, since nothing else fits the memory. Every worker "
-            "must now join a save, or a read of that state.",
+            "The weights are sharded, since nothing else fits the memory. A `tf.function` of your "
+            f"own can no longer use them.{joins}",
             MemoryPlanWarning,
         )
-    engine.shard_optimizer(with_accumulators)
+    elif engine.has_peers and not engine.sharding:
+        notices.warn(
+            f"The optimizer's variables are sharded, since nothing else fits the memory.{joins}",
+            MemoryPlanWarning,
+        )
+    engine.shard(level)
+    sharding.arrange(engine)
 
 
-def _as_usual(original: Any, variable: keras.Variable, initializer: Any) -> None:
-    original(variable, initializer)
+def _whole(variable: keras.Variable) -> str:
+    return "there is room"

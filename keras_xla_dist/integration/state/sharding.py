@@ -1,4 +1,4 @@
-"""Decides which optimizer variables are sharded, and makes them so."""
+"""Decides which of a model's variables are sharded, and makes them so."""
 
 import contextlib
 import functools
@@ -10,125 +10,164 @@ import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST
-from keras_xla_dist.core.private.hooks import hooked
-from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.variables.sharded import ShardedVariable, block_width
-from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.core.partition.values import CannotShard
+from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.variables import births, blocks
+from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import layers_of, optimizers_of, strategy_of, takes_slices
+from keras_xla_dist.integration.parts import (
+    layers_of,
+    optimizers_of,
+    strategy_of,
+    takes_slices,
+    trained_state,
+)
 from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.options import Options
 
-FEWEST_ELEMENTS = 4096
-_MOST_IMBALANCE = 1.1  # The longest block over the mean, for an axis to be taken at once.
+# Gives the axis to shard a variable along, or why each replica keeps it whole.
+Choose = Callable[[keras.Variable], int | str]
 _UNIFORM = keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant
 
 
 def check_strategy(model: keras.Model, options: Options | None) -> None:
-    strategy = strategy_of(model)
-    if options is None or not options.shard or strategy is None:
-        return
-    is_remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-    if is_remote or not (
-        strategy.num_replicas_in_sync == 1 or Replicas.of(strategy).mirrors_variables
-    ):
-        raise ValueError(
-            f"The optimizer cannot be sharded under `{type(strategy).__name__}`, whose replicas "
-            "hold no variables of their own. Use `MirroredStrategy` or "
-            "`MultiWorkerMirroredStrategy`, or `Options(shard=None)`."
-        )
+    if options and options.shard and (strategy := strategy_of(model)):
+        births.require_own_variables(strategy)
 
 
-def chooser(
-    engine: Engine, with_accumulators: bool = False
-) -> Callable[[keras.Variable], int | str]:
-    """Returns what gives the axis to shard a variable along, or why each replica keeps it whole."""
-    choose = functools.cache(functools.partial(_axis_or_reason, engine))
-    defers = accumulation.can_defer(engine) and not with_accumulators
-    return lambda variable: (
-        "whole accumulators are exchanged only once for each update"
-        if defers and accumulation.is_accumulator(variable)
-        else choose(tuple(variable.shape), variable.dtype)
-    )
+def chooser(engine: Engine, level: Sharding) -> Choose:
+    """Returns what chooses for optimizer state, and for weights if `level` shards those."""
+    with_weights = level is Sharding.WEIGHTS
+    defers = level < Sharding.ACCUMULATORS and accumulation.can_defer(engine)
+    tables = functools.cache(lambda: set() if with_weights else _sparse_tables(engine))
 
+    def choose(variable: keras.Variable) -> int | str:
+        shape, dtype = tuple(variable.shape), tf.as_dtype(variable.dtype)
+        if defers and accumulation.is_accumulator(variable):
+            return "whole accumulators are exchanged only once for each update"
+        if id(variable) in engine.kept_whole or variable.aggregation != "none":
+            return "each replica uses them in a way of its own"
+        axis = blocks.axis_or_reason(shape, dtype, engine.replicas.count, with_weights)
+        if isinstance(axis, int) and shape in tables():
+            return (
+                "their table's sparse gradient moves far fewer bytes than its update would. "
+                '`Options(shard="weights")` splits the table too'
+            )
+        return axis
 
-def _axis_or_reason(engine: Engine, shape: tuple[int, ...], dtype: str) -> int | str:
-    count = engine.replicas.count
-    if math.prod(shape) < FEWEST_ELEMENTS:
-        return "they are small"
-    if not tf.as_dtype(dtype).is_floating:
-        return "they hold no floats"
-    if shape in _sparse_tables(engine):
-        return (
-            "their table's sparse gradient moves far fewer bytes than its update would. "
-            '`Options(sparse="dense")` shards them too'
-        )
-    spans = {axis: block_width(size, count) * count / size for axis, size in enumerate(shape)}
-    usable = [a for a in spans if block_width(shape[a], count) * (count - 1) < shape[a]]
-    best = min(usable, key=lambda axis: max(spans[axis], _MOST_IMBALANCE), default=None)
-    return "no axis is long enough for all replicas" if best is None else best
+    return choose
 
 
 def is_wanted(engine: Engine) -> bool:
-    return bool(engine.options.shard and strategy_of(engine.model)) and engine.replicas.count > 1
+    return bool(engine.sharding and strategy_of(engine.model)) and engine.replicas.count > 1
+
+
+def shards_weights(engine: Engine) -> bool:
+    return engine.sharding is Sharding.WEIGHTS and is_wanted(engine)
 
 
 def is_possible(engine: Engine) -> bool:
     """Whether a lack of memory could lead to sharding."""
     replicas = engine.replicas
-    is_limited = engine.memory_limit is not None and engine.may_shard
-    return is_limited and replicas.count > 1 and replicas.mirrors_variables
+    return engine.may_shard and replicas.count > 1 and replicas.mirrors_variables
 
 
 def arrange(engine: Engine) -> None:
-    """Brings the optimizers' variables, made or yet to be made, to where the options want them."""
-    wanted, choose = is_wanted(engine), chooser(engine)
-    for outer in optimizers_of(engine.model):
+    """Brings the variables, made or yet to be made, to where the options want them."""
+    model = engine.model
+    foreign = (weight for weight in model.weights if id(weight) not in engine.sharded_here)
+    if engine.sharding < Sharding.WEIGHTS and any(map(is_sharded, foreign)):
+        engine.note_sharded_weights()
+    wanted, choose = is_wanted(engine), chooser(engine, engine.sharding)
+    if wanted:
+        births.admit_to(engine.replicas.strategy)
+    for weight in model.weights:
+        if _move(engine, weight, choose(weight) if shards_weights(engine) else "", is_weight=True):
+            engine.sharded_here.add(id(weight))
+            if getattr(model, "generate_function", None) is not None:
+                model.generate_function = None
+    for outer in optimizers_of(model):
         for optimizer in (outer, *optimizers_of(outer)):
             if wanted:  # On the object, since users may build it at any time.
                 vars(optimizer)["add_variable"] = functools.partial(_add, engine, choose, optimizer)
             elif isinstance(vars(optimizer).get("add_variable"), functools.partial):
                 del vars(optimizer)["add_variable"]
         for variable in outer.variables:
-            old = keras_private.variable_value.of(variable)
-            axis = choose(variable) if wanted else ""
-            if isinstance(axis, int) and not isinstance(old, ShardedVariable):
-                _shard(engine, variable, axis, keras.initializers.Zeros()).assign(old.numpy())
-                engine.forget_traces()
-            elif isinstance(axis, str) and isinstance(old, ShardedVariable):
-                whole = old.numpy()
-                with engine.replicas.scope():
-                    keras_private.initialize.of(variable)(lambda *_, whole=whole, **__: whole)
-                engine.forget_traces()
+            _move(engine, variable, choose(variable) if wanted else "", is_weight=False)
+
+
+def refresh(engine: Engine) -> None:
+    """Comes before a call. Optimizers and weights may have come, or another model's sharding."""
+    if engine.sharding or engine.has_stale_traces:
+        arrange(engine)
+
+
+def recover(engine: Engine, error: CannotShard) -> None:
+    """Shards less, if nobody has asked for what a step does not allow. Else raises `error`."""
+    state = engine.model.non_trainable_weights
+    kept = {id(one) for one in state if keras_private.variable_value.of(one) is error.variable}
+    if kept:  # Such as an RNN's state, or a queue.
+        engine.kept_whole |= kept
+    elif engine.shards_unasked:
+        engine.give_up_sharding()
+    else:
+        raise error
+    arrange(engine)
+
+
+def at_birth(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    """Surrounds a trace, in which a model that is not built yet makes its weights."""
+    if not shards_weights(engine):
+        return contextlib.nullcontext()
+    return births.sharding_scope(engine.replicas, engine.options.timeout)
+
+
+def is_sharded(variable: keras.Variable) -> bool:
+    return isinstance(keras_private.variable_value.of(variable), ShardedVariable)
 
 
 def sharded_state(model: keras.Model) -> list[ShardedVariable]:
-    values = (keras_private.variable_value.of(v) for o in optimizers_of(model) for v in o.variables)
-    return [value for value in values if isinstance(value, ShardedVariable)]
+    """Returns the weights and the optimizer variables that are sharded."""
+    return [keras_private.variable_value.of(v) for v in trained_state(model) if is_sharded(v)]
 
 
 @contextlib.contextmanager
-def readable_alone(engine: Engine, keeps: bool = True) -> Iterator[None]:
-    """All workers enter this together, so that those which pass `keeps` can save by themselves."""
-    with contextlib.ExitStack() as stack:
-        for variable in sharded_state(engine.model) if engine.has_peers else ():
-            stack.enter_context(variable.readable_alone(keeps))
+def standing_in(variables: list[keras.Variable], values: list[Any]) -> Iterator[None]:
+    """Has Keras use `values` in place of the variables' own."""
+    own = list(map(keras_private.variable_value.of, variables))
+    for variable, value in zip(variables, values, strict=True):
+        keras_private.variable_value.set(variable, value)
+    try:
         yield
+    finally:
+        for variable, value in zip(variables, own, strict=True):
+            keras_private.variable_value.set(variable, value)
 
 
-def updatable(engine: Engine) -> contextlib.AbstractContextManager[None]:
-    """Lets `SwapEMAWeights` and its kin pass a sharded variable to the strategy's `update`."""
-
-    def update(
-        original: Any, var: Any, fn: Any, args: Any = (), kwargs: Any = None, **more: Any
-    ) -> Any:
-        if isinstance(var, ShardedVariable):
-            return fn(var, *args, **(kwargs or {}))
-        return original(var, fn, args, kwargs, **more)
-
-    if not is_wanted(engine) and not is_possible(engine):
-        return contextlib.nullcontext()
-    return hooked(engine.replicas.strategy.extended, "update", update)
+def _move(engine: Engine, variable: keras.Variable, axis: int | str, is_weight: bool) -> bool:
+    """Shards a variable, or makes it whole, unless it is so already."""
+    old = keras_private.variable_value.of(variable)
+    if isinstance(old, ShardedVariable):
+        if axis == old.axis:
+            return False
+    elif isinstance(axis, str) or not isinstance(old, tf_private.DistributedVariable):
+        return False
+    with tf.device(HOST):
+        whole = tf.constant(old.numpy())
+    if isinstance(axis, int):
+        _shard(engine, variable, axis, whole, old.name.removesuffix(":0"), old.trainable)
+    else:
+        with engine.replicas.scope(), births.whole():
+            value = tf.Variable(whole, old.trainable, name=old.name.removesuffix(":0"))
+        keras_private.variable_value.set(variable, value)
+    # An optimizer finds a weight's state by this.
+    new, identity = keras_private.variable_value.of(variable), tf_private.variable_id.of(old)
+    tf_private.variable_id.set(new if is_sharded(variable) else new.values[0], identity)
+    if is_weight:
+        births.retire(old)
+    engine.forget_traces()
+    return True
 
 
 def _sparse_tables(engine: Engine) -> set[tuple[int, ...]]:
@@ -149,22 +188,14 @@ def _sparse_tables(engine: Engine) -> set[tuple[int, ...]]:
 
 
 def _add(
-    engine: Engine,
-    choose: Callable[[keras.Variable], int | str],
-    optimizer: keras.Optimizer,
-    *args: Any,
-    **kwargs: Any,
+    engine: Engine, choose: Choose, optimizer: keras.Optimizer, *args: Any, **kwargs: Any
 ) -> keras.Variable:
     with keras_private.initialize.hooked(functools.partial(initialize, engine, choose)):
         return type(optimizer).add_variable(optimizer, *args, **kwargs)
 
 
 def initialize(
-    engine: Engine,
-    choose: Callable[[keras.Variable], int | str],
-    original: Any,
-    variable: keras.Variable,
-    initializer: Any,
+    engine: Engine, choose: Choose, original: Any, variable: keras.Variable, initializer: Any
 ) -> None:
     """A hook that gives an optimizer's new variable its first value, and never a whole one."""
     is_alive = engine.model is not None
@@ -172,16 +203,17 @@ def initialize(
     if isinstance(axis, str):
         original(variable, initializer)
     elif type(initializer) in _UNIFORM and not tf.rank(getattr(initializer, "value", 0)):
-        _shard(engine, variable, axis, initializer)
+        fill = functools.partial(initializer, dtype=variable.dtype)
+        _shard(engine, variable, axis, fill, variable.path)
     else:
         with tf.device(HOST):
-            whole = initializer(tuple(variable.shape), dtype=variable.dtype)
-        _shard(engine, variable, axis, keras.initializers.Zeros()).assign(whole)
+            whole = tf.convert_to_tensor(initializer(tuple(variable.shape), dtype=variable.dtype))
+        _shard(engine, variable, axis, whole, variable.path)
 
 
-def _shard(engine: Engine, variable: keras.Variable, axis: int, uniform: Any) -> ShardedVariable:
-    spec = tf.TensorSpec(variable.shape, variable.dtype, variable.path)
-    fill = functools.partial(uniform, dtype=variable.dtype)
-    sharded = ShardedVariable(engine.replicas, engine.team, spec, axis, fill)
+def _shard(
+    engine: Engine, variable: keras.Variable, axis: int, first: Any, name: str, trains: bool = False
+) -> None:
+    spec = tf.TensorSpec(variable.shape, variable.dtype, name)
+    sharded = ShardedVariable(engine.replicas, engine.team, spec, axis, first, trains)
     keras_private.variable_value.set(variable, sharded)
-    return sharded

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import in_own_thread
@@ -14,7 +16,9 @@ from keras_xla_dist.errors import FallbackWarning, NotCompilableError
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import generators_of
+from keras_xla_dist.integration.state import room, sharding
 
+_MARGIN = 1.25  # For the cache and the activations.
 _REFUSALS = (
     tf.errors.InvalidArgumentError,
     tf.errors.NotFoundError,
@@ -34,6 +38,7 @@ class Generation:
         # XLA cannot write to the other replicas' copies of a seed, so it gets one of its own.
         self._own_states = in_own_thread(self._make_own_states)
         self._plain = tf.function(self._step_on_own_states, jit_compile=False)
+        self._sharded = list(filter(sharding.is_sharded, engine.model.weights))
         mode = engine.effective_mode()
         self._compiled = tf.function(self._step_on_own_states, jit_compile=True) if mode else None
 
@@ -43,13 +48,36 @@ class Generation:
         with waiting, self._on_first_replica():
             for own, state in zip(self._own_states, self._states, strict=True):
                 own.assign(state.value)
-            result, fault = self._run(args, kwargs)
+            if self._has_room():  # Gathered once for all tokens, and freed after the call.
+                result, fault = self._run(args, kwargs, list(map(self._gathered, self._sharded)))
+            else:
+                result, fault = self._run_eagerly(args, kwargs), faults.none()
         number, index, size = fault.numpy().tolist()
         if number:
             raise self._checks[number - 1].error(index, size)
         for own, state in zip(self._own_states, self._states, strict=True):
             state.assign(own.read_value())
         return result
+
+    def _has_room(self) -> bool:
+        """Whether the first replica can hold the sharded weights whole, beside its own."""
+        own = room.room_for(self._engine, may_shard=False) if self._sharded else None
+        whole = sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in self._sharded)
+        return own is None or own.limit is None or own.resident + _MARGIN * whole <= own.limit
+
+    @staticmethod
+    def _gathered(weight: keras.Variable) -> tf.Tensor:
+        return tf.identity(keras_private.variable_value.of(weight).read_value())
+
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        problem = (
+            "The sharded weights do not fit one device, so `generate` gathers each as it is used"
+        )
+        if self._engine.mode is True:
+            raise NotCompilableError(f'{problem}, without XLA. Use `jit_compile="auto"`.')
+        self._engine.notices.warn(f"{problem}, for every token and without XLA.", FallbackWarning)
+        with sharding.standing_in(self._states, self._own_states):
+            return self._step(*args, **kwargs)
 
     def _run(self, *arguments: Any) -> Any:
         if self._compiled is None:
@@ -74,14 +102,10 @@ class Generation:
         with self._on_first_replica():
             return [tf.Variable(tf.zeros(s.shape, s.dtype), trainable=False) for s in self._states]
 
-    def _step_on_own_states(self, args: Any, kwargs: Any) -> Any:
+    def _step_on_own_states(self, args: Any, kwargs: Any, weights: list[tf.Tensor]) -> Any:
         # Keras's `StatelessScope` cannot carry a state out of the sampler's loop.
-        shared = [state.value for state in self._states]
-        self._use(self._own_states)
-        try:
+        with sharding.standing_in([*self._states, *self._sharded], [*self._own_states, *weights]):
             return self._step(*args, **kwargs), self._first_fault()
-        finally:
-            self._use(shared)
 
     def _first_fault(self) -> tf.Tensor | None:
         """Tests the lookups of the prompt. Those in the sampler's loop are of its own draws."""
@@ -94,7 +118,3 @@ class Generation:
                     found = faults.found(len(self._checks), op.inputs[1], within)
                     fault = faults.first(fault, found)
         return fault
-
-    def _use(self, variables: list[tf.Variable]) -> None:
-        for state, variable in zip(self._states, variables, strict=True):
-            keras_private.variable_value.set(state, variable)

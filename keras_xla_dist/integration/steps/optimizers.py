@@ -17,6 +17,7 @@ from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record import gradients
 from keras_xla_dist.core.record.gradients import values_of, with_values
 from keras_xla_dist.core.record.recorder import Recorder, eagerly
+from keras_xla_dist.core.variables import births
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import LossScaleOptimizer, innermost, takes_slices
 from keras_xla_dist.integration.steps.log import Variant
@@ -79,6 +80,7 @@ class OptimizerWatch:
         if not optimizer.built:
             with (
                 eagerly(self._recorder.replicas),
+                self._sharded_as(variables),
                 keras.name_scope(optimizer.name, caller=optimizer),
             ):
                 optimizer.build(variables)
@@ -109,6 +111,12 @@ class OptimizerWatch:
         finally:
             self._depth -= 1
             self._already_clipped &= not is_outermost
+
+    def _sharded_as(self, variables: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Has the state of sharded weights made in blocks, wherever the step is called from."""
+        if not any(map(gradients.is_sharded, variables)):
+            return contextlib.nullcontext()
+        return births.sharding_scope(self._recorder.replicas, self._recorder.options.timeout)
 
     def _summed(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         recorder, origin = self._recorder, Origin.STEP
@@ -154,7 +162,8 @@ class OptimizerWatch:
         return grads
 
     def _noted(self, grads: list[Any], chosen: list[int], rule: Rule) -> list[Any]:
-        new = dict(zip(chosen, self._recorder.note([grads[i] for i in chosen], rule), strict=True))
+        noted = self._recorder.note([grads[index] for index in chosen], rule, takes_shards=True)
+        new = dict(zip(chosen, noted, strict=True))
         return [new.get(index, gradient) for index, gradient in enumerate(grads)]
 
     def _clipped_shares(self, optimizer: Any, grads: list[Any]) -> list[Any] | None:

@@ -18,6 +18,7 @@ from keras_xla_dist.integration.data.batches import Axes, Batch
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import generators_of, layers_of, optimizers_of
+from keras_xla_dist.integration.state import sharding
 from keras_xla_dist.integration.steps.keras_hooks import keras_hooks
 from keras_xla_dist.integration.steps.layer_scopes import has_global_state
 from keras_xla_dist.integration.steps.log import Variant
@@ -159,9 +160,10 @@ def record_model_step(
         counts_steps = any(optimizer in optimizers for optimizer in watch.applied)
         return result, watch.norms()
 
-    recording = record(run, specs, config, knows_rows)
-    if restarts_seeds and not counts_steps:
-        restarts_seeds = False
+    with sharding.at_birth(engine):
         recording = record(run, specs, config, knows_rows)
+        if restarts_seeds and not counts_steps:
+            restarts_seeds = False
+            recording = record(run, specs, config, knows_rows)
     engine.restore_optimizers()
     return recording

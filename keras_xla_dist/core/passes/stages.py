@@ -1,0 +1,216 @@
+"""Says in which stage of a step with sharded weights each operation runs.
+
+An even stage works with one unit of weights. The odd stage after it sends that unit's gradients
+off, and starts the gather for the even stage after the next.
+"""
+
+import collections
+import enum
+import itertools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_dist.core.config import Layout, Target
+from keras_xla_dist.core.graph import marks, op_facts
+from keras_xla_dist.core.graph.flow import Flow, Node, reached
+from keras_xla_dist.core.passes import units
+
+_FIRST = -1  # The stage that gathers the first two units.
+# A stage repeats these on an earlier one's activation, which would otherwise be kept twice.
+_CHEAP = op_facts.VIEWS | {"BroadcastTo", "Fill", "Tile"}
+
+
+class Kind(enum.Enum):
+    """Of an operation that runs in each stage that needs its result."""
+
+    READ = enum.auto()  # Of a variable. It alone runs just once, in the first such stage.
+    FIXED = enum.auto()  # Of fixed size, from constants, whole variables and the layout.
+    BLOCK = enum.auto()  # Works on the block of a sharded variable.
+    WHOLE = enum.auto()  # Gathers blocks, or works on gathered ones and on nothing of the batch.
+    VIEW = enum.auto()
+
+
+def is_gather(node: Node) -> bool:
+    return bool(node.exchange and node.exchange.labels == (marks.WEIGHTS,))
+
+
+def is_scatter(node: Node) -> bool:
+    return bool(node.exchange and node.exchange.is_staged and node.exchange.kind == "scatter")
+
+
+def sent_by(node: Node) -> tf.Tensor:
+    """Returns what a gather or a scatter sends, from before its number of rows was hidden."""
+    return node.sources[0].inputs[0]
+
+
+class Stages:
+    """`of` has each node's stages in their order, with the node that it is there for."""
+
+    def __init__(self, flow: Flow, target: Target) -> None:
+        self._nodes, self._target = list(flow.nodes), target
+        self._awaited = {earlier for node in flow.nodes for earlier in node.after}
+        self.kinds: dict[Node, Kind] = {}
+        self._find_kinds(set(map(id, flow.inputs[: len(Layout._fields)])))
+        self._uses = self._find_uses()
+        self._nodes = self._as_recorded()
+        self._least: dict[Node, int] = {}  # The first stage that has all of a node's inputs.
+        self._first_uses: dict[int, Node] = {}  # By stage.
+        self.of: dict[Node, dict[int, Node]] = {}
+        self._place_the_work(self._cuts() - self._within_lists())
+        self._put_writes_off()
+        self._place_the_rest()
+
+    def runs_in(self, node: Node, stage: int) -> int:
+        """Returns the stage that runs `node` for `stage`. A gather starts ahead of its use."""
+        least = self._least[node]
+        return max((stage - 3) | 1, least | 1) if is_gather(node) and least < stage else stage
+
+    def _is_pure(self, node: Node) -> bool:
+        return node.is_pure and not node.after and node not in self._awaited
+
+    def _find_kinds(self, layout: set[int]) -> None:
+        for node in self._nodes:
+            found = set(map(self._kind_of_result, node.sources))
+            arguments = (id(tensor) for tensor in node.inputs if tensor.op.type == "Placeholder")
+            is_of_batch = bool(found & {None, Kind.VIEW}) or not layout.issuperset(arguments)
+            if is_gather(node):
+                self.kinds[node] = Kind.WHOLE
+            elif node.type == "ReadVariableOp":
+                self.kinds[node] = Kind.READ
+            elif not self._is_pure(node):
+                continue
+            elif not is_of_batch and found & {Kind.WHOLE, Kind.BLOCK}:
+                self.kinds[node] = Kind.WHOLE if Kind.WHOLE in found else Kind.BLOCK
+            elif not is_of_batch and all(map(op_facts.is_static, node.op.outputs)):
+                self.kinds[node] = Kind.FIXED
+            elif node.type in _CHEAP:
+                self.kinds[node] = Kind.VIEW
+
+    def _kind_of_result(self, node: Node) -> Kind | None:
+        if (kind := self.kinds.get(node)) is not Kind.READ:
+            return kind
+        return Kind.FIXED if op_facts.is_static(node.op.outputs[0]) else Kind.BLOCK
+
+    def _find_uses(self) -> dict[Node, list[Node]]:
+        """Returns the work that takes whole weights, each with their gathers."""
+        gathers: dict[Node, list[Node]] = {}
+        for node in self._nodes:
+            handed = (gathers[source] for source in node.sources if source in self.kinds)
+            gathers[node] = (
+                [node] if is_gather(node) else [*dict.fromkeys(itertools.chain(*handed))]
+            )
+        return {node: own for node, own in gathers.items() if own and node not in self.kinds}
+
+    def _as_recorded(self) -> list[Node]:
+        """Sorts by position, although exchanges that travel together have tied some work up.
+
+        What a node needs moves up to it. If that would move a weight's use, the node waits instead.
+        """
+        latest: dict[Node, int] = {}  # The position of the last use that a node follows from.
+        for node in self._nodes:
+            own = node.position if node in self._uses else -1
+            latest[node] = max([own, *(latest[one] for one in node.earlier)])
+        last = max(latest.values())
+
+        def turn(node: Node) -> tuple[float, int]:
+            waits_for_all = node.position < latest[node] == last
+            until = self._target.backward_end if waits_for_all else latest[node]
+            return max(node.position, until), node.position
+
+        ordered: dict[Node, None] = {}
+        for node in sorted(self._nodes, key=turn):
+            pending = [node]
+            while pending:
+                if waiting := [one for one in pending[-1].earlier if one not in ordered]:
+                    pending += sorted(waiting, key=turn, reverse=True)
+                else:
+                    ordered[pending.pop()] = None
+        return list(ordered)
+
+    def _cuts(self) -> set[int]:
+        """Returns the places of the nodes that begin a stage."""
+        order = list(dict.fromkeys(g for node in self._nodes for g in self._uses.get(node, ())))
+        rows, target = list(map(sent_by, order)), self._target
+        sizes = [op_facts.byte_size(row) * target.replicas.count for row in rows]
+        found = units.units_of(sizes, target.config.options.bucket_bytes)
+        unit_of, cuts = dict(zip(order, found, strict=True)), set()
+        previous, current, furthest = -1, 0, 0
+        for place, node in enumerate(self._nodes):
+            if node in self._uses:
+                unit = max(unit_of[gather] for gather in self._uses[node])
+                if unit != current and previous >= 0:
+                    # So that a unit's backward stage mirrors its forward one, and can repeat it.
+                    cuts.add(previous + 1 if unit > furthest else place)
+                previous, current, furthest = place, unit, max(furthest, unit)
+        return cuts
+
+    def _within_lists(self) -> set[int]:
+        """Returns the places where a cut would take a tensor list, as an RNN's, out of XLA."""
+        places = {node.op: place for place, node in enumerate(self._nodes)}
+        spans = {
+            (places[tensor.op] + 1, places[node.op] + 1)
+            for node in self._nodes
+            for tensor in node.inputs
+            if tensor.dtype == tf.variant and tensor.op in places
+        }
+        return set().union(*itertools.starmap(range, spans))
+
+    def _place_the_work(self, cuts: set[int]) -> None:
+        scatters = list(filter(is_scatter, self._nodes))
+        for_scatters = reached(scatters, lambda node: node.sources)
+        ready: dict[Node, int] = {}
+        summed: set[Node] = set()
+        end, places = self._target.backward_end, enumerate(self._nodes)
+        last_backward = max((n.position, place) for place, n in places if n.position < end)[1]
+        current = 0
+        for place, node in enumerate(self._nodes):
+            current += 2 * (place in cuts)
+            least = max((ready[one] for one in node.earlier), default=_FIRST)
+            ready[node] = self._least[node] = least
+            if is_scatter(node) or not summed.isdisjoint(node.sources):
+                summed.add(node)
+            if node in self.kinds:
+                continue
+            is_late = node in summed or place > last_backward
+            if is_scatter(node):
+                stage = max(least, 0) | 1
+            elif node not in summed and self._leaves_early(node, is_late, for_scatters):
+                stage = max(least, 0)
+            else:
+                # The update has a stage of its own, since one that writes cannot be shared.
+                current += 2 * (is_late and current in self._first_uses and node not in self._uses)
+                stage = current = max(current, least)
+            if node in self._uses:
+                self._first_uses.setdefault(stage, node)
+            self.of[node], ready[node] = {stage: node}, stage + stage % 2
+
+    def _leaves_early(self, node: Node, is_late: bool, for_scatters: set[Node]) -> bool:
+        """Whether it was recorded after the backward pass, and its inputs should not wait for it.
+
+        So are metrics, and what makes a finished gradient ready to be sent.
+        """
+        is_movable = self._is_pure(node) or bool(node.exchange and node.exchange.is_staged)
+        is_packing = node in for_scatters and all(map(op_facts.is_static, node.inputs))
+        return is_movable and node not in self._uses and (is_late or is_packing)
+
+    def _put_writes_off(self) -> None:
+        """Leaves a write that no work waits for, such as a seed's, to the stage of the update."""
+        last = max(stage + stage % 2 for own in self.of.values() for stage in own)
+        awaited: set[Node] = set()
+        for node in reversed(self._nodes):
+            if node.writes and not node.bodies and node not in awaited:
+                self.of[node] = {last: node}
+            else:
+                awaited.update(node.earlier)
+
+    def _place_the_rest(self) -> None:
+        wanted: dict[Node, dict[int, Node]] = collections.defaultdict(dict)
+        for node in reversed(self._nodes):
+            if kind := self.kinds.get(node):
+                own = sorted(wanted[node].items()) or [(max(self._least[node], 0), node)]
+                if kind is Kind.WHOLE:  # All at the start, for what the stage may compute again.
+                    own = [(stage, self._first_uses.get(stage, user)) for stage, user in own]
+                self.of[node] = dict(own[:1] if kind is Kind.READ else own)
+            for earlier in filter(self.kinds.__contains__, node.earlier):
+                wanted[earlier] |= {self.runs_in(node, s): one for s, one in self.of[node].items()}

@@ -1,0 +1,57 @@
+"""`sharded`: a strategy's scope, in which no device ever holds all of a model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_dist.core.private.hooks import hooked
+from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.variables import births
+from keras_xla_dist.errors import NotCompilableError
+from keras_xla_dist.integration import checks
+from keras_xla_dist.integration.engine import made_sharded
+from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.saving.models import through_the_disk
+from keras_xla_dist.options import Options
+
+
+@contextlib.contextmanager
+def sharded(strategy: tf.distribute.Strategy) -> Iterator[tf.distribute.Strategy]:
+    """Takes the place of `strategy.scope()`, and gives each of N replicas 1/N of a large variable.
+
+    ```python
+    with kxd.sharded(strategy):
+        model = kxd.accelerate(keras_hub.models.CausalLM.from_preset(preset))
+        model.compile(optimizer="adamw")
+    model.fit(dataset)
+    ```
+
+    Variables are drawn and loaded one at a time, with the values that they would have unsharded.
+    Accelerated models that are made in it train as with `Options(shard="weights")`, and so does a
+    `kxd.function` that uses its variables.
+
+    Args:
+        strategy: A `MirroredStrategy` or a `MultiWorkerMirroredStrategy`.
+    """
+    if not isinstance(strategy, tf.distribute.Strategy):
+        raise TypeError(
+            "`sharded` takes a strategy, as in `kxd.sharded(tf.distribute.MirroredStrategy())`. "
+            f"Received: strategy={strategy!r}"
+        )
+    if problem := checks.version_problem():
+        raise NotCompilableError(problem)
+    births.require_own_variables(strategy)
+
+    def note(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        made_sharded.add(model)
+
+    with (
+        births.sharding_scope(Replicas.of(strategy), Options.timeout),
+        hooked(keras_private.Trainer, "__init__", note),
+        through_the_disk(),
+    ):
+        yield strategy

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -58,7 +59,6 @@ class Job:
 JOBS = {
     "llama-lora": Job(False, True),
     "llama-full": Job(False, False),
-    "llama-full-tight": Job(False, False),
     "llama-lora-4-tokens": Job(False, True, length=4),  # What is left without the batch.
     "smollm-lora": Job(True, True, 4, 128, steps=1),
     "smollm-full": Job(True, False, 4, 128, steps=1),
@@ -77,6 +77,18 @@ def megabytes(field: str) -> float:
     return (
         int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 976.5625
     )
+
+
+def fit(model: Any, x: Any, y: np.ndarray, steps: int, tick: Callable[[float], None]) -> None:
+    """Trains on the same batch in each step."""
+    import keras
+
+    class Clock(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            tick(float(logs["loss"]))
+
+    data = keras.tree.map_structure(lambda rows: np.tile(rows, [steps, 1]), (x, y))
+    model.fit(*data, len(y), shuffle=False, verbose=0, callbacks=[Clock()])
 
 
 def keras_trainer(name: str, job: Job) -> Trainer:
@@ -109,15 +121,7 @@ def keras_trainer(name: str, job: Job) -> Trainer:
             kxd.accelerate(model)
         model.compile(keras.optimizers.AdamW(RATE), weighted_metrics=None)
 
-    def train(steps: int, tick: Callable[[float], None]) -> None:
-        data = keras.tree.map_structure(lambda rows: np.tile(rows, [steps, 1]), (x, y))
-
-        class Clock(keras.callbacks.Callback):
-            def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-                tick(float(logs["loss"]))
-
-        model.fit(*data, job.rows, shuffle=False, verbose=0, callbacks=[Clock()])
-
+    train = functools.partial(fit, model, x, y)
     if not name.startswith("kxd") or job.is_preset:
         return Trainer(train, imports_mb)
     report = lambda: kxd.explain(model, x, y, batch_size=job.rows)  # noqa: E731
@@ -147,8 +151,14 @@ def torch_trainer(name: str, job: Job) -> Trainer:
     model = torch.compile(model) if name == "torch-compile" else model
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, eps=1e-7, fused=True)
-    x, y = job.data()
-    own = (np.split(part, 2)[torch.distributed.get_rank()] for part in (x["token_ids"], y))
+    return torch_loop(model, optimizer, *job.data(), imports_mb)
+
+
+def torch_loop(model: Any, optimizer: Any, x: Any, y: np.ndarray, imports_mb: float) -> Trainer:
+    import torch
+
+    count, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    own = (np.split(part, count)[rank] for part in (x["token_ids"], y))
     ids, labels = (torch.from_numpy(part.astype("int64")) for part in own)
 
     def train(steps: int, tick: Callable[[float], None]) -> None:
@@ -166,17 +176,15 @@ def torch_trainer(name: str, job: Job) -> Trainer:
     return Trainer(train, imports_mb, add_up)
 
 
-def measure(name: str, job: Job, rounds: int, turns: Path | None) -> list[dict[str, float]]:
-    trainer = (torch_trainer if name.startswith("torch") else keras_trainer)(name, job)
-    Path("/proc/self/clear_refs").write_text("5")  # Loading has a peak of its own.
-
+def timed(trainer: Trainer, steps: int, rounds: int, turns: Path | None) -> list[dict[str, float]]:
+    """Trains for rounds of so many steps, each when it is given its turn."""
     seconds, losses = [], []
 
     def tick(loss: float) -> None:
         nonlocal start
         seconds.append(time.perf_counter() - start)
         losses.append(loss)
-        done, rest = divmod(len(seconds) - WARM_UP, job.steps)
+        done, rest = divmod(len(seconds) - WARM_UP, steps)
         if turns and 0 <= done < rounds and not rest:
             say("WAITING")
             while not (turns / str(done + 1)).exists():
@@ -184,11 +192,18 @@ def measure(name: str, job: Job, rounds: int, turns: Path | None) -> list[dict[s
         start = time.perf_counter()
 
     start = time.perf_counter()
-    trainer.train(WARM_UP + rounds * job.steps, tick)
+    trainer.train(WARM_UP + rounds * steps, tick)
     medians = np.median(np.reshape(seconds[WARM_UP:], (rounds, -1)), 1)
     figures, first_steps = [{"step_ms": 1000 * step} for step in medians], sum(seconds[:WARM_UP])
-    peak_mb = trainer.add_up(megabytes("VmHWM") - trainer.imports_mb)
-    figures[0] |= {"first_step_s": first_steps, "peak_mb": peak_mb, "loss": losses[0]}
+    figures[0] |= {"first_step_s": first_steps, "loss": losses[0]}
+    return figures
+
+
+def measure(name: str, job: Job, rounds: int, turns: Path | None) -> list[dict[str, float]]:
+    trainer = (torch_trainer if name.startswith("torch") else keras_trainer)(name, job)
+    Path("/proc/self/clear_refs").write_text("5")  # Loading has a peak of its own.
+    figures = timed(trainer, job.steps, rounds, turns)
+    figures[0]["peak_mb"] = trainer.add_up(megabytes("VmHWM") - trainer.imports_mb)
     if temporaries := trainer.temporaries():
         figures[0]["temporaries_mb"] = temporaries / 1e6
     return figures

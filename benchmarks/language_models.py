@@ -36,8 +36,6 @@ def race(job: str, contenders: list[str], rounds: int, before: Path | None) -> l
 
 
 def applies(name: str, job: str, before: Path | None) -> bool:
-    if job.endswith("tight"):
-        return name in ("kxd", "kxd-tight")
     if job.endswith("tokens"):
         return name in ("kxd", "stock")
     if name == "kxd-before":

@@ -57,15 +57,16 @@ class Entrant:
         extra: list[str],
         script: Path = HERE / "contender.py",
         more_environment: dict[str, str] | None = None,
+        processes: int = 2,
     ) -> None:
         self._turns = folder / contender
         self._turns.mkdir()
         self.rounds: list[dict[str, float]] = []
         launcher, environment = [], os.environ | (more_environment or {})
-        if contender in WORKER_CONTENDERS:
-            launcher = ["-m", "keras_xla_dist", "launch", "-n", "2"]
+        if contender.endswith("workers"):
+            launcher = ["-m", "keras_xla_dist", "launch", "-n", str(processes)]
         elif contender.startswith("torch"):
-            launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+            launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
             launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
             environment |= {"GLOO_SOCKET_IFNAME": "lo"}
         elif contender in ("kxd-cache", "kxd-warm"):

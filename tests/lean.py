@@ -3,10 +3,10 @@
 import contextlib
 from unittest import mock
 
-from keras_xla_dist.core.passes import units
-from keras_xla_dist.core.variables import blocks
 from keras_xla_dist.core.memory import micro_batches, planner, recomputing
 from keras_xla_dist.core.memory.choices import Choice
+from keras_xla_dist.core.passes import units
+from keras_xla_dist.core.variables import blocks
 
 # Two rows at a time leave an overlap on three.
 MICRO_BATCHES, RECOMPUTED, TILED = Choice(2, 4, 1), Choice(None, 4, 1), Choice(None, 4, 0)

@@ -160,6 +160,17 @@ def test_the_language_model_example_learns_within_its_limit_and_generates(tmp_pa
     assert re.search(r"Generated: Return the number of\s*\S", output)
 
 
+def test_the_sharded_example_learns_and_its_preset_predicts_alike_in_stock_keras(
+    tmp_path, optimised
+):
+    preset = with_shallow_presets('"hf://distilbert/distilgpt2"', tmp_path).strip("'")
+    sizes = "--rows", 2, "--length", 32, "--steps", 3
+    output = run_python("examples/sharded_weights.py", "--preset", preset, *sizes)
+    before, after = re.search(r"loss: ([\d.]+) before, ([\d.]+) after", output).groups()
+    assert float(after) < float(before) and "Sharded weights: " in output
+    assert float(re.search(r"differ by (\S+) of the largest", output)[1]) < 1e-5
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run(path, tmp_path, monkeypatch):
     import nbclient

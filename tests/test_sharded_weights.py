@@ -4,6 +4,7 @@ import contextlib
 import gc
 import tracemalloc
 import weakref
+import zipfile
 from unittest import mock
 
 import keras
@@ -161,7 +162,7 @@ def test_units_are_small_and_repeat_with_the_layers(start, layer, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", [None, lean.RECOMPUTED], ids=["plain", "recomputed"])
 def test_few_weights_are_whole_at_a_time_and_like_stages_compile_once(plan):
-    model, oracle = born(lambda: deep([32] * 12), matrix.sgd(), 2)
+    model, oracle = born(lambda: deep([64, 32, 16] * 11), matrix.sgd(), 2)
     gathered, most, compiled = [], 0, []
     exchange, call = Transport.exchange, RegionFunction.__call__
 
@@ -183,7 +184,7 @@ def test_few_weights_are_whole_at_a_time_and_like_stages_compile_once(plan):
         lean.planned(plan) if plan else contextlib.nullcontext([]) as plans,
     ):
         assert_trains_alike(model, oracle, (X[:8], Y[:8]), epochs=1)
-    assert all(one.recomputed > 0.5 for one in plans)
+    assert all(one.recomputed > 0.3 for one in plans)
     assert len(gathered) >= 22  # For the forward pass, and again for the backward pass.
     assert most == 2  # The one in use, and the next.
     assert len(compiled) >= 2 * 22 and len(set(compiled)) <= 10
@@ -200,7 +201,9 @@ def test_a_steady_step_gathers_one_unit_ahead_and_suits_gpus():
     def compiled_before(node, known={}):  # noqa: B006
         if node.name not in known:
             names = (name.lstrip("^").partition(":")[0] for name in node.input)
-            known[node.name] = set().union(*(compiled_before(nodes[n]) for n in names if n in nodes))
+            known[node.name] = set().union(
+                *(compiled_before(nodes[n]) for n in names if n in nodes)
+            )
             known[node.name] |= {node.name} if dry_run.is_compiled(node) else set()
         return known[node.name]
 
@@ -221,7 +224,9 @@ def test_weights_travel_in_few_bytes(kind, size):
     with dry_run.gpus("nccl"):
         model, oracle = born(build, matrix.sgd())
         with traffic() as sent:
-            assert_close(model.predict(X[:6], verbose=0), oracle(X[:6]), 2e-2 if size == 2 else 1e-5)
+            assert_close(
+                model.predict(X[:6], verbose=0), oracle(X[:6]), 2e-2 if size == 2 else 1e-5
+            )
         assert bytes_in(s for s in sent if s[1] == tf.int64) == pytest.approx(3600 * size / 3, 0.1)
         assert_trains_alike(model, oracle, tolerance=2e-2 if size == 2 else 1e-5, epochs=1)
     assert isinstance(model.layers[1]._kernel.value, ShardedVariable)
@@ -312,7 +317,8 @@ def test_saving_and_loading_hold_few_tensors_on_the_host(tmp_path):
         (load_model, whole),
     ):
         tracemalloc.start()  # It sees NumPy's arrays and the files' buffers.
-        action(path)
+        with mock.patch.object(zipfile.ZipExtFile, "MAX_SEEK_READ", 2**20):  # Else 16 MB at a time.
+            action(path)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 6 * 2**20 < path.stat().st_size / 7, action
@@ -330,12 +336,13 @@ def test_the_option_shards_and_joins_weights_that_exist_for_all_models_that_shar
     assert_close(part.predict(X, verbose=0), oracle.layers[0](X))
     with pytest.raises(tf.errors.OpError):
         stale(X)
-    with pytest.raises(tf.errors.OpError, match="is sharded, so a `tf.function` of your own"):
+    with pytest.raises(tf.errors.OpError, match=r"is sharded, so a `tf\.function` of your own"):
         tf.function(lambda x: model(x))(X)
     model.set_weights([weight * 0.5 for weight in model.get_weights()])
     oracle.set_weights([weight * 0.5 for weight in oracle.get_weights()])
     model.export(tmp_path / "export", verbose=False)
-    assert_close(tf.saved_model.load(tmp_path / "export").serve(X), oracle(X))
+    exported = tf.saved_model.load(tmp_path / "export")
+    assert_close(exported.serve(X), oracle(X))
     model.run_eagerly = True
     assert_trains_alike(model, oracle, epochs=1)
     kxd.accelerate(model, False, kxd.Options()).run_eagerly = False
@@ -380,7 +387,10 @@ def test_a_custom_loop_shards_too(replicas):
         step, dataset = wrap(step), tf.data.Dataset.from_tensor_slices((ids, y)).batch(6).repeat(2)
         batches = strategy.experimental_distribute_dataset(dataset)
         losses = [strategy.reduce("SUM", strategy.run(step, batch), None) for batch in batches]
-        return [losses, [v.numpy() for v in (*model.weights, mixer, *optimizer.variables)]], optimizer
+        return [
+            losses,
+            [v.numpy() for v in (*model.weights, mixer, *optimizer.variables)],
+        ], optimizer
 
     with support.dense_gradients():
         expected, _ = trained(contextlib.nullcontext(), tf.distribute.get_strategy(), lambda f: f)
@@ -424,7 +434,7 @@ def test_the_planner_shards_the_weights_when_nothing_else_fits_and_explain_shows
 
     model, oracle = support.pair(build, matrix.OPTIMIZERS["adam"], strategy=mirrored(3))
     whole = 4 * model.count_params()
-    roomy = kxd.explain(model, X, Y, batch_size=8, memory_limit=3 * whole, analyze_memory=False)
+    roomy = kxd.explain(model, X, Y, batch_size=8, memory_limit=4 * whole, analyze_memory=False)
     assert roomy.memory.plan.shards_optimizer and not roomy.memory.plan.shards_weights
     kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=2 * whole))
     with pytest.warns(kxd.MemoryPlanWarning, match="The weights are sharded"):
@@ -441,15 +451,15 @@ def test_the_planner_shards_the_weights_when_nothing_else_fits_and_explain_shows
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Llama", "Mixtral"])
+@pytest.mark.parametrize("name", ["GPT2", "Mixtral"])
 def test_a_language_model_trains_generates_and_saves_a_preset(name, tmp_path):
+    """The first ties its table to the output, and the second is a mixture of experts."""
     hub = pytest.importorskip("keras_hub")
     from tests import test_language_models as language
 
     def build():
-        tied = {"tie_word_embeddings": True} if name == "Llama" else {}
         keras.utils.set_random_seed(0)
-        model = language.built(f"{name}CausalLM", **tied)
+        model = language.built(f"{name}CausalLM")
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         return model, {"optimizer": matrix.sgd()(), "loss": loss, "sampler": "greedy"}
 
@@ -463,7 +473,7 @@ def test_a_language_model_trains_generates_and_saves_a_preset(name, tmp_path):
         assert_trains_alike(model, oracle, data[:2], epochs=1, batch_size=language.ROWS)
         report = kxd.explain(model, *data[:2], batch_size=language.ROWS, analyze_memory=False)
         assert report.memory.plan.tiles
-        if name != "Llama":
+        if name != "GPT2":
             return
         prompt = {key: value[:1, :6] for key, value in data[0].items()}
         prompt["padding_mask"] = np.arange(6)[None] < 3

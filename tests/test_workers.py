@@ -68,6 +68,7 @@ JOBS = {
             "accumulating",
             "sharded",
             "within_a_limit",
+            "sharded_weights",
         ],
     ),
     "2 workers of 2": (
@@ -213,8 +214,21 @@ def test_sharded_state_trains_saves_and_resumes_across_workers(job, name):
         assert_close(outcome["state"], state_of(oracle))
         saved = keras.saving.load_model(job.folders[name] / f"sharded{index}.keras")
         assert_close(state_of(saved), outcome["state"], 0)
-        assert re.match("WorkerError: .*sharded optimizer state", outcome["lone"])
+        assert re.match("WorkerError: .*sharded variable", outcome["lone"])
         assert outcome["files"] == []
+
+
+def test_sharded_weights_start_as_the_chiefs_and_train_save_and_resume_across_workers(job):
+    _, oracle = support.pair(scenarios.with_a_table, matrix.adam(global_clipnorm=1.0))
+    born, data = oracle.get_weights(), support.token_data(23, 5, 2001)
+    with support.dense_gradients():
+        train(oracle, data)
+    for index, outcome in enumerate(job("3 workers", "sharded_weights")):
+        assert_close(outcome["born"], born, 0)
+        assert_close([outcome["state"], outcome["call"]], [state_of(oracle), oracle(data[0])])
+        saved = keras.saving.load_model(job.folders["3 workers"] / f"weights{index}.keras")
+        assert_close(state_of(saved), outcome["state"], 0)
+        assert re.match("(?s)WorkerError: .*sharded variable", outcome["lone"])
 
 
 def test_workers_take_one_plan_to_fit_a_limit_and_say_that_it_shards(job):
@@ -398,7 +412,7 @@ def uninterrupted(tmp_path_factory):
     ("signal_name", "when", "survivor", "seconds"),
     [
         ("SIGKILL", "backup", 1, 120),
-        ("SIGKILL", "checkpoint", 1, 120),
+        ("SIGKILL", "sharded checkpoint", 1, 120),
         ("SIGSTOP", "step", 0, 60),
     ],
 )
@@ -410,9 +424,12 @@ def test_a_lost_worker_is_noticed_and_a_restart_catches_up(
         assert time.time() - (tmp_path / "interrupted").stat().st_mtime < seconds
         assert "WorkerError: Worker" in cluster.output(survivor), cluster.output(survivor)[-3000:]
     assert keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations.numpy() == 4
-    if when == "backup":  # The other two leave a whole backup, as the launcher's test does.
+    if when == "backup":  # The last case leaves a whole backup, as the launcher's test does.
         assert "step 4\n" not in run_to_the_end(tmp_path)
         assert_close(final_weights(tmp_path), uninterrupted, 0)
+    elif "sharded" in when:  # It resumes unsharded, whose sums may round otherwise.
+        assert "step 4\n" not in run_to_the_end(tmp_path)
+        assert_close(final_weights(tmp_path), uninterrupted)
 
 
 @pytest.mark.parametrize(("when", "last_step"), [("step", 6), ("backup", 8)])

@@ -28,7 +28,7 @@ from keras_xla_dist.core.devices import cards_of
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.explaining import explain
 from keras_xla_dist.integration.checks import version_problem
-from keras_xla_dist.integration.state.sharding import sharded_state
+from keras_xla_dist.integration.state.sharding import is_sharded, sharded_state
 from keras_xla_dist.model import accelerate
 from keras_xla_dist.options import Options
 from keras_xla_dist.version import __version__
@@ -86,6 +86,8 @@ class Bench:
             problems.append("The weights differ from one device's.")
         if trial.options.shard and not sharded_state(ours):
             problems.append("No optimizer state is sharded.")
+        if trial.options.shard == "weights" and not any(map(is_sharded, ours.weights)):
+            problems.append("No weight is sharded.")
         if trial.options.overlap is True and not self._overlaps(ours, x, y):
             problems.append("No gradient leaves during the backward pass.")
         if trial.is_long and not self._saves_memory(ours, x, y):
@@ -141,7 +143,8 @@ class Bench:
         return bool(memory and memory.fits and memory.plan and memory.plan.cost > 1)
 
     def _checksums(self, model: keras.Model) -> list[int]:
-        copies = (self.strategy.experimental_local_results(w.value) for w in model.weights)
+        whole = (weight.value for weight in model.weights if not is_sharded(weight))
+        copies = map(self.strategy.experimental_local_results, whole)
         by_replica = zip(*copies, strict=True)
         return [zlib.crc32(b"".join(w.numpy().tobytes() for w in own)) for own in by_replica]
 

@@ -35,6 +35,8 @@ TRIALS = {
         Trial("sparse-as-dense", Options(sparse="dense"), has_table=True),
         Trial("sharded", Options(shard="optimizer")),
         Trial("sharded-ring", Options(shard="optimizer", collective="ring")),
+        Trial("sharded-weights", Options(shard="weights")),
+        Trial("sharded-table", Options(shard="weights", collective="ring"), has_table=True),
         Trial("accumulation", accumulates=True),
         Trial("mixed-float16", policy="mixed_float16", tolerance=3e-2),
         Trial("mixed-bfloat16", policy="mixed_bfloat16", tolerance=3e-2),

@@ -10,13 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core.variables import blocks
 
 
 def main(folder, signal_name="", when="step"):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     folder, index = Path(folder), strategy.cluster_resolver.task_id
     keras.utils.set_random_seed(0)
-    with strategy.scope():
+    is_sharded, when = "sharded" in when, when.removeprefix("sharded ")
+    blocks.FEWEST_ELEMENTS = 2
+    with kxd.sharded(strategy) if is_sharded else strategy.scope():
         layers = [
             keras.Input((4,)),
             keras.layers.Dense(6),

@@ -18,7 +18,9 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 import keras_xla_dist as kxd
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.passes import units
 from keras_xla_dist.core.replicas import Replicas
+from keras_xla_dist.core.variables import whole_values
 from keras_xla_dist.integration import writes
 from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.model import engine_of
@@ -287,6 +289,42 @@ def sharded(strategy, index, folder):
     alone = folder / "alone.keras"
     lone = outcome_of(model.save, alone) if index == 0 else outcome_of(train, model)
     return {"state": state, "lone": lone, "files": list(folder.glob("*alone*"))}
+
+
+def sharded_weights(strategy, index, folder):
+    """Each worker draws its own weights. Later only the chief loads, and one worker calls alone."""
+
+    def make():
+        keras.utils.set_random_seed(index)
+        with kxd.sharded(strategy):
+            model = kxd.accelerate(with_a_table())
+            model.compile(matrix.adam(global_clipnorm=1.0)(), "mse")
+        return model
+
+    model, path, data = make(), folder / "weights.weights.h5", support.token_data(23, 5, 2001)
+    outcome = {"born": model.get_weights()}
+    chosen = [
+        keras.callbacks.ModelCheckpoint(path, save_weights_only=True),
+        keras.callbacks.BackupAndRestore(folder / "weights backup", save_freq=2),
+        kxd.callbacks.ReplicaCheck(),
+    ]
+    with mock.patch.object(units, "_SMALLEST_UNIT", 1):
+        train(model, data, callbacks=chosen, epochs=1)
+    model = make()
+    if index == 0:
+        model.load_weights(path)
+    train(model, data, epochs=1)
+    with mock.patch.object(whole_values, "_BYTES_AT_A_TIME", 2**13):
+        model.save(folder / f"weights{index}.keras")
+    outcome |= {"state": state_of(model), "call": model(data[0]).numpy()}
+    alone = model if index == 0 else lambda _: train(model, data)
+    return outcome | {"lone": outcome_of(alone, data[0])}
+
+
+def with_a_table():
+    inner = (keras.layers.Dense(n, "tanh") for n in (67, 71, 67))
+    middle = keras.layers.Embedding(2001, 3), keras.layers.Flatten(), *inner
+    return support.sequential(*middle, shape=(5,), dtype="int32")
 
 
 def within_a_limit(strategy, index, folder):

@@ -89,7 +89,7 @@ def use_variable(
 ) -> list[Value]:
     shape, arguments = tuple(variable.distributed.shape), inputs[1:]
     if op.type == "VariableShape":
-        return [folding.value_from(builder, list(shape), op.outputs[0].dtype)]
+        return [folding.value_from(builder, list(shape), op.outputs[0].dtype, Source.VARIABLES)]
     if op.type == "ReadVariableOp" and variable.whole:
         return [variable.whole]
     if builder.at.paths_differ or any(value.placement is LOCAL for value in arguments):
@@ -102,9 +102,7 @@ def use_variable(
     return emitting.emit(op, [variable.inner(), *blocks], split, Source.VARIABLES, shapes)
 
 
-def _block_of_sum(
-    builder: Builder, inputs: list[Value], total: Value, split: Split
-) -> tf.Tensor:
+def _block_of_sum(builder: Builder, inputs: list[Value], total: Value, split: Split) -> tf.Tensor:
     """Keeps a scatter into a sharded variable from making all of it."""
     rows, indices = inputs[:2]
     if indices.rank != 1 or not shards.is_plain(total, split):

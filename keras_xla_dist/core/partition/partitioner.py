@@ -32,6 +32,8 @@ from keras_xla_dist.core.partition.builder import Builder, Position
 from keras_xla_dist.core.partition.rules import RULES, lists, special
 from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NoRule, Source, Value, value_of
 from keras_xla_dist.core.private.tf_private import tf_private
+from keras_xla_dist.core.replicas import distributed_variable
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 
 _ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
 
@@ -59,7 +61,9 @@ def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:
 def _captured(builder: Builder, outer: tf.Tensor, inner: tf.Tensor) -> Value:
     shape = tuple(inner.shape) if op_facts.is_static(inner) else None
     source = Source.VARIABLES if inner.dtype == tf.resource else Source.CONSTANTS
-    make = sizes.deferred(lambda: builder.graph.capture(outer))
+    distributed = distributed_variable(outer)
+    own = distributed.values[0].handle if isinstance(distributed, ShardedVariable) else outer
+    make = sizes.deferred(lambda: builder.graph.capture(own))
     variable = state.variable_of(builder, outer, make)
     return Value(make, REPLICATED, shape, inner.dtype, source, variable=variable)
 

@@ -38,9 +38,11 @@ def variable_of(
     distributed = distributed_variable(handle)
     holding = builder.recording.holdings.get(id(handle), Holding.EQUAL)
     if isinstance(distributed, ShardedVariable):
+        if distributed.distribute_strategy is not builder.replicas.strategy:
+            raise CannotShard(distributed, "under another strategy than its own")
         if holding is not Holding.EQUAL:
             raise CannotShard(distributed, "as each replica's own")
-        holding = Holding.BLOCKS
+        handle, holding = distributed.values[0].handle, Holding.BLOCKS
     elif isinstance(distributed, tf_private.SyncOnReadVariable):
         holding = Holding.SUM if distributed.aggregation == tf.VariableAggregation.SUM else holding
     builder.variables.append(Variable(handle, inner, distributed, holding))

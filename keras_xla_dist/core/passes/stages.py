@@ -7,7 +7,6 @@ off, and starts the gather for the even stage after the next.
 import collections
 import enum
 import itertools
-from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -53,7 +52,8 @@ class Stages:
         self.kinds: dict[Node, Kind] = {}
         self._find_kinds(set(map(id, flow.inputs[: len(Layout._fields)])))
         self._uses = self._find_uses()
-        self._nodes = self._as_recorded()
+        self._last_backward = -1  # The place at which the forward and backward passes end.
+        self._sort_as_recorded()
         self._least: dict[Node, int] = {}  # The first stage that has all of a node's inputs.
         self._first_uses: dict[int, Node] = {}  # By stage.
         self.of: dict[Node, dict[int, Node]] = {}
@@ -102,7 +102,7 @@ class Stages:
             )
         return {node: own for node, own in gathers.items() if own and node not in self.kinds}
 
-    def _as_recorded(self) -> list[Node]:
+    def _sort_as_recorded(self) -> None:
         """Sorts by position, although exchanges that travel together have tied some work up.
 
         What a node needs moves up to it. If that would move a weight's use, the node waits instead.
@@ -126,7 +126,9 @@ class Stages:
                     pending += sorted(waiting, key=turn, reverse=True)
                 else:
                     ordered[pending.pop()] = None
-        return list(ordered)
+            if turn(node)[0] < self._target.backward_end:
+                self._last_backward = len(ordered) - 1
+        self._nodes = list(ordered)
 
     def _cuts(self) -> set[int]:
         """Returns the places of the nodes that begin a stage."""
@@ -161,8 +163,6 @@ class Stages:
         for_scatters = reached(scatters, lambda node: node.sources)
         ready: dict[Node, int] = {}
         summed: set[Node] = set()
-        end, places = self._target.backward_end, enumerate(self._nodes)
-        last_backward = max((n.position, place) for place, n in places if n.position < end)[1]
         current = 0
         for place, node in enumerate(self._nodes):
             current += 2 * (place in cuts)
@@ -172,7 +172,7 @@ class Stages:
                 summed.add(node)
             if node in self.kinds:
                 continue
-            is_late = node in summed or place > last_backward
+            is_late = node in summed or place > self._last_backward
             if is_scatter(node):
                 stage = max(least, 0) | 1
             elif node not in summed and self._leaves_early(node, is_late, for_scatters):

@@ -46,7 +46,11 @@ def sharding_scope(replicas: Replicas, timeout: float) -> Iterator[None]:
         return
     admit_to(replicas.strategy)
     team = Team(replicas.worker_count, replicas.worker_index, timeout)
-    with replicas.scope(), tf.variable_creator_scope(functools.partial(_create, replicas, team)):
+    is_inside = tf.distribute.get_strategy() is replicas.strategy  # Perhaps as a replica.
+    with (
+        contextlib.nullcontext() if is_inside else replicas.scope(),
+        tf.variable_creator_scope(functools.partial(_create, replicas, team)),
+    ):
         yield
 
 

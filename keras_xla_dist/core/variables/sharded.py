@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import math
 import sys
@@ -57,7 +58,9 @@ class ShardedVariable(tf.Variable):
         self._width = block_width(spec.shape[axis], replicas.count)
         self._assigned: whole_values.Assignment | None = None
         self.values = in_own_thread(lambda: list(self._new_blocks(first)))
-        tf_private.container.set(self.handle, weakref.ref(self))
+        self._handle = in_own_thread(self._handle_of_the_whole)
+        for handle in self._handle, self.values[0].handle:
+            tf_private.container.set(handle, weakref.ref(self))
         tf_private.variable_strategy.set(self, replicas.strategy)
         tf_private.acts_as_variable.set(self, True)
         tf_private.variable_id.set(self, tf_private.variable_id.of(self.values[0]))
@@ -98,7 +101,7 @@ class ShardedVariable(tf.Variable):
 
     @property
     def handle(self) -> tf.Tensor:
-        return self.values[0].handle
+        return self._handle
 
     @property
     def longest_block(self) -> list[int]:
@@ -234,6 +237,16 @@ class ShardedVariable(tf.Variable):
     def _spread(self, rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         """In a step, each replica makes only its own block of this."""
         return tf.math.unsorted_segment_sum(rows, indices, self.shape[0])
+
+    def _handle_of_the_whole(self) -> tf.Tensor:
+        """Is the first block's, with the shape that a recording and its gradients must see."""
+        own = self.values[0].handle
+        described = copy.deepcopy(tf_private.handle_data.of(own))
+        described.shape_and_type[0].shape.CopyFrom(self.shape.as_proto())
+        with tf.device(own.device):
+            handle = tf.raw_ops.Identity(input=own)
+        tf_private.handle_data.set(handle, described)
+        return handle
 
     def _new_blocks(self, first: Any) -> Iterator[tf.Variable]:
         for replica, device in enumerate(self._replicas.devices, self._replicas.first_id):

@@ -64,9 +64,9 @@ def planning() -> None:
     """Times the way from a recording to a plan, without the recording and without XLA."""
     seconds = []
 
-    def timed(*args: Any) -> Any:
+    def timed(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        result = pipeline.plan_step(*args)
+        result = pipeline.plan_step(*args, **kwargs)
         seconds.append(time.perf_counter() - start)
         return result
 

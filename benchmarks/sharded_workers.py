@@ -1,7 +1,7 @@
 """Measures sharding across worker processes, on Linux.
 
 python benchmarks/sharded_workers.py tables     # one large table, on more and more workers
-python benchmarks/sharded_workers.py capped     # four workers, with too little memory for a whole job
+python benchmarks/sharded_workers.py capped     # four workers, each too small for the whole job
 """
 
 import json

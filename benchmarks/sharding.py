@@ -16,7 +16,15 @@ from language_models import median
 from run import HERE, Entrant, take_turns
 from sharding_contender import CONTENDERS, JOBS, REPLICAS
 
-COLUMNS = (*results.COLUMNS[:3], "step_ms", "first_step_s", "peak_mb", "loss", "error")
+COLUMNS = (
+    *results.COLUMNS[:3],
+    "step_ms",
+    "first_step_s",
+    "peak_mb",
+    "before_saving_mb",
+    "loss",
+    "error",
+)
 BYTES_PER_PARAMETER = 16  # The weight, its gradient and Adam's two moments, in float32.
 SCRIPT = HERE / "sharding_contender.py"
 
@@ -32,20 +40,23 @@ def race(job: str, contenders: list[str], rounds: int) -> list[results.Run]:
         return take_turns(job, contenders, rounds, entrant)
 
 
+def saving(runs: list[results.Run], job: str, name: str, figure: str, ideal_mb: float) -> str:
+    whole, own = (median(runs, job, one, figure) for one in ("kxd", name))
+    return f"{(whole - own) / ideal_mb:.0%}" if whole and own and name == "kxd-weights" else ""
+
+
 def table(runs: list[results.Run]) -> str:
     rows = []
     for job, llama in JOBS.items():
         ideal_mb = (REPLICAS - 1) * BYTES_PER_PARAMETER * llama.parameters / 1e6
-        whole_mb = median(runs, job, "kxd", "peak_mb")
         for name, title in CONTENDERS.items():
             step, first, peak = (median(runs, job, name, figure) for figure in COLUMNS[3:6])
             if step and peak:
-                is_saving = whole_mb and name == "kxd-weights"
-                saved = f"{(whole_mb - peak) / ideal_mb:.0%}" if is_saving else ""
+                saved = [saving(runs, job, name, figure, ideal_mb) for figure in COLUMNS[5:7]]
                 times = results.spread(results.ratios(runs, job, name, "kxd", "step_ms"))
-                cells = f"{peak:.0f}", saved, f"{step / 1000:.2f}", times, f"{first:.0f}"
+                cells = f"{peak:.0f}", *saved, f"{step / 1000:.2f}", times, f"{first:.0f}"
                 rows.append([job, title, *cells])
-    head = ["Job", "Contender", "Peak, MB", "Of the ideal saving", "Step, s"]
+    head = ["Job", "Contender", "Peak, MB", "Of the ideal saving", "Without the save", "Step, s"]
     return results.markdown([*head, "Over no sharding (range)", "First two steps, s"], rows)
 
 

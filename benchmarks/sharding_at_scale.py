@@ -1,6 +1,6 @@
 """Computes what fits on many GPUs, and how long their exchanges take. Nothing here is measured.
 
-The bytes for each parameter and the rounds for each layer are read from real plans of a small Llama.
+The bytes for a parameter and the rounds for a layer are read from real plans of a small Llama.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from sharding_contender import Llama
 
 GPUS, MEMORY, PER_MACHINE, TOKENS = (8, 64, 512), 80e9, 8, 4096  # On each GPU, in rows of 2,048.
 OPERATIONS_PER_SECOND = 400e12
-# Bytes a second that a GPU receives, and the seconds of one hop of a ring.
-WITHIN_A_MACHINE, BETWEEN_MACHINES = (300e9, 5e-6), (50e9, 20e-6)
+# Bytes a second that a GPU receives, and the seconds of one hop of a ring. Between machines, the
+# rings share all of a machine's network cards.
+WITHIN_A_MACHINE, BETWEEN_MACHINES = (300e9, 5e-6), (200e9, 10e-6)
 SHAPES = {
     "8 billion": (8.03e9, 32, 4096, 32),
     "70 billion": (70.6e9, 80, 8192, 64),

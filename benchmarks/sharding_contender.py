@@ -74,6 +74,7 @@ def with_keras(name: str, job: Llama, folder: Path, *timing: Any) -> list[dict[s
     assert model.count_params() == job.parameters
     model.backbone.load_weights(folder / "start.weights.h5")
     figures = timed(Trainer(functools.partial(fit, model, *job.data()), imports_mb), *timing)
+    figures[0]["before_saving_mb"] = megabytes("VmHWM") - imports_mb
     model.save(folder / f"{name}.keras")
     figures[0]["peak_mb"] = megabytes("VmHWM") - imports_mb
     return figures

@@ -79,8 +79,11 @@ for stateless in ("sgd", "weight decay", "schedule", "loss_scale_factor"):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::keras_xla_dist.FallbackWarning")
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_trains_as_on_one_device(name):
+@pytest.mark.parametrize(
+    "name", ["adam", "adafactor", "lamb", "accumulation", "loss scaling", "own"]
+)
+def test_each_kind_of_optimizer_trains_as_on_one_device(name):
+    """`test_sharded_weights.py` has every optimizer work on blocks."""
     replicas, gpu_like = [(2, False), (3, True), (5, False)][list(OPTIMIZERS).index(name) % 3]
     case = matrix.Case(uneven, optimizer=OPTIMIZERS[name], infers=False)
     trains_as_one_device(case, replicas, gpu_like)
@@ -200,7 +203,7 @@ def test_what_cannot_shard_says_why():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], "CPU:0")
     with pytest.raises(ValueError, match="cannot be sharded under `CentralStorageStrategy`"):
         support.pair(strategy=central, distribute_options=SHARD)
-    with pytest.raises(ValueError, match="`function` cannot shard"):
+    with pytest.raises(ValueError, match="`function` cannot shard the optimizer alone"):
         kxd.function(print, distribute_options=SHARD)
 
     class ByReplica(Own):

@@ -31,9 +31,9 @@ PASSES: tuple[flows.Pass, ...] = (
 
 
 def plan_step(
-    recording: Recording, specs: Any, config: StepConfig, transport: Transport
+    recording: Recording, specs: Any, config: StepConfig, transport: Transport, is_strict: bool
 ) -> tuple[Trace, Target, Schedule]:
-    """`specs` describes one replica's arguments."""
+    """`specs` describes one replica's arguments. A strict step raises if XLA refuses a part."""
     with phase("dividing it among the replicas"):
         trace = partition(recording, specs, config)
     with phase("planning"):
@@ -46,6 +46,8 @@ def plan_step(
             trace.ragged_inputs,
             transport.ring(),
             trace.backward_end,
+            # Until XLA has taken the last part, a strict one keeps all that the others overwrite.
+            updates_in_parts=not is_strict,
         )
         for run_pass in PASSES:
             flow = run_pass(flow, target)

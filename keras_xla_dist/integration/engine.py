@@ -202,6 +202,8 @@ class Engine:
         if optimizer is not None and not optimizer.built:
             with phase("building the optimizer"), self.replicas.scope():
                 optimizer.build(self.model.trainable_variables)
+            for kind in ("test", "predict") if self.memory_limit else ():  # They had more room.
+                self.forget_traces(kind)
 
     def keep_optimizer_state(self, optimizer: keras.Optimizer, state: dict[str, Any]) -> None:
         """Holds loaded state until a trace has built its optimizer."""

@@ -105,6 +105,7 @@ def packed_rows(
         received = marks.exchange(buffers, kind, *labels)
     results: dict[int, tf.Tensor] = {}
     for bucket, got in zip(filled, received, strict=True):
+        got.set_shape([target.replicas.count if kind == "stack" else 1, None])
         got = buckets.in_order(got, np.argsort(ring)) if kind == "stack" else got
         widths = [tables[index].shape[1] for index in bucket]
         pieces = tf.split(got, widths, 1) if len(bucket) > 1 else [got]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_xla_dist.core.config import Layout, Target
 from keras_xla_dist.core.graph import marks, op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node, reached
-from keras_xla_dist.core.passes import units
+from keras_xla_dist.core.passes import units, updates
 
 _FIRST = -1  # The stage that gathers the first two units.
 # A stage repeats these on an earlier one's activation, which would otherwise be kept twice.
@@ -58,7 +58,7 @@ class Stages:
         self._first_uses: dict[int, Node] = {}  # By stage.
         self.of: dict[Node, dict[int, Node]] = {}
         self._place_the_work(self._cuts() - self._within_lists())
-        self._put_writes_off()
+        self._place_the_update()
         self._place_the_rest()
 
     def runs_in(self, node: Node, stage: int) -> int:
@@ -194,21 +194,28 @@ class Stages:
         is_packing = node in for_scatters and all(map(op_facts.is_static, node.inputs))
         return is_movable and node not in self._uses and (is_late or is_packing)
 
-    def _put_writes_off(self) -> None:
-        """Leaves a write that no work waits for, such as a seed's, to the stage of the update."""
+    def _place_the_update(self) -> None:
         last = max(stage + stage % 2 for own in self.of.values() for stage in own)
         awaited: set[Node] = set()
-        for node in reversed(self._nodes):
+        for node in reversed(self._nodes):  # Such as a seed's write, which no work waits for.
             if node.writes and not node.bodies and node not in awaited:
                 self.of[node] = {last: node}
             else:
                 awaited.update(node.earlier)
+        if last in self._first_uses or not self._target.updates_in_parts:
+            return
+        sent_in = {node: min(self.of[node]) for node in self._nodes if is_scatter(node)}
+        nodes = [node for node in self._nodes if node in self.kinds or last in self.of[node]]
+        for node, part in updates.in_parts(nodes, sent_in).items():
+            if node not in self.kinds:
+                self.of[node] = {last + 2 * part: node}
 
     def _place_the_rest(self) -> None:
         wanted: dict[Node, dict[int, Node]] = collections.defaultdict(dict)
+        last = max(stage + stage % 2 for own in self.of.values() for stage in own)
         for node in reversed(self._nodes):
             if kind := self.kinds.get(node):
-                own = sorted(wanted[node].items()) or [(max(self._least[node], 0), node)]
+                own = sorted(wanted[node].items()) or [(last, node)]
                 if kind is Kind.WHOLE:  # All at the start, for what the stage may compute again.
                     own = [(stage, self._first_uses.get(stage, user)) for stage, user in own]
                 self.of[node] = dict(own[:1] if kind is Kind.READ else own)

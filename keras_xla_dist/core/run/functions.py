@@ -85,7 +85,9 @@ def _function_of(
     for index, tensor in enumerate(inputs):
         names[id(tensor)] = f"kxd_input_{index}"
         signature.input_arg.add(name=names[id(tensor)], type=tensor.dtype.as_datatype_enum)
-    add = functools.partial(_add, definition, _may_recur(region))
+    # Stages that differ only in their layers' names can then share their code.
+    renames = region.lane is Lane.XLA and region.around.config.shards_weights
+    add = functools.partial(_add, definition, renames)
     for tensor in (*(tensor for node in nodes for tensor in node.inputs), *outputs):
         if id(tensor) not in names and tensor.op.type == "Const":
             names[id(tensor)] = f"{add(tensor.op.node_def).name}:output:0"
@@ -123,12 +125,6 @@ def _function_of(
     context.add_function_def(definition)
     # The runtime forgets the definition when the last of these with its name goes.
     return tf_private.AtomicFunction(signature.name, context, tf_private.FunctionType([]), children)
-
-
-def _may_recur(region: Region) -> bool:
-    """Whether another stage may differ only in its layers' names, and could share its code."""
-    is_stage = region.lane is Lane.XLA and region.around.config.shards_weights
-    return is_stage and not any(node.writes for node in region.nodes)
 
 
 def _add(function: Any, renames: bool, original: tf.compat.v1.NodeDef) -> tf.compat.v1.NodeDef:

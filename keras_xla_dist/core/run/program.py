@@ -56,7 +56,9 @@ class Program:
         self.why_not_compiled = why_not_compiled
         self.replicas = config.replicas
         self.transport = Transport(self.replicas, config.options)
-        self.trace, self.target, self.schedule = plan_step(recording, specs, config, self.transport)
+        self.trace, self.target, self.schedule = plan_step(
+            recording, specs, config, self.transport, is_strict=jit_compile is True
+        )
         captures = self.trace.graph.captures
         self._captured = [(inner, self.replicas.copies(outer)) for outer, inner in captures]
         used = {id(outer): distributed_variable(outer) for outer, _ in captures}

@@ -30,15 +30,16 @@ def write(model: keras.Model, path: str, arrays: list[np.ndarray], is_swapped: b
         return original(others.get(id(variable), variable))
 
     with hooked(keras.Variable, "value", value):
-        extras = {f"callbacks/{index}": array for index, array in enumerate(arrays)}
-        extras |= {name: weight.numpy() for name, weight in _unmerged(model).items()}
+        extras: dict[str, Any] = {f"callbacks/{index}": one for index, one in enumerate(arrays)}
+        extras |= _unmerged(model)
         if not extras:
             model.save_weights(path)
             return
         with files.appearing_whole(path) as local:
             model.save_weights(local)
             with h5py.File(local, "a") as file:
-                for name, array in extras.items():
+                for name, extra in extras.items():
+                    array = extra.numpy() if isinstance(extra, keras.Variable) else extra
                     # HDF5 has no bfloat16 or float8.
                     is_plain = array.dtype.isbuiltin == 1
                     file[f"{_GROUP}/{name}"] = array if is_plain else array.astype("float32")

@@ -31,8 +31,8 @@ def rates() -> Rates:
     strategy, found = tensorflow_strategy("kxd", 4), []
     import keras_xla_dist as kxd
 
-    for layers in (2, 6):
-        llama = Llama(1024, layers, 4, 512, 1408, steps=0)
+    for layers in (2, 4):
+        llama = Llama(1024, layers, 4, 1024, 2816, steps=0)
         model = llama.compiled(kxd.sharded(strategy), dtype="mixed_bfloat16")
         # So small that a unit is a single matrix, as in a large model.
         kxd.accelerate(model, distribute_options=kxd.Options(collective="ring", bucket_bytes=0))

@@ -46,8 +46,8 @@ def sharded(strategy: tf.distribute.Strategy) -> Iterator[tf.distribute.Strategy
     births.require_own_variables(strategy)
 
     def note(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
-        original(model, *args, **kwargs)
         made_sharded.add(model)
+        original(model, *args, **kwargs)
 
     with (
         births.sharding_scope(Replicas.of(strategy), Options.timeout),

@@ -364,6 +364,16 @@ def test_a_model_that_is_built_by_fit_is_never_whole():
         assert_trains_alike(model, oracle)
 
 
+def test_a_mixin_that_was_never_compiled_predicts_in_stages():
+    class Network(kxd.DistributedXLAModel, keras.Sequential):
+        pass
+
+    with kxd.sharded(mirrored()):
+        model = Network([keras.Input((4,)), *(Dense(8) for _ in range(4))])
+    report = kxd.explain(model, X, step="predict", analyze_memory=False)
+    assert sum(part.summary == "weights" for part in report.parts) == 3
+
+
 @pytest.mark.parametrize("replicas", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_custom_loop_shards_too(replicas):
     ids, y = support.token_data(12)

@@ -73,6 +73,7 @@ class Engine:
         self._unloaded: list[tuple[keras.Optimizer, dict[str, Any], list[keras.Variable]]] = []
         self.changes = Changes()
         self.has_met_workers = False
+        self._apply_options()
 
     @property
     def model(self) -> keras.Model:

@@ -232,6 +232,33 @@ def test_weights_travel_in_few_bytes(kind, size):
     assert isinstance(model.layers[1]._kernel.value, ShardedVariable)
 
 
+def packed_int4():
+    model = deep([16, 16])
+    model.layers[1].quantize("int4")
+    return model
+
+
+def with_a_constraint():
+    middle = keras.layers.Conv1D(7, 2), Dense(6, kernel_constraint="max_norm")
+    return support.sequential(keras.layers.Reshape((4, 1)), *middle, keras.layers.Flatten())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "options", "tolerance"),
+    [
+        (packed_int4, {}, 1e-5),
+        (with_a_constraint, {"clip": "before_sum"}, 1e-5),
+        (deep, {"compression": "float16", "collective": "ring"}, 2e-2),
+    ],
+    ids=["int4", "constraint", "compression"],
+)
+def test_other_weights_and_options_train_as_on_one_device(build, options, tolerance):
+    options = kxd.Options(**options)
+    model, oracle = born(build, matrix.sgd(clipnorm=1e3), distribute_options=options)
+    assert_trains_alike(model, oracle, tolerance=tolerance, epochs=1)
+
+
 class LazyAdagrad(keras.optimizers.Optimizer):
     """Takes slices, and touches only their rows."""
 
@@ -409,6 +436,20 @@ def test_a_custom_loop_shards_too(replicas):
     assert isinstance(optimizer.variables[2].value, ShardedVariable)
 
 
+def test_partial_writes_do_what_they_do_to_a_whole_variable():
+    def write(table):
+        table.scatter_update(tf.IndexedSlices(tf.range(9.0)[:, None] * [1, 2], [4, 0, 4] * 3))
+        table.scatter_sub(tf.IndexedSlices(tf.ones((2, 2)), [1, 1]))
+        table.scatter_nd_add([[2, 1]], [7.0])
+        table[3:, 0].assign([-1.0, -2.0])
+
+    with kxd.sharded(mirrored(3)):
+        eager, stepped = (tf.Variable(tf.ones((5, 2)), trainable=False) for _ in range(2))
+    write(whole := tf.Variable(tf.ones((5, 2)))), write(eager)
+    mirrored(3).run(kxd.function(lambda: write(stepped)))
+    assert_close([eager.numpy(), stepped.numpy()], [whole.numpy()] * 2, 0)
+
+
 def test_what_cannot_shard_says_why_before_any_weight_changes():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], "CPU:0")
     with pytest.raises(ValueError, match="cannot be sharded under `CentralStorageStrategy`"):
@@ -420,7 +461,7 @@ def test_what_cannot_shard_says_why_before_any_weight_changes():
     with kxd.sharded(mirrored()):
         table = tf.Variable(tf.ones((4, 4)), name="table")
     with pytest.raises(ValueError, match=r"'table:0' cannot be sharded.*differs between replicas"):
-        mirrored().run(kxd.function(lambda x: table.assign(x).numpy and None), (X[:4],))
+        mirrored().run(kxd.function(lambda x: table.assign(x).read_value()), (X[:4],))
     assert_close(table.numpy(), np.ones((4, 4)), 0)
 
 

@@ -64,15 +64,14 @@ class MemoryPlan:
     def __str__(self) -> str:
         names = list(self.tiles)
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        sharded = ["weights"] * self.shards_weights + ["optimizer"] * self.shards_optimizer
         parts = [
             f"computes {names[0]}{more} in {max(self.tiles.values())} tiles" if names else "",
             f"runs in {self.micro_batches} micro-batches" if self.micro_batches > 1 else "",
             f"recomputes {max(self.recomputed, 0.01):.0%} of the forward pass"
             if self.recomputed
             else "",
-            f"shards the {'weights and the ' * self.shards_weights}optimizer"
-            if self.shards_optimizer
-            else "shards the weights" * self.shards_weights,
+            f"shards the {' and the '.join(sharded)}" if sharded else "",
         ]
         if not any(parts):
             return "The step runs as it is written."

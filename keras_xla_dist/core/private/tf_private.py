@@ -62,6 +62,7 @@ tf_private = PrivateNames(
     stage_tensors=Field(f"{_ROOT}.data.ops.from_tensor_slices_op:_tensors"),
     # Strategies and their variables
     acts_as_variable=Field(f"{_VARIABLES}:_should_act_as_resource_variable"),
+    assign_to_slice=Member(f"{_VARIABLES}:BaseResourceVariable._strided_slice_assign"),
     communication_options=Field(f"{_WORKERS}._communication_options"),
     container=Field(f"{_VALUES}:_distributed_container"),
     cross_device_ops=Field(f"{_WORKERS}._cross_device_ops"),

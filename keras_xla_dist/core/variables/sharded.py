@@ -8,7 +8,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
@@ -184,6 +184,29 @@ class ShardedVariable(tf.Variable):
         new = self._spread(tf.where(is_last, rows, tf.zeros((), self.dtype)), indices)
         is_new = self._spread(tf.ones_like(rows, tf.float32), indices) > 0
         return self.assign(tf.where(is_new, new, self.read_value()))
+
+    def scatter_nd_add(self, indices: Any, updates: Any, name: Any = None) -> "ShardedVariable":
+        return self.assign(tf.tensor_scatter_nd_add(self.read_value(), indices, updates))
+
+    def scatter_nd_sub(self, indices: Any, updates: Any, name: Any = None) -> "ShardedVariable":
+        return self.assign(tf.tensor_scatter_nd_sub(self.read_value(), indices, updates))
+
+    def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> "ShardedVariable":
+        return self.assign(tf.tensor_scatter_nd_update(self.read_value(), indices, updates))
+
+    @tf_private.assign_to_slice.overriding
+    def _assign_to_slice(self, value: Any, **place: Any) -> "ShardedVariable":
+        value = tf.convert_to_tensor(value, self.dtype)
+        update = tf.raw_ops.TensorStridedSliceUpdate
+        return self.assign(update(input=self.read_value(), value=value, **place))
+
+    def _refuse_a_scatter(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"'{self.name}' cannot be sharded, because the step scatters into it in a way that "
+            "only whole variables take. Compute the new value, and `assign` it."
+        )
+
+    scatter_mul = scatter_div = scatter_min = scatter_max = batch_scatter_update = _refuse_a_scatter
 
     def write(self, op_type: str, value: Any) -> "ShardedVariable":
         if not tf.executing_eagerly():

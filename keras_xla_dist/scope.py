@@ -13,7 +13,7 @@ from keras_xla_dist.core.variables import births
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.engine import made_sharded
-from keras_xla_dist.integration.keras_private import keras_private
+from keras_xla_dist.integration.parts import trainer_class
 from keras_xla_dist.integration.saving.models import through_the_disk
 from keras_xla_dist.options import Options
 
@@ -51,7 +51,7 @@ def sharded(strategy: tf.distribute.Strategy) -> Iterator[tf.distribute.Strategy
 
     with (
         births.sharding_scope(Replicas.of(strategy), Options.timeout),
-        hooked(keras_private.Trainer, "__init__", note),
+        hooked(trainer_class(), "__init__", note),
         through_the_disk(),
     ):
         yield strategy

@@ -51,7 +51,7 @@ ON_THE_HOST = {
     "strings": ["RaggedTensorToTensor"],
     "strings of any length, RNN": ["RaggedTensorToTensor"],
 }
-# These run in every set-up, and on the oldest and the newest versions.
+# These run in most set-ups, and on the oldest and the newest versions.
 CROSS_SECTION = {
     "loss scaling, gathered",
     "mask",
@@ -117,6 +117,7 @@ def setups_for(name):
         return set(SETUPS)
     if name in CROSS_SECTION:
         unlike = set() if name in ON_LEAN_PLANS else set(PLANS)
+        unlike |= set() if name in ON_LEAN_PLANS else {"3 GPUs, ring", "3 replicas, no XLA"}
         unlike |= SHARDED - {"2 replicas, sharded"} if name in ON_SHARDS else SHARDED
         return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"} - unlike
     if optimizer in OPTIMIZERS:

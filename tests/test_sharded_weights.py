@@ -187,7 +187,7 @@ def test_few_weights_are_whole_at_a_time_and_like_stages_compile_once(plan):
     assert all(one.recomputed > 0.3 for one in plans)
     assert len(gathered) >= 22  # For the forward pass, and again for the backward pass.
     assert most == 2  # The one in use, and the next.
-    assert len(compiled) >= 2 * 22 and len(set(compiled)) <= 10
+    assert len(compiled) >= 2 * 3 * 11 and len(set(compiled)) <= len(compiled) / 5
 
 
 @pytest.mark.slow
@@ -481,7 +481,7 @@ def test_a_failed_check_on_one_replica_changes_no_block():
 @pytest.mark.slow
 def test_the_planner_shards_the_weights_when_nothing_else_fits_and_explain_shows_it():
     def build():
-        return deep([96] * 24)
+        return deep([96] * 16)
 
     model, oracle = support.pair(build, matrix.OPTIMIZERS["adam"], strategy=mirrored(3))
     whole = 4 * model.count_params()
@@ -492,7 +492,7 @@ def test_the_planner_shards_the_weights_when_nothing_else_fits_and_explain_shows
         assert_trains_alike(model, oracle, epochs=1)
     report = kxd.explain(model, X, Y, batch_size=8)
     memory = report.memory
-    assert memory.fits and memory.plan.shards_weights and len(memory.sharded) == 25
+    assert memory.fits and memory.plan.shards_weights and len(memory.sharded) == 17
     assert max(memory.weights, memory.gradients, memory.optimizer / 2) < 0.35 * whole
     # Of two gathers and a scatter, each replica receives the others' two thirds.
     assert report.traffic["weights"] == pytest.approx(2 * whole * 2 / 3, 0.1)

@@ -22,7 +22,6 @@ keras_private = PrivateNames(
     *undocumented("keras.callbacks:CSVLogger", "csv_file sep"),
     *undocumented("keras.callbacks:EarlyStopping", "best monitor_op stopped_epoch"),
     # Models and layers
-    Trainer=f"{_TRAINER}:TensorFlowTrainer",
     build_before_loop=Member("keras:Model._maybe_symbolic_build"),
     compute_loss=Member("keras:Model._compute_loss"),
     can_use_cudnn=Member("keras.src.backend.tensorflow.rnn:cudnn_ok"),

@@ -9,6 +9,11 @@ LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
 _UPDATING = "update_step", "apply", "apply_gradients"
 
 
+def trainer_class() -> type:
+    """Returns the base of Keras's models that has their loops."""
+    return next(base for base in keras.Model.__mro__ if "fit" in vars(base))
+
+
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     return vars(model).get(keras_private.model_strategy.name)
 

@@ -9,13 +9,14 @@ from keras_xla_dist.core.graph.flow import Node
 
 
 def group_by_level(
-    nodes: Sequence[Node], lanes: Mapping[Node, int], lane_count: int, urgent: Container[Node] = ()
+    nodes: Sequence[Node], lanes: Mapping[Node, int], lane_count: int, checks: Container[Node] = ()
 ) -> list[list[Node]]:
     """Returns groups of nodes, each of one lane, that can run one group after another.
 
     Nodes start as late as they can, which keeps the forward pass with the backward pass and
     lets exchanges travel together. Work on activations then moves up to its inputs, so that
-    small results cross the cuts and large inputs do not. The `urgent` start as early as they can.
+    small results cross the cuts and large inputs do not. If they can, `checks` come a whole
+    round before the writes that wait for them.
     """
     earlier = {node: [n for n in node.earlier if n in lanes] for node in nodes}
 
@@ -31,11 +32,15 @@ def group_by_level(
         levels[node] = earliest(node, levels)
 
     ceilings = dict.fromkeys(nodes, max(levels.values(), default=0))
+    due: dict[Node, int] = {}  # A write follows only the last check, and that follows the others.
     for node in reversed(nodes):
-        if node not in urgent:
-            levels[node] = ceilings[node] - (ceilings[node] - lanes[node]) % lane_count
+        levels[node] = ceilings[node] - (ceilings[node] - lanes[node]) % lane_count
         for source in earlier[node]:
             ceilings[source] = min(ceilings[source], levels[node] - gap(source, node))
+            if source in checks and (node.writes or node in due):
+                wish = levels[node] - lane_count if node.writes else due[node]
+                due[source] = min(due.get(source, wish), wish)
+                ceilings[source] = min(ceilings[source], max(wish, levels[source]))
 
     from_weights: set[Node] = set()
     for node in nodes:

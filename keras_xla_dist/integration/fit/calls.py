@@ -28,7 +28,7 @@ from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.fit import supervision
 from keras_xla_dist.integration.fit.worker_sync import WorkerSync
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import optimizers_of
+from keras_xla_dist.integration.parts import optimizers_of, trainer_class
 from keras_xla_dist.integration.state import accumulation, memory, metrics, room, sharding
 from keras_xla_dist.integration.steps.log import StepLog, Variant
 from keras_xla_dist.integration.steps.runner import Runner, runner_for
@@ -60,8 +60,7 @@ def around_loops(engine: Engine | None) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for name in _STEP_OF if engine else ():
-            trainer = next(base for base in keras.Model.__mro__ if name in vars(base))
-            stack.enter_context(hooked(trainer, name, functools.partial(loop, name)))
+            stack.enter_context(hooked(trainer_class(), name, functools.partial(loop, name)))
         yield
 
 

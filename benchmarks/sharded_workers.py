@@ -58,6 +58,7 @@ def tables() -> None:
 
 
 def capped() -> None:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Its allocator reserves far more than it uses.
     with tempfile.TemporaryDirectory() as folder:
         whole, first, second = (
             on_workers(REPLICAS, "llama", mode, folder) for mode in ("whole", "saves", "resumes")

@@ -15,6 +15,8 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
+# On some processors oneDNN is on, whose allocator keeps what is freed and hides the tests' peaks.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 # Replicas, workers and tests then share their compiled code. The cache starts empty in each run.
 if "TF_XLA_FLAGS" not in os.environ:
     _cache = tempfile.mkdtemp(prefix="kxd-tests-")

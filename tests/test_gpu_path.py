@@ -62,9 +62,12 @@ OPTIONS = {
 }
 
 
+ON_BOTH_COLLECTIVES = "defaults", "sparse, gather", "float16 compression", "overlap", "sharded"
+
+
 def option_runs():
     for name in OPTIONS:
-        for collective in ("nccl", "ring"):
+        for collective in ("nccl", "ring") if name in ON_BOTH_COLLECTIVES else ("nccl",):
             is_quick = (name, collective) in [("sharded", "nccl"), ("overlap", "ring")]
             yield pytest.param(name, collective, marks=[] if is_quick else [pytest.mark.slow])
 

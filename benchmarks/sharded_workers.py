@@ -6,6 +6,7 @@ python benchmarks/sharded_workers.py capped     # four workers, each too small f
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from typing import Any
 import numpy as np
 import results
 from language_contender import megabytes
-from sharding import BYTES_PER_PARAMETER
 from sharding_contender import JOBS, REPLICAS
 
 WIDTH, ROWS, IDS, WARM_UP, STEPS = 16, 256, 16, 3, 10
@@ -30,7 +30,7 @@ TABLES = [
     (10**7, 4, "skewed"),
 ]
 LLAMA = JOBS["llama-100m"]
-CAP = BYTES_PER_PARAMETER * LLAMA.parameters  # On each worker, beside its imports.
+CAP = 2_500_000_000  # On each worker, beside its imports.
 
 
 def on_workers(count: int, *arguments: object) -> list[dict[str, float]] | None:
@@ -39,7 +39,8 @@ def on_workers(count: int, *arguments: object) -> list[dict[str, float]] | None:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     lines = [line.partition("RESULT")[2] for line in done.stdout.splitlines() if "RESULT" in line]
     if done.returncode:
-        print((done.stdout + done.stderr)[-1500:], file=sys.stderr)
+        errors = re.findall(r".*(?:Error|alloc|memory).*", done.stdout + done.stderr)
+        print(*arguments, "failed:", *errors[:5], sep="\n", file=sys.stderr)
     return None if done.returncode else list(map(json.loads, lines))
 
 
@@ -58,7 +59,6 @@ def tables() -> None:
 
 
 def capped() -> None:
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Its allocator reserves far more than it uses.
     with tempfile.TemporaryDirectory() as folder:
         whole, first, second = (
             on_workers(REPLICAS, "llama", mode, folder) for mode in ("whole", "saves", "resumes")
@@ -124,6 +124,7 @@ def llama(strategy: Any, mode: str, folder: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Its allocator never gives memory back.
     if "TF_CONFIG" in os.environ:
         import tensorflow as tf
 

@@ -40,7 +40,7 @@ def on_workers(count: int, *arguments: object) -> list[dict[str, float]] | None:
     lines = [line.partition("RESULT")[2] for line in done.stdout.splitlines() if "RESULT" in line]
     if done.returncode:
         errors = re.findall(r".*(?:Error|alloc|memory).*", done.stdout + done.stderr)
-        print(*arguments, "failed:", *errors[:5], sep="\n", file=sys.stderr)
+        print(f"{arguments} failed:", *errors[:5], sep="\n", file=sys.stderr)
     return None if done.returncode else list(map(json.loads, lines))
 
 
@@ -50,7 +50,10 @@ def tables() -> None:
         workers = on_workers(count, "table", length, draw)
         assert workers
         memory, times = ([own[name] for own in workers] for name in ("peak_mb", "cpu_ms"))
-        cells = f"{max(memory):.0f}", f"{min(times):.0f}-{max(times):.0f}"
+        cells = (
+            f"{max(memory):.0f}",
+            "-".join(dict.fromkeys(f"{ms:.0f}" for ms in (min(times), max(times)))),
+        )
         rows.append(
             [f"{length:,}", str(count), draw, *cells, f"{workers[0]['sent_kb'] / count:.0f}"]
         )

@@ -61,13 +61,18 @@ class Regions:
 
     def rehearse(self, steps: Sequence[Step], device: str) -> None:
         """Splits the regions that XLA cannot lower, and changes no variable."""
+        accepted: set[str] = set()  # Like stages have one name.
         for step in self.current(steps):
             if isinstance(step, Region) and step.lane is Lane.XLA:
+                if (name := self.function(step).name) in accepted:
+                    continue
                 # With one row, the guesses for sizes agree with those for integers.
                 trial = trials.on_guesses(step, device)
                 if trial and (refusal := trial.refusal()) and trial.fits(refusal):
                     with self._split(step, _failure(refusal.message), refusal.place) as parts:
                         self.rehearse(parts, device)
+                else:
+                    accepted.add(name)
 
     @contextlib.contextmanager
     def _split(

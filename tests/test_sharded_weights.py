@@ -1,6 +1,7 @@
 """`Options(shard="weights")` and `kxd.sharded` against one device, in training and in files."""
 
 import contextlib
+import functools
 import gc
 import tracemalloc
 import weakref
@@ -401,38 +402,39 @@ def test_a_mixin_that_was_never_compiled_predicts_in_stages():
     assert sum(part.summary == "weights" for part in report.parts) == 3
 
 
+def custom_loop(scope, strategy, wrap):
+    with scope:
+        keras.utils.set_random_seed(0)
+        model = support.embedding_model(101)
+        optimizer = keras.optimizers.AdamW(0.05, global_clipnorm=0.5)
+        mixer = tf.Variable(np.arange(12, dtype="float32").reshape(2, 6) / 12)
+
+    def step(ids, y):
+        variables = [*model.trainable_weights, mixer]
+        with tf.GradientTape() as tape:
+            errors = tf.reduce_mean(((model(ids) - y) @ mixer) ** 2, 1)
+            loss = tf.nn.compute_average_loss(errors, global_batch_size=6)
+            loss += tf.nn.scale_regularization_loss(0.1 * tf.nn.l2_loss(mixer))
+        optimizer.apply(tape.gradient(loss, variables), variables)
+        return loss
+
+    dataset = tf.data.Dataset.from_tensor_slices(support.token_data(12)).batch(6).repeat(2)
+    step, batches = wrap(step), strategy.experimental_distribute_dataset(dataset)
+    losses = [float(strategy.reduce("SUM", strategy.run(step, batch), None)) for batch in batches]
+    return [losses, [v.numpy() for v in (*model.weights, mixer, *optimizer.variables)]], optimizer
+
+
+@functools.cache
+def loop_on_one_device():
+    with support.dense_gradients():
+        return custom_loop(contextlib.nullcontext(), tf.distribute.get_strategy(), lambda f: f)[0]
+
+
 @pytest.mark.parametrize("replicas", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_custom_loop_shards_too(replicas):
-    ids, y = support.token_data(12)
-
-    def trained(scope, strategy, wrap):
-        with scope:
-            keras.utils.set_random_seed(0)
-            model = support.embedding_model(101)
-            optimizer = keras.optimizers.AdamW(0.05, global_clipnorm=0.5)
-            mixer = tf.Variable(np.arange(12, dtype="float32").reshape(2, 6) / 12)
-
-        def step(ids, y):
-            variables = [*model.trainable_weights, mixer]
-            with tf.GradientTape() as tape:
-                errors = tf.reduce_mean(((model(ids) - y) @ mixer) ** 2, 1)
-                loss = tf.nn.compute_average_loss(errors, global_batch_size=6)
-                loss += tf.nn.scale_regularization_loss(0.1 * tf.nn.l2_loss(mixer))
-            optimizer.apply(tape.gradient(loss, variables), variables)
-            return loss
-
-        step, dataset = wrap(step), tf.data.Dataset.from_tensor_slices((ids, y)).batch(6).repeat(2)
-        batches = strategy.experimental_distribute_dataset(dataset)
-        losses = [strategy.reduce("SUM", strategy.run(step, batch), None) for batch in batches]
-        return [
-            losses,
-            [v.numpy() for v in (*model.weights, mixer, *optimizer.variables)],
-        ], optimizer
-
-    with support.dense_gradients():
-        expected, _ = trained(contextlib.nullcontext(), tf.distribute.get_strategy(), lambda f: f)
-    actual, optimizer = trained(kxd.sharded(mirrored(replicas)), mirrored(replicas), kxd.function)
-    assert_close(actual, expected)
+    strategy = mirrored(replicas)
+    actual, optimizer = custom_loop(kxd.sharded(strategy), strategy, kxd.function)
+    assert_close(actual, loop_on_one_device())
     assert isinstance(optimizer.variables[2].value, ShardedVariable)
 
 

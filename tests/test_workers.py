@@ -17,6 +17,7 @@ from tests import (
     test_conformance,
     test_data,
     test_random_draws,
+    test_sharded_weights,
     test_uneven,
 )
 from tests.cluster import Cluster, run_job
@@ -68,6 +69,7 @@ JOBS = {
             "accumulating",
             "sharded",
             "within_a_limit",
+            "sharded_loop",
             "sharded_weights",
         ],
     ),
@@ -229,6 +231,12 @@ def test_sharded_weights_start_as_the_chiefs_and_train_save_and_resume_across_wo
         saved = keras.saving.load_model(job.folders["3 workers"] / f"weights{index}.keras")
         assert_close(state_of(saved), outcome["state"], 0)
         assert re.match("(?s)WorkerError: .*sharded variable", outcome["lone"])
+
+
+def test_a_custom_loop_shards_across_workers_and_an_addition_reaches_every_block(job):
+    for outcome in job("3 workers", "sharded_loop"):
+        assert_close(outcome["loop"], test_sharded_weights.loop_on_one_device())
+        assert_close(outcome["table"], np.full((7, 2), 3.0), 0)
 
 
 def test_workers_take_one_plan_to_fit_a_limit_and_say_that_it_shards(job):

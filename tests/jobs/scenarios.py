@@ -25,6 +25,7 @@ from keras_xla_dist.integration import writes
 from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.model import engine_of
 from tests import (
+    lean,
     matrix,
     models,
     support,
@@ -32,6 +33,7 @@ from tests import (
     test_conformance,
     test_data,
     test_random_draws,
+    test_sharded_weights,
     test_uneven,
     watching,
 )
@@ -319,6 +321,18 @@ def sharded_weights(strategy, index, folder):
     outcome |= {"state": state_of(model), "call": model(data[0]).numpy()}
     alone = model if index == 0 else lambda _: train(model, data)
     return outcome | {"lone": outcome_of(alone, data[0])}
+
+
+def sharded_loop(strategy, index, folder):
+    """After the loop, all workers add to a value that only the chief was given."""
+    with lean.finely_sharded():
+        outcome, _ = test_sharded_weights.custom_loop(kxd.sharded(strategy), strategy, kxd.function)
+        with kxd.sharded(strategy):
+            table = tf.Variable(tf.zeros((7, 2)))
+    if index == 0:
+        table.assign(tf.ones((7, 2)))
+    table.assign_add(tf.fill((7, 2), 4.0)), table.assign_sub(tf.fill((7, 2), 2.0))
+    return {"loop": outcome, "table": table.numpy()}
 
 
 def with_a_table():

@@ -220,6 +220,11 @@ class ShardedVariable(tf.Variable):
         self.shape.assert_is_compatible_with(whole.shape)
         # `strategy.extended.update` calls its function once for each replica.
         updated = tf_private.updated_replica()
+        if updated is None and op_type != "AssignVariableOp" and self._team.size > 1:
+            # Workers compare only whole values, so a change to one worker's blocks would be missed.
+            with tf.device(HOST):
+                change = -whole if op_type == "AssignSubVariableOp" else whole
+                return self.assign(self._whole() + change)
         self._write_blocks(op_type, whole, updated)
         if updated is None and op_type == "AssignVariableOp":
             self._note_assignment(whole)

@@ -70,6 +70,7 @@ JOBS = {
             "sharded",
             "within_a_limit",
             "sharded_loop",
+            "frozen_on_the_chief",
             "sharded_weights",
         ],
     ),
@@ -237,6 +238,12 @@ def test_a_custom_loop_shards_across_workers_and_an_addition_reaches_every_block
     for outcome in job("3 workers", "sharded_loop"):
         assert_close(outcome["loop"], test_sharded_weights.loop_on_one_device())
         assert_close(outcome["table"], np.full((7, 2), 3.0), 0)
+
+
+def test_a_custom_loop_refuses_frozen_weights_that_only_the_chief_has_loaded(job):
+    for outcome in job("3 workers", "frozen_on_the_chief"):
+        assert outcome["steps"][1::2] == ["returned 1.0"] * 2
+        assert all(re.match("WorkerError: .*differ before", one) for one in outcome["steps"][::2])
 
 
 def test_workers_take_one_plan_to_fit_a_limit_and_say_that_it_shards(job):

@@ -335,6 +335,22 @@ def sharded_loop(strategy, index, folder):
     return {"loop": outcome, "table": table.numpy()}
 
 
+def frozen_on_the_chief(strategy, index, folder):
+    """A custom loop trains beside a weight that it only reads, whole or sharded."""
+
+    def step_after_a_load(scope, loaders):
+        with scope:
+            base, adapter = tf.Variable(tf.zeros((99, 99))), tf.Variable(0.0)
+        if index in loaders:
+            base.assign(tf.ones((99, 99)))
+        step = kxd.function(lambda: adapter.assign_add(tf.reduce_max(base), read_value=False))
+        return outcome_of(lambda: (strategy.run(step), adapter.numpy())[1])
+
+    scopes = strategy.scope, lambda: kxd.sharded(strategy)
+    outcomes = [step_after_a_load(s(), loaders) for s in scopes for loaders in ([0], [0, 1, 2])]
+    return {"steps": outcomes}
+
+
 def with_a_table():
     inner = (keras.layers.Dense(n, "tanh") for n in (67, 71, 67))
     middle = keras.layers.Embedding(2001, 3), keras.layers.Flatten(), *inner

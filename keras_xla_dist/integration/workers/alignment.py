@@ -154,7 +154,7 @@ class FirstComparison:
         replicas = trace.config.replicas
         if replicas.worker_count == 1:
             return
-        weights = [weight for weight in _trained_by(trace) if id(weight) not in self._compared]
+        weights = [weight for weight in _weights_of(trace) if id(weight) not in self._compared]
         if not weights:
             return
         team = Team(replicas.worker_count, replicas.worker_index, trace.config.options.timeout)
@@ -162,17 +162,26 @@ class FirstComparison:
             if differs:
                 raise WorkerError(
                     f"The workers' values of '{weight.name}' differ before the first step that "
-                    "trains it. Load or assign the same weights on all workers."
+                    "uses it. Load or assign the same weights on all workers."
                 )
+        for weight in weights:
+            if isinstance(weight, ShardedVariable):
+                weight.forget_assignment()
         self._compared.update(map(id, weights))
 
 
-def _trained_by(trace: Trace) -> list[Any]:
+def _weights_of(trace: Trace) -> list[Any]:
+    """Includes the frozen ones. Returns none for a step that one worker might run alone."""
     operations = trace.graph.get_operations()
     written = {id(handle) for op in operations for handle in tf_private.resource_accesses(op)[1]}
-    handles = (outer for outer, inner in trace.graph.captures if id(inner) in written)
-    variables = (distributed_variable(handle) for handle in handles)
-    return [variable for variable in variables if variable is not None and variable.trainable]
+    weights, needs_all = [], False
+    for outer, inner in trace.graph.captures:
+        variable = distributed_variable(outer)
+        is_sharded = isinstance(variable, ShardedVariable)
+        if variable is not None and (variable.trainable or is_sharded):
+            weights.append(variable)
+            needs_all |= is_sharded or id(inner) in written
+    return weights if needs_all else []
 
 
 def share_learning_rates(engine: Engine) -> None:

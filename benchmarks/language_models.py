@@ -107,8 +107,8 @@ def chart(runs: list[results.Run], path: Path) -> None:
             if peak and step:
                 size = 220 if marker == "*" else 60
                 marks[title] = axes.scatter(peak / 1000, step / 1000, size, colour, marker=marker)
-        axes.margins(0.12)
-        axes.set(xlim=(0, None), ylim=(0, None), ylabel="Step, s" if index == 1 else "")
+        right, top = 1.1 * axes.dataLim.max
+        axes.set(xlim=(0, right), ylim=(0, top), ylabel="Step, s" if index == 1 else "")
     figure.legend(marks.values(), marks, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=80)
 

@@ -22,7 +22,7 @@ _AS_LEAN = 1.03
 
 class Choice(NamedTuple):
     rows: int | None = None  # Of a micro-batch.
-    parts: int | None = None  # Of the largest tensor. None takes the tiles that cost no time.
+    parts: int | None = None  # Of the largest tensor. None takes the default tiles.
     share: float = 0  # Of the activations, that is recomputed.
 
 

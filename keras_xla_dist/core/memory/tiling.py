@@ -10,7 +10,8 @@ from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.partition.sizes import Size
 
-# A tile costs no time if its products have this many rows, and it has this many bytes.
+# A tile costs little time if its products have this many rows, and it has this many bytes.
+# On CPUs, more rows win back about a tenth of a step, and lose much of the saving.
 _CPU_TILE, _GPU_TILE = (64, 2**20), (4096, 2**28)
 # How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
 _FREE_GROWTH, _GROWTH = 8, 2
@@ -24,7 +25,7 @@ _ENOUGH_TO_TELL = 32  # Tasks.
 def tiled(
     listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, tile_bytes: int | None
 ) -> Sequence[Task]:
-    """Without `tile_bytes`, makes only the loops that cost no time."""
+    """Without `tile_bytes`, makes only the loops that cost little time."""
     refused: set[tuple[object, ...]] = set()  # Like layers fail alike.
     for _ in range(_MOST_ROUNDS):
         if not (seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]):

@@ -241,7 +241,7 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
 def _region_part(region: Region, depth: int, scopes: Any) -> Part:
     operations = dict(collections.Counter(i.type for node in region.nodes for i in node.within()))
     layers = dict.fromkeys(findings.layer_of(node.op, scopes) for node in region.nodes)
-    written = {id(handle) for node in region.nodes for handle in node.writes}
+    written = region.writes
     summary = _plural(sum(operations.values()), "operation")
     return Part(
         "xla" if region.lane is Lane.XLA else "host",

@@ -77,7 +77,7 @@ def test_sharded_state_that_a_failure_has_torn_is_refused(monkeypatch):
         assert sharded_state(model)
         fail_on_the_last_replica(model, monkeypatch)  # The first came before any write.
         for _ in range(2):
-            with pytest.raises(RuntimeError, match="Restart the process"):
+            with pytest.raises(RuntimeError, match="Load the weights again"):
                 model.train_on_batch(X, Y)
 
 

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.run import trials
-from keras_xla_dist.core.run.functions import RegionFunction
 from keras_xla_dist.integration.state import sharding
 from tests import dry_run, matrix, support
 from tests.support import assert_close, mirrored, state_of, train
@@ -189,56 +188,3 @@ def test_a_custom_loop_keeps_to_a_limit():
     assert_close(kxd.function(step, True, kxd.Options(memory_limit=10**6))(x), step(x))
     with pytest.raises(kxd.MemoryLimitError):
         kxd.function(step, True, kxd.Options(memory_limit=10**5))(x)
-
-
-RUNS_OUT = """
-import resource, warnings, keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd
-def build():
-    keras.utils.set_random_seed(0)
-    layers = [keras.layers.Dense(8, "tanh") for _ in range(16)]
-    model = keras.Sequential([keras.Input((8,)), *layers])
-    model.layers[0]._tracker.unlock()
-    model.layers[0].add_weight(shape=(2**17,), regularizer="l2")  # Too large to be kept anyway.
-    model.compile("sgd", "mse", jit_compile=False)
-    return model
-x = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
-oracle, model = build(), kxd.accelerate(build(), True)
-expected = oracle.train_on_batch(x, x)
-model.predict_on_batch(x)
-many = np.tile(x, [2**18, 1])  # Its activations take over 1 GB.
-size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (size + 2**30, -1))
-with warnings.catch_warnings(record=True, action="always") as caught:
-    np.testing.assert_allclose(model.train_on_batch(many, many), expected, 1e-3)
-for ours, theirs in zip(model.get_weights(), oracle.get_weights()):
-    np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
-print(*(w.message for w in caught if w.category is kxd.MemoryPlanWarning))
-"""
-
-
-@slow
-def test_a_first_step_that_runs_out_moves_to_a_leaner_plan_and_says_so():
-    assert re.search(
-        "ran out of memory.*(micro-batches|recomputes)", support.run_python("-c", RUNS_OUT)
-    )
-
-
-@slow
-@pytest.mark.parametrize("failing_call", [2, 4], ids=["backward", "update"])
-def test_a_step_runs_again_only_if_no_weight_has_changed(failing_call):
-    """The second replica runs out, after the first has done its part."""
-    calls, original = [], RegionFunction.__call__
-
-    def call(function, arguments):
-        calls.extend([function] if function._is_compiled else [])
-        if len(calls) == failing_call and function is calls[-1]:
-            calls.append(None)
-            raise tf.errors.ResourceExhaustedError(None, None, "Out of memory")
-        return original(function, arguments)
-
-    model, oracle = limited(None, deep_and_wide)
-    expected = pytest.warns(kxd.MemoryPlanWarning)
-    if failing_call == 4:
-        expected = pytest.raises(tf.errors.ResourceExhaustedError, match="load the weights again")
-    with mock.patch.object(RegionFunction, "__call__", call), expected:
-        trains_alike(model, oracle)

@@ -126,6 +126,11 @@ def held_by(handle: tf.Tensor) -> Any:
     return tf_private.handle_data.of(handle).shape_and_type[0]
 
 
+def read_variable(handle: tf.Tensor) -> tf.Tensor:
+    """Reads the variable behind an eager handle. The result shares the variable's buffer."""
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=held_by(handle).dtype)
+
+
 @functools.cache
 def same_device(first: str, second: str) -> bool:
     def place(device: str) -> tuple[Any, ...]:

@@ -26,6 +26,11 @@ class Region:
     is_shared: bool = False
     not_before: tuple[tf.Tensor, ...] = ()  # It is launched only once these have arrived.
 
+    @property
+    def writes(self) -> list[tf.Tensor]:
+        """The resources among its inputs that it changes."""
+        return list({id(t): t for node in self.nodes for t in node.writes}.values())
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Round:

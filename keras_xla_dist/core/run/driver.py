@@ -154,7 +154,7 @@ class Driver:
             self.program = self._programs[key]
         else:
             self._prepare(self._fitting.fitted(self._fitting.sample(*shards), room).program)
-        outcome = self.program.run(*shards)
+        outcome = self.program.run(*shards, is_minded=False)
         # Raising cancels whatever has not run, and a peer may still need that.
         with tf.control_dependencies([*outcome.ends, *tf.nest.flatten(outcome.outputs)]):
             for fault in outcome.faults:

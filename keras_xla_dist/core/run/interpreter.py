@@ -16,6 +16,7 @@ from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
+from keras_xla_dist.core.run import running_out
 from keras_xla_dist.core.run.regions import Regions
 
 
@@ -54,13 +55,17 @@ class Interpreter:
         self.parts_tried = 0
         self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
         self.has_acted = False  # In a way that a step must not do twice, as by calling Python.
+        self.freed: list[tf.Tensor] = []  # The eager handles that a region had when it ran out.
+        self._updates: running_out.RunningUpdates | None = None
         # Each body with compiled code has a bit, and a run ends with those that it has entered.
         bodies = [body for step in steps if isinstance(step, Control) for body in step.bodies]
         compiled = (body for body in bodies if _has_lane(body.steps, Lane.XLA))
         self.branch_bits = {body: 1 << index % 31 for index, body in enumerate(compiled)}
 
-    def start(self) -> None:
+    def start(self, updates: running_out.RunningUpdates | None) -> None:
+        """Comes before a run. Given `updates`, the graph flags its compiled updates there."""
         self.parts_tried, self.written, self.has_acted = 0, set(), False
+        self.freed, self._updates = [], updates
 
     def run(self, steps: Sequence[Step], frames: list[Frame]) -> None:
         for step in self._regions.current(steps):
@@ -79,9 +84,8 @@ class Interpreter:
     def _run_region(self, region: Region, frames: list[Frame]) -> None:
         function = self._regions.function(region)
         first, before = frames[0], frames[0].previous
-        written = [id(region.around.resources.get(id(h))) for n in region.nodes for h in n.writes]
-
-        self.written.update(written)  # Even if it fails.
+        if region.lane is not Lane.XLA:
+            self._note_writes(region)  # Even if it fails.
         has_checks = region.lane is not Lane.XLA and any(
             inner.is_check for node in region.nodes for inner in node.within()
         )
@@ -96,7 +100,12 @@ class Interpreter:
                 tf.control_dependencies(waits_for if function.is_stateful else []),
                 tf.control_dependencies(frame.read(region.not_before)),
             ):
-                results, op = function(_arguments(region, frame, first))
+                arguments = _arguments(region, frame, first)
+                if self._updates and region.lane is Lane.XLA and region.writes:
+                    written = frame.read(region.writes)
+                    results, op = self._updates.call(function, arguments, frame.device, written)
+                else:
+                    results, op = function(arguments)
             frame.write(region.outputs, results)
             if function.is_stateful and op is not None:
                 host.previous = [op] if host is frame else [*host.previous, op]
@@ -122,11 +131,23 @@ class Interpreter:
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
             errors = [attempt.exception() for attempt in [pool.submit(call, f) for f in frames]]
         failed = [frame for frame, error in zip(frames, errors, strict=True) if error]
+        if len(failed) < len(frames):
+            self._note_writes(region)
+        lacks = [error and running_out.as_exhaustion(error) for error in errors]
+        for frame, lack in zip(frames, lacks, strict=True):
+            if lack and not running_out.came_while_compiling(lack):
+                self._note_writes(region)
+                self.freed += frame.read(region.writes)
+        if lack := next(filter(None, lacks), None):
+            raise lack
         if error := next(filter(None, errors), None):
             device = (frames if region.is_shared else failed)[0].device
             arguments = _arguments(region, failed[0], frames[0])
             with self._regions.splitting(region, error, device, arguments) as steps:
                 self.run(steps, failed)
+
+    def _note_writes(self, region: Region) -> None:
+        self.written.update(id(region.around.resources.get(id(h))) for h in region.writes)
 
     def _exchange(self, step: Round, frames: list[Frame]) -> None:
         pairs = list(zip(step.nodes, step.exchanges, strict=True))

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -19,6 +19,7 @@ from keras_xla_dist.core.plan import plan as planning
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
 from keras_xla_dist.core.replicas import distributed_variable, is_variable
+from keras_xla_dist.core.run import running_out
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
 from keras_xla_dist.core.run.undoing import Undo, bytes_of
@@ -90,6 +91,8 @@ class Program:
         self.can_run_again = False  # Whether the run that has just failed left no trace.
         self._regions = Regions(self._refuse_if_strict)
         self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
+        self._updates = running_out.RunningUpdates()
+        self._counters: dict[int, tf.Tensor] = {}  # Before the first run, by the id of a handle.
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
         return self
 
@@ -145,7 +148,8 @@ class Program:
 
     def prepare_variables(self) -> None:
         """Comes before each call that runs this program."""
-        torn.mend(self._mirrored, self._shares.values())
+        handles = (handle for _, copies in self._captured for handle in copies)
+        torn.mend(self._mirrored, self._shares.values(), handles)
         deferred_sums.settle(self._must_be_equal)
         deferred_sums.note(self._deferred, self.transport)
 
@@ -162,8 +166,13 @@ class Program:
                 is_undone = isinstance(error, NotCompilableError)
                 written = set() if is_undone else self._interpreter.written & self._shares.keys()
             torn.note(self._mirrored, [self._shares[key] for key in written])
-            if is_graph and isinstance(error, tf.errors.ResourceExhaustedError):
-                raise _with_lost_variables(error) from error
+            interrupted = self._updates.interrupted() if is_graph else []
+            if is_graph and (lack := running_out.as_exhaustion(error)):
+                freed = [] if running_out.came_while_compiling(lack) else interrupted
+                self._lose(freed)
+                if freed or written:
+                    raise _with_lost_variables(lack) from error
+                raise lack  # noqa: B904
             raise
 
     def run(
@@ -172,8 +181,14 @@ class Program:
         inputs: Sequence[Sequence[tf.Tensor]],
         earlier_faults: Sequence[tf.Tensor] = (),
         spare: int = 0,
+        is_minded: bool = True,
     ) -> Outcome:
-        """Runs one step, or adds it to the current graph. `spare` is as in `Undo`."""
+        """Runs one step, or adds it to the current graph.
+
+        Args:
+            spare: As in `Undo`.
+            is_minded: Whether `minding_failure` will surround the calls of the graph.
+        """
         if self.trace.checks and not earlier_faults:
             earlier_faults = [faults.none()] * len(layouts)
         graph = self.trace.graph
@@ -188,7 +203,7 @@ class Program:
                 [*layouts[index], *inputs[index], *earlier_faults[index : index + 1]],
             )
             frames.append(frame)
-        self._interpreter.start()
+        self._interpreter.start(self._updates if is_minded and not tf.executing_eagerly() else None)
         with self._undoing(frames, spare):
             for step in self.plan.steps:
                 self._interpreter.run([step], frames)
@@ -232,12 +247,15 @@ class Program:
         """Takes back what a first run has written, if XLA refuses a region or memory runs out."""
         regions = [step for step in self.plan.steps if isinstance(step, Region)]
         undo = Undo(regions if tf.executing_eagerly() else [], frames, self._is_strict, spare)
+        kept = undo.on_device.items()
+        self._counters |= {key: value for key, value in kept if _is_counter(value)}
         try:
             yield
         except NotCompilableError:
             undo.restore()
             raise
         except tf.errors.ResourceExhaustedError as error:
+            self._lose(self._interpreter.freed, undo.on_device)
             is_kept = undo.covers(self._interpreter.written)
             self.can_run_again = is_kept and not self._interpreter.has_acted
             if not is_kept:
@@ -245,6 +263,13 @@ class Program:
             undo.restore()
             self._interpreter.written.clear()
             raise
+
+    def _lose(self, freed: Sequence[tf.Tensor], intact: Container[int] = ()) -> None:
+        """Marks the variables that XLA has freed as lost. No file has seeds, so those go back."""
+        freed = [handle for handle in freed if id(handle) not in intact]
+        torn.replace_freed(freed)
+        for handle in (handle for handle in freed if id(handle) in self._counters):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=self._counters[id(handle)])
 
     def _fallbacks_in(self, steps: Sequence[Step]) -> list[findings.Finding]:
         found = findings.findings_of(self.steps(steps), self.trace.recording.layer_scopes)
@@ -259,6 +284,10 @@ class Program:
             )
 
 
+def _is_counter(value: tf.Tensor) -> bool:
+    return value.dtype.is_integer and value.shape.rank < 2
+
+
 def _with_lost_variables(error: tf.errors.OpError) -> tf.errors.ResourceExhaustedError:
-    lost = "XLA may have freed the variables that it was updating, so load the weights again."
+    lost = f"The step may have been updating variables, whose values are then lost. {torn.CURE}"
     return tf.errors.ResourceExhaustedError(None, None, f"{error.message}\n{lost}")

@@ -80,7 +80,7 @@ class Trial:
         return dataclasses.replace(self.region, nodes=nodes, outputs=outputs)
 
     def _run_on_copies(self, region: Region) -> None:
-        written = {id(handle) for node in region.nodes for handle in node.writes}
+        written = set(map(id, region.writes))
         arguments, copies = list(self.arguments), []
         with tf.device(self.device):
             for index, tensor in enumerate(region.inputs):

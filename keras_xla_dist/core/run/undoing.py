@@ -1,7 +1,7 @@
 """Keeps what a step's first run overwrites, so that a failure of that run leaves no trace.
 
-An XLA region that runs out of memory frees the variables that it was about to update. One whose
-value is held elsewhere is not updated in place, and so survives.
+XLA does not update a variable in place while its value is held elsewhere on the device, so such a
+variable also survives a region that runs out of memory. One that is copied to the host does not.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region
-from keras_xla_dist.core.replicas import held_by, is_variable
+from keras_xla_dist.core.replicas import held_by, is_variable, read_variable
 from keras_xla_dist.core.run.interpreter import Frame
 
 _SMALL = 2**18  # Bytes of a variable that is always worth keeping.
@@ -34,16 +34,18 @@ class Undo:
         early = _written(regions[: max(compiled, default=0)]) if is_strict else {}
         written = _written(regions)
         self._kept: list[tuple[tf.Tensor, tf.Tensor]] = []
+        self.on_device: dict[int, tf.Tensor] = {}  # The values kept there, by the id of a handle.
         for frame in frames:
             handles = {key: frame.value(tensor) for key, tensor in written.items()}
             sizes = {key: bytes_of(one) for key, one in handles.items() if is_variable(one)}
             for key, size in sizes.items():
                 if key in early or 0 < size <= _SMALL:
-                    self._kept.append((handles[key], _value(handles[key])))
+                    value = self.on_device[id(handles[key])] = read_variable(handles[key])
+                    self._kept.append((handles[key], value))
                 elif size and sum(sizes.values()) <= spare:
-                    value = _value(handles[key])
+                    value = read_variable(handles[key])
                     with tf.device(HOST):
-                        self._kept.append((handles[key], tf.identity(value)))
+                        self._kept.append((handles[key], tf.raw_ops.DeepCopy(x=value)))
 
     def covers(self, handles: set[int]) -> bool:
         return handles <= {id(handle) for handle, _ in self._kept}
@@ -60,8 +62,4 @@ def bytes_of(handle: tf.Tensor) -> int:
 
 
 def _written(regions: Sequence[Region]) -> dict[int, tf.Tensor]:
-    return {id(t): t for region in regions for node in region.nodes for t in node.writes}
-
-
-def _value(handle: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=held_by(handle).dtype)
+    return {id(t): t for region in regions for t in region.writes}

@@ -113,6 +113,7 @@ def explaining_exhaustion(engine: Engine, trains: bool) -> Iterator[None]:
     except MemoryLimitError as error:
         raise MemoryLimitError(f"{error} Each holds:\n{breakdown()}", error.least_limit) from None
     except tf.errors.ResourceExhaustedError as error:
+        engine.model.reset_metrics()  # Their variables may be lost, and no file holds them.
         message = (
             f"A device has run out of memory. Each holds:\n{breakdown(_WITH_A_LIMIT)}\n"
             f"`kxd.explain` can size the temporaries. TensorFlow says: {error.message}"

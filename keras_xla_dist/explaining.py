@@ -11,7 +11,7 @@ from keras_xla_dist.integration.data import batches, declared
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.state import room, sharding
 from keras_xla_dist.integration.state.memory import memory_of
-from keras_xla_dist.integration.steps.runner import runner_for
+from keras_xla_dist.integration.steps.rehearsals import rehearsed
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.options import Options
 from keras_xla_dist.report import Report, report_on
@@ -61,11 +61,10 @@ def explain(
     trains = step == "train"
     if trains and model.built and engine.has_stock_train_step:
         room.build_optimizer(engine, engine.notices)
-    driver = runner_for(engine, step).traces.preview(batch)
-    tensors = batches.step_tensors(batch, engine.replicas)
-    fitted = driver.preview(tensors, room.room_for(engine, trains, memory_limit), analyze_memory)
-    memory = memory_of(engine, trains, fitted, analyze_memory)
-    return report_on(fitted.program, f"{step} step of '{model.name}'", memory)
+    with rehearsed(engine, step, batch, limit=memory_limit, asks_xla=analyze_memory) as found:
+        view, fitted = found
+        memory = memory_of(view, trains, fitted, analyze_memory)
+        return report_on(fitted.program, f"{step} step of '{model.name}'", memory)
 
 
 def _first_batch(

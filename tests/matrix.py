@@ -277,7 +277,8 @@ CASES = {
     "own masked mean": Case(lambda: with_loss(masked_mean), loss=None),
     "own root of a mean": Case(lambda: with_loss(lambda *ys: ops.sqrt(mean_error(*ys))), loss=None),
     "own largest error": Case(lambda: with_loss(lambda *ys: 0.1 * ops.max(squared_errors(*ys))), loss=None),
-    "own selection": Case(lambda: with_loss(lambda y, p: ops.mean(tf.boolean_mask(y - p, y > -0.5) ** 2)), loss=None, warns="size depends on the data"),
+    "own selection": Case(lambda: with_loss(lambda y, p: ops.mean(tf.boolean_mask(y - p, y > -0.5) ** 2)), loss=None),
+    "own selection, multiplied": Case(lambda: with_loss(lambda y, p: ops.sum((tf.boolean_mask(y - p, y[:, 0] > -0.5) @ tf.eye(2)) ** 2) / 9), loss=None, warns="size depends on the data"),
 
     "a size from the data": Case(lambda: with_loss(first_columns), loss=None, warns="size depends on the data"),
     "py_function": Case(around(lambda: layers.Lambda(python_tanh, (5,))), warns="it calls Python"),

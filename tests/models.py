@@ -1,6 +1,7 @@
 """Models with their own losses and steps, written for one device as the Keras guides do."""
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
@@ -314,3 +315,26 @@ def noisy():
     x = layers.SimpleRNN(4, dropout=0.2, recurrent_dropout=0.3)(x)
     x = layers.Lambda(lambda mean: mean + 0.1 * keras.random.normal(ops.shape(mean)), (4,))(x)
     return keras.Model(inputs, layers.Dense(2)(x))
+
+
+class Towers(keras.Model):
+    """One encoder for queries and passages, with the batch's other passages as negatives."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = [keras.layers.Dense(64, "tanh") for _ in range(4)]
+        self.tower = keras.Sequential([keras.layers.Embedding(30, 64), *blocks])
+        self.tower.build((None, None))
+
+    @staticmethod
+    def data():
+        generator = np.random.default_rng(0)
+        return tuple(generator.integers(0, 30, (120, length), "int32") for length in (16, 128))
+
+    def call(self, x):
+        return [keras.ops.mean(self.tower(ids), axis=1) for ids in x]
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        scores = 100 * tf.matmul(*y_pred, transpose_b=True)
+        labels = tf.range(tf.shape(scores)[0])
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, scores))

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 from unittest import mock
 
 import keras
@@ -12,7 +13,7 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from keras_xla_dist.core.run import trials
 from keras_xla_dist.integration.state import sharding
-from tests import dry_run, matrix, support
+from tests import dry_run, matrix, models, support
 from tests.support import assert_close, mirrored, state_of, train
 from tests.test_sharding import Own
 
@@ -135,6 +136,87 @@ def test_the_optimizer_is_sharded_if_that_is_needed_and_else_not(limit):
     assert pickle.loads(pickle.dumps(model))._xla_engine.options.shard is None
 
 
+def many_wide():
+    return support.sequential(*(keras.layers.Dense(400, "tanh") for _ in range(13)))
+
+
+@slow
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_explain_and_fit_agree_on_the_least_limit_and_a_refusal_changes_nothing(replicas):
+    model, oracle = limited(10**6, many_wide, matrix.adam(), replicas)
+    variables = [weight.value for weight in model.weights]
+    with warnings.catch_warnings(action="error", category=kxd.MemoryPlanWarning):
+        with pytest.raises(kxd.MemoryLimitError, match="with sharded variables") as error:
+            train(model, FEW)
+        least = error.value.least_limit
+        answers = [memory_of(model, FEW, memory_limit=limit) for limit in (0.9 * least, least)]
+    assert [(one.fits, one.total) for one in answers] == [(False, least), (True, least)]
+    assert answers[1].plan.shards_weights
+    assert not sharding.sharded_state(model)
+    assert all(weight.value is old for weight, old in zip(model.weights, variables, strict=True))
+    assert_close(model.get_weights(), oracle.get_weights(), 0)
+    kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=least))
+    with pytest.warns(kxd.MemoryPlanWarning, match="weights are sharded"):
+        trains_alike(model, oracle, FEW)
+    assert memory_of(model, FEW).total == least
+
+
+@slow
+def test_one_replica_that_is_shown_its_rows_takes_micro_batches():
+    model, oracle = limited(10**6, replicas=1)
+    assert_close(model.train_on_batch(*MANY), oracle.train_on_batch(*MANY))
+    assert_close(state_of(model), state_of(oracle))
+
+
+@slow
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_towers_of_two_lengths_take_micro_batches(replicas):
+    x = models.Towers.data()
+    model, oracle = support.pair(
+        models.Towers,
+        loss=None,
+        strategy=mirrored(replicas),
+        distribute_options=kxd.Options(memory_limit=(3 if replicas > 1 else 8) * 10**6),
+    )
+    report = kxd.explain(model, x, batch_size=120)
+    assert report.memory.fits and report.memory.plan.micro_batches > 1
+    assert sum(gather["bytes"] for gather in report.to_dict()["gathers"]) < 10**5
+    with support.dense_gradients():
+        assert_close(*(train(one, [x], batch_size=120) for one in (model, oracle)))
+    assert_close(state_of(model), state_of(oracle))
+
+
+def centred(x):
+    return x - tf.reduce_mean(x, 0)  # The line to blame.
+
+
+def in_a_branch(x):
+    return tf.cond(x[0, 0] < 9, lambda: tf.sin(tf.tile(x, [1, 9]))[:, :64], lambda: x)  # To blame.
+
+
+def sorted_wide(x):
+    return tf.reduce_sum(tf.reshape(tf.roll(tf.tile(x, [1, 40]), 1, 0), [-1, 40, 64]), 1)  # Blame.
+
+
+@slow
+@pytest.mark.parametrize(
+    ("function", "saving"),
+    [(centred, "Micro-batches"), (in_a_branch, "Micro-batches"), (sorted_wide, "Tiles")],
+)
+def test_if_nothing_fits_the_error_names_the_saving_and_the_line_that_prevents_it(function, saving):
+    def build():
+        blocks = [(keras.layers.Dense(64), keras.layers.Lambda(function, (64,))) for _ in range(4)]
+        return support.sequential(*(layer for block in blocks for layer in block))
+
+    model, _ = limited(2000, build, replicas=1)
+    line = f"{__file__}:{function.__code__.co_firstlineno + 1}"
+    blamed = f"{saving} cannot be used.*because .*{re.escape(line)}"
+    with pytest.raises(kxd.MemoryLimitError, match=blamed) as error:
+        train(model, MANY, batch_size=2048)
+    assert "Sharding cannot be used, because there is only one replica" in str(error.value)
+    assert re.search(blamed, "\n".join(memory_of(model, MANY).obstacles))
+
+
 class Scattering(Own):
     def update_step(self, gradient, variable, learning_rate):
         past = self.pasts[self._get_variable_index(variable)].value
@@ -143,9 +225,10 @@ class Scattering(Own):
 
 
 @slow
-def test_an_optimizer_that_cannot_be_sharded_is_left_whole():
+def test_an_optimizer_that_cannot_be_sharded_is_left_whole_and_the_error_names_its_line():
     model, _ = limited(3_200_000, wide, lambda: Scattering(0.1), 5)
-    with pytest.raises(kxd.MemoryLimitError):
+    blamed = f"Sharding cannot be used.*ResourceScatterAdd at {re.escape(__file__)}"
+    with pytest.raises(kxd.MemoryLimitError, match=blamed):
         train(model, FEW)
     assert not sharding.sharded_state(model)
 

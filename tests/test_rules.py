@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout, StepConfig, WrittenFor
+from keras_xla_dist.core.partition import picks
 from keras_xla_dist.core.partition.rules import RULES, arithmetic
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record.record import record_until_built
@@ -272,6 +273,12 @@ CASES = BY_ROW | ELEMENTWISE | ACROSS_ROWS
 QUICK = {"contraction", "masks"}
 
 
+@pytest.fixture(autouse=True)
+def _selections_as_written(monkeypatch):
+    """Or most would be replaced by masks, and never reach their rules."""
+    monkeypatch.setattr(picks, "masked_selections", lambda recording: [])
+
+
 def in_all_placements(function, x, y, pairs=PAIRS):
     results = {}
     for names in pairs:
@@ -325,8 +332,8 @@ def run(program, least_held=1):
     for index, rows in enumerate(SHARDS):
         start, held = sum(SHARDS[:index]) if rows else 0, max(rows, least_held)
         layouts.append(Layout(*map(tf.constant, (index, start, rows, N, 2, held))))
-        picks = start + np.minimum(np.arange(held), max(rows - 1, 0))
-        inputs.append([tf.constant(part[picks]) for part in DATA])
+        rows_held = start + np.minimum(np.arange(held), max(rows - 1, 0))
+        inputs.append([tf.constant(part[rows_held]) for part in DATA])
     return program.run(layouts, inputs)[0]
 
 

@@ -84,6 +84,8 @@ class StepConfig:
     # Inputs that every replica is given whole, by their place among the leaves.
     whole_inputs: frozenset[int] = frozenset()
     inputs_with_own_rows: frozenset[int] = frozenset()  # Shards of other lengths than the batch's.
+    # Whether products run on all positions under a mask, where the step picks some beforehand.
+    masks_products: bool = False
     returns_rows: bool = False  # The caller joins the replicas' results.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Decided earlier.
 

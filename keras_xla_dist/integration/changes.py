@@ -1,5 +1,6 @@
 """What one worker has done to a model's variables since the workers last compared them."""
 
+import contextlib
 import functools
 import zlib
 from typing import Any
@@ -88,9 +89,17 @@ def let_optimizers_build_alone(model: keras.Model) -> None:
                 vars(optimizer)["build"] = functools.partial(_build, strategy, optimizer)
 
 
-def _build(strategy: Any, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
+def made_alone(strategy: Any) -> contextlib.AbstractContextManager[Any]:
+    """Lets a worker make variables without waiting for the chief's first values."""
+
     def first_value(original: Any, replica_id: int, **arguments: Any) -> Any:
         return original(replica_id, **arguments) if replica_id else arguments["initial_value"]
 
-    with tf_private.first_value.hooked(first_value, strategy.extended):
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return contextlib.nullcontext()
+    return tf_private.first_value.hooked(first_value, strategy.extended)
+
+
+def _build(strategy: Any, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    with made_alone(strategy):
         return type(optimizer).build(optimizer, *args, **kwargs)

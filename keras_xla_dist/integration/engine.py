@@ -1,5 +1,6 @@
 """What a `DistributedXLAModel` keeps from one call to the next."""
 
+import copy
 import dataclasses
 import enum
 import functools
@@ -62,7 +63,8 @@ class Engine:
         self._has_others_shards = False  # Weights that it did not shard itself.
         self.kept_whole: set[int] = set()  # The ids of the variables that a step needs so.
         self.sharded_here: set[int] = set()  # And of the weights that it may make whole again.
-        self.may_shard = True  # Unasked. False once a step has turned out not to allow it.
+        self.why_not_sharded = ""  # Unasked, once a step has turned out not to allow it.
+        self.is_sharded_on_trial = False  # While the optimizer was built, and no step has run.
         self.auto_steps: AutoSteps | None = None  # Set for `steps_per_execution="auto"`.
         self.notices = Notices()
         self.tally = Tally()
@@ -136,9 +138,21 @@ class Engine:
         self._has_others_shards = True
         self._apply_options()
 
-    def give_up_sharding(self) -> None:
-        self.may_shard = False
-        self.shard(Sharding.NONE)
+    def at(self, level: Sharding) -> "Engine":
+        """Returns a copy that has traces of its own, for variables that are sharded further."""
+        twin = copy.copy(self)
+        vars(twin)["_traces"] = {}
+        twin.shard(level)
+        return twin
+
+    @property
+    def may_shard(self) -> bool:
+        return not self.why_not_sharded
+
+    def give_up_sharding(self, reason: str, undoes: bool) -> None:
+        self.why_not_sharded = reason
+        if undoes:
+            self.shard(Sharding.NONE)
 
     def _apply_options(self) -> None:
         spellings: Any = None, "optimizer", "optimizer", "weights"
@@ -147,20 +161,20 @@ class Engine:
 
     @property
     def memory_limit(self) -> int | None:
-        return self.options.memory_limit or self._device_memory
+        return self.options.memory_limit or self.device_memory
 
     @functools.cached_property
-    def _device_memory(self) -> int | None:
+    def device_memory(self) -> int | None:
         return devices.memory_of(self.replicas.devices)
 
     def agree_on_memory(self) -> None:
         """Has all workers plan for the smallest GPU."""
         if self.replicas.have_own_memory:
-            self._device_memory = min(self.team.gather_json(self._device_memory, "memory"))
+            self.device_memory = min(self.team.gather_json(self.device_memory, "memory"))
 
     def start_afresh(self, has_auto_steps: bool) -> None:
         """Follows `compile`."""
-        self.may_shard = True
+        self.why_not_sharded, self.is_sharded_on_trial = "", False
         self.shard(Sharding.NONE)
         self.auto_steps = AutoSteps() if has_auto_steps and not self.has_peers else None
         self.has_met_workers = False

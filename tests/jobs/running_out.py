@@ -25,7 +25,8 @@ def pair(replicas, *last):
     """The largest kernels are too large to be kept on the device through a first step."""
 
     def build():
-        layers = [keras.layers.Dense(300, "tanh") for _ in range(4)]
+        # They widen so slowly that no layer is tiled unasked.
+        layers = [keras.layers.Dense(width, "tanh") for width in (16, 64, 300, 300, 300, 300)]
         return support.sequential(*layers, *(make() for make in last))
 
     def adam():

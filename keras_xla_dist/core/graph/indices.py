@@ -89,12 +89,16 @@ def clamped(indices: tf.Tensor, ranges: Sequence[Range]) -> tf.Tensor:
 
 def counts_from_the_end(op: tf.Operation) -> bool:
     """Whether Keras has added the table's length to the negative indices of `op`."""
-    shift = op.inputs[1].op
-    if op.type not in GATHERS or shift.type != "SelectV2":
+    return op.type in GATHERS and is_shift_of_negatives(op.inputs[1].op)
+
+
+def is_shift_of_negatives(op: tf.Operation) -> bool:
+    """Returns whether `op` passes on its last input, except where that is negative."""
+    if op.type != "SelectV2":
         return False
-    test = shift.inputs[0].op
+    test = op.inputs[0].op
     is_on_sign = test.type == "Less" and tf.get_static_value(test.inputs[1]) == 0
-    return bool(is_on_sign and test.inputs[0] is shift.inputs[2])
+    return bool(is_on_sign and test.inputs[0] is op.inputs[2])
 
 
 def _picked_axes(op: tf.Operation) -> list[tuple[int, int]]:

@@ -1,7 +1,8 @@
 """What tracing and planning both need to know about TensorFlow's operations."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -102,6 +103,39 @@ def ancestors(
         sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
         seen.update(map(id, sources))
         pending += sources
+
+
+def live_operations(
+    graph: Any, stand_ins: Mapping[int, tf.Tensor] | None = None
+) -> Iterator[tf.Operation]:
+    """Yields the operations that run, in the order they were made, each after its inputs.
+
+    Args:
+        stand_ins: Tensors that take the place of others, by the ids of those. An operation whose
+            outputs are replaced follows their stand-ins, and does not need its inputs.
+    """
+
+    def sources(op: tf.Operation) -> list[tf.Operation]:
+        if stand_ins and op.outputs and id(op.outputs[0]) in stand_ins:
+            return [stand_ins[id(tensor)].op for tensor in op.outputs]
+        return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+    live: dict[tf.Operation, list[tf.Operation]] = {}
+    pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+    while pending:
+        if (op := pending.pop()) not in live:
+            live[op] = sources(op)
+            pending += live[op]
+    for op in graph.get_operations():
+        pending = [op]
+        while pending:
+            if pending[-1] not in live:
+                pending.pop()
+            elif waiting := [source for source in live[pending[-1]] if source in live]:
+                pending += waiting  # A gradient gives a loop new inputs, long after it was made.
+            else:
+                del live[pending[-1]]
+                yield pending.pop()
 
 
 def scales_by(op: tf.Operation, factor: float) -> bool:

@@ -79,18 +79,22 @@ class Choices:
         return min(lean, key=lambda choice: self.footprint(choice).cost)
 
     @functools.cached_property
-    def _micro_batches(self) -> MicroBatches:
+    def micro_batches(self) -> MicroBatches:
         draft = self._draft
         return MicroBatches(draft.tasks, draft.inputs, draft.results, draft.lanes)
 
+    @property
+    def allow_micro_batches(self) -> bool:
+        return len(self._rows) > 1
+
     @functools.cached_property
     def _rows(self) -> list[int | None]:
-        total = sizes.estimate(self._micro_batches.rows)
+        total = sizes.estimate(self.micro_batches.rows)
         halves = [-(-total // 2**power) for power in range(1, max(total - 1, 0).bit_length() + 1)]
         return [None, *halves] if halves and self._in_micro_batches(halves[0]) else [None]
 
     def _micro_batched(self, rows: int | None) -> Sequence[Task] | None:
-        return self._draft.tasks if rows is None else self._micro_batches.of(rows)
+        return self._draft.tasks if rows is None else self.micro_batches.of(rows)
 
     def _with_tiles(self, rows: int | None, parts: int | None) -> list["_Scope"]:
         """Returns the step, and then the body of each loop over micro-batches."""

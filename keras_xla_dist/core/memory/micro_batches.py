@@ -25,10 +25,10 @@ class MicroBatches:
         starts = {item: Cut(0) for item in with_rows if item.dims[0] == self.rows}
         found = stages.spread(self._graph, starts, self.rows, lambda item: True)
         found = {t: own for t, own in found.items() if t.is_free and lanes.is_open(t.group)}
-        self._members = {t: own for t, own in found.items() if t.outputs[0].from_variables}
-        self._members |= self._shrinking()
+        self.members = {t: own for t, own in found.items() if t.outputs[0].from_variables}
+        self.members |= self._shrinking()
         # A cast or a merged copy of every weight would be whole for as long as the loop runs.
-        self._feeders = {t: own for t, own in found.items() if t not in self._members} | {
+        self._feeders = {t: own for t, own in found.items() if t not in self.members} | {
             task: Division([None] * len(task.inputs), [None] * len(task.outputs))
             for task in listed
             if task.is_free
@@ -41,7 +41,7 @@ class MicroBatches:
     def of(self, most: int) -> list[Task] | None:
         """Returns the step with at most so many rows at a time, or None if rows meet too often."""
         graph = self._graph
-        found = stages.looped(graph, self._lanes, self._members, self._feeders, self.rows, most)
+        found = stages.looped(graph, self._lanes, self.members, self._feeders, self.rows, most)
         if found is None:
             return None
         for task in found.loops:
@@ -53,10 +53,10 @@ class MicroBatches:
     def _shrinking(self) -> Divisions:
         """Returns linear work that makes sums smaller, as LoRA's does of a kernel's gradient."""
         graph, linear = self._graph, {}
-        terms = {item for item, form in stages.forms_of(self._members).items() if form == "sum"}
+        terms = {item for item, form in stages.forms_of(self.members).items() if form == "sum"}
         for task in graph.tasks:
             flags = [item in terms for item in task.inputs]
-            may_join = any(flags) and task not in self._members and self._lanes.is_open(task.group)
+            may_join = any(flags) and task not in self.members and self._lanes.is_open(task.group)
             if may_join and (division := cuts.on_terms(task, flags)):
                 linear[task] = division
                 terms.update(task.outputs)
@@ -71,7 +71,7 @@ class MicroBatches:
             own = (item for item, form in zip(task.inputs, division.inputs, strict=True) if form)
             if all(
                 2 * least[item] <= item.count
-                and (graph.maker[item] in self._members or graph.maker[item] in taken)
+                and (graph.maker[item] in self.members or graph.maker[item] in taken)
                 for item in own
             ):
                 taken[task] = division

@@ -16,6 +16,7 @@ from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory import tasks, writing
 from keras_xla_dist.core.memory.choices import Choice, Choices
 from keras_xla_dist.core.memory.footprint import footprint, is_view
+from keras_xla_dist.core.memory.obstacles import Obstacles
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import folding, sizes
@@ -48,6 +49,7 @@ class Room:
     limit: int | None = None
     is_asked_for: bool = False  # The limit is the user's, not the device's.
     savings: Sequence[Saving] = ()  # Each includes the earlier ones.
+    obstacles: Sequence[str] = ()  # Why the caller cannot save more, for the error.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +112,8 @@ class Planner:
     def estimated(self, choice: Choice) -> Usage:
         return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None, {})
 
-    def decide(self, room: Room, asks_xla: bool = True, stops_to_save: bool = False) -> Decision:
-        """`stops_to_save` returns once a saving is needed, since the step will then change."""
+    def decide(self, room: Room, asks_xla: bool = True) -> Decision:
+        """Returns at once if a saving is needed, since the step must then be traced again."""
         if room.limit is None:
             return Decision(Choice())
         spare = [room.limit - room.resident + s.bytes for s in (Saving(0, 1), *room.savings)]
@@ -127,19 +129,36 @@ class Planner:
                 break
             choice, saving = found
             is_sure = self._margin(room) * self.estimated(choice).peak <= spare[saving]
-            if is_sure or (saving and stops_to_save):
+            if is_sure or saving:
                 return Decision(choice, saving)
             if (usage := usage_of(choice)).peak <= spare[saving]:
                 return Decision(choice, saving, usage)
             refused.add(found)
             scales |= usage.scales
         choice, saving = self._leanest(room)
-        if saving and stops_to_save:
+        if saving:
             return Decision(choice, saving)
         usage = usage_of(choice)
-        enough = (index for index, left in enumerate(spare[: saving + 1]) if usage.peak <= left)
-        needed = next(enough, None)
-        return Decision(choice, saving if needed is None else needed, usage, needed is not None)
+        return Decision(choice, 0, usage, usage.peak <= spare[0])
+
+    def obstacles(self, choice: Choice) -> list[str]:
+        """Says which savings the step does not allow, given its leanest choice."""
+        choices, found = self._choices, self._obstacles
+        lines = found.to_tiles(choices.tasks(choice), choices.footprint(choice).peak())
+        if choice.rows is not None:
+            return lines
+        if self._draft.target.config.shards_weights:
+            return [*lines, "Micro-batches cannot be used together with sharded weights."]
+        return [*lines, *found.to_micro_batches(choices.micro_batches, choices.allow_micro_batches)]
+
+    @functools.cached_property
+    def unbounded(self) -> list[str]:
+        """The operations whose results may be larger than any plan has counted."""
+        return self._obstacles.of_unbounded_sizes()
+
+    @functools.cached_property
+    def _obstacles(self) -> Obstacles:
+        return Obstacles(self._draft, self._trace.recording.layer_scopes)
 
     def describe(self, choice: Choice) -> MemoryPlan:
         draft, listed = self._draft, self._choices.tasks(choice)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -11,13 +12,14 @@ from keras_xla_dist.core.config import Layout, Target
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
 from keras_xla_dist.core.memory import tasks
+from keras_xla_dist.core.memory.bounds import Bounds, at_most
 from keras_xla_dist.core.memory.footprint import Lanes, footprint, is_view
 from keras_xla_dist.core.memory.samples import Sample
 from keras_xla_dist.core.memory.tasks import Item, Sizer, Task
 from keras_xla_dist.core.partition import folding, sizes
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.trace import Trace
-from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.placement import OF_THE_DATA, Lane, Place
 from keras_xla_dist.core.plan.plan import Schedule
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable
@@ -49,8 +51,10 @@ class Draft:
 
 
 def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Draft:
-    flow, reader, fields = schedule.flow, _Reader(target), len(Layout._fields)
-    inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample)
+    flow, reader, fields = schedule.flow, _Reader(target, schedule.places), len(Layout._fields)
+    # A single replica's step then has the number of rows written into its shapes.
+    has_fixed_rows = trace.fixed_rows is not None and target.replicas.count == 1
+    inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample, has_fixed_rows)
     found = reader.run(flow, schedule.groups)
     blocks = _block_numbers(trace.recording.recomputed_blocks)
     for task in found:
@@ -104,27 +108,33 @@ def _note_comparisons(listed: Sequence[Task]) -> None:
 
 
 class _Reader:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, places: Mapping[Node, Place]) -> None:
+        self._target, self._places = target, places
+        self._bounds = Bounds(target.replicas.count)
         self._rows = 1
         self.items: dict[int, Item] = {}
         self.measurements: list[Node] = []
 
     def start(
-        self, layout: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], sample: Sample
+        self,
+        layout: Sequence[tf.Tensor],
+        inputs: Sequence[tf.Tensor],
+        sample: Sample,
+        has_fixed_rows: bool,
     ) -> list[Item]:
         known: dict[tuple[int, int], Size] = {}
         self._rows = 1 if sample.rows is None else sample.sizes[sample.rows]
         typicals = Layout(0, 0, self._rows, sample.total_rows, 1, self._rows)
         numbers = dict(zip(Layout._fields, typicals, strict=True))
-        scalars = {
+        scalars: dict[str, Size] = {
             name: tasks.measured(functools.partial(_scalar, tensor), numbers[name])
             for name, tensor in zip(Layout._fields, layout, strict=False)
         }
         for index, (axes, typical) in enumerate(zip(sample.classes, sample.sizes, strict=True)):
             if index == sample.rows:
                 make = functools.partial(_scalar, Layout(*layout).held)
-                size = scalars["held"] = tasks.measured(make, typical, 1)
+                size = typical if has_fixed_rows else tasks.measured(make, typical, 1)
+                scalars["held"] = size
             else:
                 place, axis = min(axes)
                 make = functools.partial(_length, inputs[place], axis)
@@ -189,16 +199,26 @@ class _Reader:
         if node.bodies:
             known = self._through_bodies(task, node)
         elif not all(map(op_facts.is_static, outputs)):
-            known = self._shapes(task, node) or known
+            known = self._shapes(informed := self._bounds.informed(task), node) or known
+            pairs = zip(known, self._bounds.shapes(informed) or (), strict=False)
+            known = list(itertools.starmap(_completed, pairs)) or known
+        place = self._places.get(node)
+        is_open = node.type in op_facts.PYTHON_CALLS or (place and place.reason == OF_THE_DATA)
+        is_open = is_open or op_facts.selects_by_value(node.op)
+        shapes = [
+            self._dims(tensor, dims, task.inputs, node if is_open else None)
+            for tensor, dims in zip(outputs, known, strict=True)
+        ]
         from_batch = any(item.from_batch or not _is_fixed(item) for item in task.inputs)
         from_variables = any(item.from_variables for item in task.inputs)
         task.outputs = [
-            Item(self._dims(t, dims, task.inputs), t.dtype, t, None, from_batch, from_variables)
-            for t, dims in zip(outputs, known, strict=True)
+            Item(dims, tensor.dtype, tensor, None, from_batch, from_variables)
+            for tensor, dims in zip(outputs, shapes, strict=True)
         ]
         for index, item in enumerate(task.outputs) if node.twin_of else ():
             item.weight = node.twin_of, index
         task.operations = _operations(task)
+        self._bounds.note(task)
         self.items.update(zip(map(id, outputs), task.outputs, strict=True))
 
     def _through_bodies(self, task: Task, node: Node) -> Sequence[_Known]:
@@ -211,7 +231,7 @@ class _Reader:
             results = list(map(self.item, body.outputs))
             lanes = Lanes([Lane.XLA if self._target.config.for_xla else Lane.PLAIN], Lane.XLA)
             task.scratch = max(task.scratch, footprint(inside, results, lanes).scratch)
-        return [[tasks.guessed(sizes.estimate(n)) for n in item.dims] for item in results]
+        return [list(map(_inexact, item.dims)) for item in results]
 
     def _shapes(self, task: Task, node: Node) -> Sequence[_Known] | None:
         inputs, count = task.inputs, self._target.replicas.count
@@ -220,7 +240,7 @@ class _Reader:
             shapes = [list(item.dims) for item in inputs[: len(node.inputs)]]
             for dims in filter(None, shapes) if mark.kind != "sum" else ():
                 many = count if mark.kind == "gather" else 1
-                dims[0] = rows or tasks.guessed(many * sizes.estimate(dims[0]))
+                dims[0] = rows or many * _inexact(dims[0])
             return shapes
         if node.type in _ALIASES:
             return [item.dims for item in inputs]
@@ -243,22 +263,31 @@ class _Reader:
             )
         return _by_labels(task)
 
-    def _dims(self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item]) -> tuple[Size, ...]:
+    def _dims(
+        self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item], cause: Node | None = None
+    ) -> tuple[Size, ...]:
+        """Guesses the sizes that are not `known`. `cause` takes those from the batch's values."""
+
+        def guessed(typical: int) -> Size:
+            return (
+                tasks.bounded(typical, cause, is_bound=False) if cause else tasks.guessed(typical)
+            )
+
         if tensor.dtype in (tf.resource, tf.variant):
             return ()
         shape = tensor.shape
         if known is None or shape.rank not in (None, len(known)):
             if shape.rank is None:  # Two guesses, so that no rule takes it for a known size.
                 count = max((item.count for item in inputs), default=1)
-                return tasks.guessed(count), tasks.guessed(1)
+                return guessed(count), tasks.guessed(1)
             known = [None] * shape.rank
         dims: list[Size] = []
         for axis, (size, own) in enumerate(zip(known, shape if shape.rank else known, strict=True)):
             if (size := size if own is None else own) is None:
                 alike = (i.dims[axis] for i in inputs if axis < len(i.dims))
                 typical = [sizes.estimate(n) for n in alike if not isinstance(n, int)]
-                size = tasks.guessed(max(typical, default=self._rows))
-            dims.append(size)
+                size = guessed(max(typical, default=self._rows))
+            dims.append(at_most(size))
         return tuple(dims)
 
 
@@ -289,7 +318,18 @@ def _common(first: Size, second: Size) -> Size:
         return second if isinstance(second, int) else first
     exact = [size for size in (first, second) if tasks.are_exact([size])]
     # A step that works for any batch cannot count on the batch's size to be 1.
-    return exact[0] if len(exact) == 1 else tasks.guessed(max(map(sizes.estimate, (first, second))))
+    return exact[0] if len(exact) == 1 else _inexact(max(first, second, key=sizes.estimate))
+
+
+def _inexact(size: Size) -> Size:
+    """Returns a size like `size` that no rewriting relies on."""
+    return tasks.guessed(sizes.estimate(size)) if tasks.are_exact([size]) else size
+
+
+def _completed(known: _Known, bounds: Sequence[Size]) -> _Known:
+    if known is None or len(known) != len(bounds):
+        return known or bounds
+    return [most if size is None else size for size, most in zip(known, bounds, strict=True)]
 
 
 def _operations(task: Task) -> int:

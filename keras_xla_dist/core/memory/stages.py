@@ -4,6 +4,7 @@ Where tiles must meet, as in a sum that a gradient depends on, one loop ends. Th
 again what it needs of the first one's tiles.
 """
 
+import collections
 import dataclasses
 import heapq
 import itertools
@@ -18,7 +19,8 @@ from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition.sizes import Size
 
 Divisions = dict[Task, Division]
-_MOST_LOOPS = 3
+# Two towers on several replicas take four loops, but compute each product in only two of them.
+_MOST_LOOPS, _MOST_PASSES = 8, 3
 # A task's group, and its turn in that. Loops have the odd turns.
 _Turn = tuple[int, int]
 _LAST_TURN = sys.maxsize - 1
@@ -106,12 +108,14 @@ def looped(
         if task not in members
     ]
     whole: set[Item] = set()
-    done: set[Task] = set()
+    done = collections.Counter[Task]()
     repeated = 0
     for turn, outputs in sorted(leaving.items()):
         body = _needed_for(graph, outputs, is_inside, whole)
         again = (item for task in body if task in done for item in task.outputs)
         if any(item.is_compared for item in (*outputs, *again)):
+            return None
+        if any(done[task] == _MOST_PASSES for task in body if task.operations):
             return None
         repeated += sum(task.operations for task in body if task in done)
         divisions = {task: everyone[task] for task in body}

@@ -27,11 +27,23 @@ Make = Callable[["Task", list[tf.Tensor], Sizer], Sequence[tf.Tensor]]
 
 
 class Measured(sizes.Unknown):
-    """A size that follows from the step's inputs. Any other unknown is only a guess."""
+    """A size that follows from the step's inputs. No graph can compute any other unknown."""
 
     def __init__(self, make: Callable[[Sizer], tf.Tensor], typical: int, least: int) -> None:
         super().__init__(_not_here, typical, least)
         self.make = make
+
+
+class OfTheData(sizes.Unknown):
+    """A size that `node` takes from a batch's values. Its `typical` is a bound, or else a guess."""
+
+    def __init__(self, typical: int, node: Node, is_bound: bool) -> None:
+        super().__init__(_not_here, typical, 0)
+        self.node, self.is_bound = node, is_bound
+
+
+def bounded(most: int, node: Node, is_bound: bool = True) -> Formula:
+    return Formula({(OfTheData(most, node, is_bound),): 1})
 
 
 def measured(make: Callable[[Sizer], tf.Tensor], typical: int, least: int = 0) -> Formula:

@@ -94,7 +94,7 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
     if 2 * wanted > large.bytes:
         return None
     ranked: list[tuple[int, int, Looped]] = []
-    for item, cut, extent in _candidates(graph, large, is_large):
+    for item, cut, extent in candidates(graph, large, is_large):
         total = sizes.estimate(extent)
         most = max(1, total * wanted // large.bytes)
         members = stages.spread(graph, {item: cut}, extent, is_large)
@@ -122,7 +122,7 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
     return min(ranked)[-1] if ranked else None
 
 
-def _candidates(
+def candidates(
     graph: Graph, large: Item, is_large: Callable[[Item], bool]
 ) -> Iterator[tuple[Item, Cut, Size]]:
     """Yields cuts of the first axes, in each shape in which the tensor is read."""

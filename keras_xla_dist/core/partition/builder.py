@@ -63,6 +63,8 @@ class Builder:
         self.layout = layout
         self.assumed = assumed
         self.graph = tf.compat.v1.get_default_graph()
+        taken = (s for s in recording.selections if config.masks_products or not s.repeats_products)
+        self.stand_ins = {key: tensor for one in taken for key, tensor in one.stand_ins.items()}
         pads = config.may_pad_rows and config.written_for is WrittenFor.ONE_DEVICE
         pads &= not (assumed.fixes_rows or config.some_idle)
         # A single replica has its rows split too, if that lets a short batch be padded.

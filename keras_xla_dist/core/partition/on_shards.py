@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import bodies, op_facts
 from keras_xla_dist.core.partition import emitting, folding, lookups, moves, shards
 from keras_xla_dist.core.partition.builder import Builder
@@ -95,7 +96,8 @@ def use_variable(
     if builder.at.paths_differ or any(value.placement is LOCAL for value in arguments):
         raise CannotShard(variable.distributed, "in a way that differs between replicas")
     if op.type not in {"ReadVariableOp", *op_facts.VARIABLE_ASSIGNMENTS}:
-        raise CannotShard(variable.distributed, f"through {op.type}")
+        place = findings.place_of([op, *builder.at.around], builder.recording.layer_scopes)
+        raise CannotShard(variable.distributed, f"through {op.type}{place}")
     split = builder.shards[shape]
     blocks = [moves.move(builder, value, split) for value in arguments]
     shapes = [shape] * len(op.outputs)

@@ -7,7 +7,7 @@ without a rule runs whole on every replica: a missing rule costs speed, and neve
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -77,8 +77,13 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
     around = (outer.op, *outer.around) if outer.op else ()
     known: dict[Hashable, Sequence[Value]] = {}
     try:
-        for op in _in_order(graph):
+        for op in op_facts.live_operations(graph, builder.stand_ins):
             if op.outputs and id(op.outputs[0]) in values:
+                continue
+            if op.outputs and id(op.outputs[0]) in builder.stand_ins:
+                for tensor in op.outputs:
+                    stand_in = values[id(builder.stand_ins[id(tensor)])]
+                    values[id(tensor)] = emitting.refined(stand_in, tensor)
                 continue
             is_verbatim = outer.is_verbatim or op in recording.scaled_ops
             is_backward = outer.is_backward or op in recording.backward_ops
@@ -106,30 +111,6 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
     finally:
         builder.at = outer
     return [values[id(tensor)] for tensor in graph.outputs]
-
-
-def _in_order(graph: Any) -> Iterator[tf.Operation]:
-    """Yields the operations that run, in the order they were made, each after its inputs."""
-
-    def sources(op: tf.Operation) -> list[tf.Operation]:
-        return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-    live: dict[tf.Operation, list[tf.Operation]] = {}
-    pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
-    while pending:
-        if (op := pending.pop()) not in live:
-            live[op] = sources(op)
-            pending += live[op]
-    for op in graph.get_operations():
-        pending = [op]
-        while pending:
-            if pending[-1] not in live:
-                pending.pop()
-            elif waiting := [source for source in live[pending[-1]] if source in live]:
-                pending += waiting  # A gradient gives a loop new inputs, long after it was made.
-            else:
-                del live[pending[-1]]
-                yield pending.pop()
 
 
 def _visit(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:

@@ -1,8 +1,8 @@
 """A step as one device would run it, with what the partitioner needs to know about it."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -12,6 +12,13 @@ from keras_xla_dist.core.private.tf_private import tf_private
 
 # An attribute, unlike a mark, survives in a function that the step traces and then calls.
 _NOTE = "_kxd_note"
+
+
+class Masked(NamedTuple):
+    """Another way to compute what a step makes of the positions that one mask picks."""
+
+    stand_ins: Mapping[int, tf.Tensor]  # By the ids of the recorded tensors that they replace.
+    repeats_products: bool  # Whether it multiplies matrices at positions that are not picked.
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +34,7 @@ class Recording:
     within_row_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
     # Those that the step wants computed again for gradients, by block. Inner ones come first.
     recomputed_blocks: list[set[tf.Operation]] = dataclasses.field(default_factory=list)
+    selections: Sequence[Masked] = ()
     holdings: dict[int, Holding] = dataclasses.field(default_factory=dict)  # By a handle's id.
     routes: dict[str, Route] = dataclasses.field(default_factory=dict)
     steps_per_update: int = 1

@@ -44,6 +44,7 @@ class CannotShard(ValueError):
             "`Options(shard=None)`, on variables that were made in the strategy's own scope."
         )
         self.variable = variable
+        self.reason = f"the step uses '{variable.name}' {use}"
 
 
 class NeedsEqualLengths(Exception):

@@ -13,6 +13,7 @@ from keras_xla_dist.core.plan import constants, loops, xla_support
 from keras_xla_dist.core.private.tf_private import COLOCATION
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
 
+OF_THE_DATA = "its size depends on the data"
 # These turn values of any number back into rows.
 _BACK_TO_ROWS = (
     *("RaggedTensorToTensor", "SparseToDense", "SparseTensorDenseMatMul", "ScatterNd"),
@@ -52,7 +53,7 @@ def place_nodes(
             elif node in refused:
                 place = Place(Lane.PLAIN, refused[node], node.type)
             elif any(id(tensor) in ragged for tensor in (*node.inputs, *node.op.outputs)):
-                place = Place(Lane.PLAIN, "its size depends on the data", node.type)
+                place = Place(Lane.PLAIN, OF_THE_DATA, node.type)
             elif node in recompiling:
                 reason = "XLA would compile again for each value of its size or offset"
                 place = Place(Lane.PLAIN, reason, node.type)

@@ -32,7 +32,8 @@ def differentiate(recorder: Recorder, compute: Callable[[], Any], target: Any, s
     with recorder.under_tape(), recorder.going_backward():
         recorder.is_differentiating = True
         try:
-            gradients = compute()
+            with recorder.going_backward():  # `_parts` asks about these before the outer one ends.
+                gradients = compute()
         finally:
             recorder.is_differentiating = False
         flat, flat_sources = tf.nest.flatten(gradients), tf.nest.flatten(sources)

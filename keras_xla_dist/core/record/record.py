@@ -9,6 +9,7 @@ from keras_xla_dist.core.config import StepConfig
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import bodies, structures
 from keras_xla_dist.core.graph.structures import flat_tensors
+from keras_xla_dist.core.partition import picks
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record import tf_hooks
 from keras_xla_dist.core.record.recorder import Recorder
@@ -24,6 +25,7 @@ def record_until_built(
     # As in `tf.function`, a trace that makes variables is dropped with what it wrote to them.
     for _ in range(2):
         if not (recorder := record_once(step, specs, config, knows_rows, sliced)).is_stale:
+            recorder.selections = picks.masked_selections(recorder)
             return recorder
     raise ValueError("The step makes new variables on every call. Make them once, outside it.")
 

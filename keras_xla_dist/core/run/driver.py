@@ -11,6 +11,7 @@ from keras_xla_dist.core.comm import failures, watchdog
 from keras_xla_dist.core.config import Layout
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import faults
+from keras_xla_dist.core.memory.obstacles import without_a_bound
 from keras_xla_dist.core.memory.planner import Room
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.run.fitting import Fitted, Fitting
@@ -77,7 +78,7 @@ class Driver:
     def preview(self, tensors: list[tf.Tensor], room: Room, asks_xla: bool) -> Fitted:
         """Returns how a call would run in `room`, and changes no later one."""
         found = self._fitting.preview(self._fitting.sample(*self._spread(tensors)), room, asks_xla)
-        if found.program not in self._programs.values():
+        if not found.decision.saving and found.program not in self._programs.values():
             found.program.rehearse()
         return found
 
@@ -90,6 +91,8 @@ class Driver:
         room: Callable[[], Room] | None,
     ) -> list[tf.Tensor]:
         fitted = self._fitting.fitted(self._fitting.sample(*shards), room)
+        if fitted.room.is_asked_for and fitted.planner.unbounded:
+            notices.warn(without_a_bound(fitted.planner.unbounded), MemoryPlanWarning)
         self._prepare(fitted.program)
         with compiling():
             while True:

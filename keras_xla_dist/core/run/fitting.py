@@ -1,12 +1,12 @@
 """Finds, for each size of batch, the program that fits a device's memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_dist.core import devices
-from keras_xla_dist.core.config import Layout
+from keras_xla_dist.core.config import Layout, Lengths
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.memory import reading
 from keras_xla_dist.core.memory.planner import Decision, Planner, Room
@@ -19,7 +19,12 @@ from keras_xla_dist.errors import MemoryLimitError
 from keras_xla_dist.words import size_in_words
 
 _AFTER_RUNNING_OUT = 0.6  # The share of what did not fit that the next plan may take.
+_MOST_MEASURED = 256
 _NEAR = 4  # A step is near its limit if so many of it would not fit.
+
+
+# XLA's scratch space, by a trial's identity. A step that is traced again need not compile again.
+_measured: dict[Hashable, int | None] = {}
 
 
 class NeedsSaving(Exception):
@@ -31,6 +36,7 @@ class NeedsSaving(Exception):
 
 class Fitted(NamedTuple):
     program: Program
+    plain: Program  # With the same trace, and no plan.
     sample: Sample
     room: Room
     planner: Planner
@@ -48,6 +54,28 @@ class Fitted(NamedTuple):
         peak = self.planner.estimated(self.decision.choice).peak
         return peak if limit is None or _NEAR * peak > limit - self.room.resident else 0
 
+    def refusal(self) -> MemoryLimitError | None:
+        """Returns the error to raise, if no plan fits."""
+        room, usage = self.room, self.decision.usage
+        # An estimate alone does not refuse what a device may well hold.
+        if not usage or self.decision.fits or not (room.is_asked_for or usage.temporaries):
+            return None
+        assert room.limit is not None
+        least = room.resident + usage.peak
+        whose = f"`memory_limit={room.limit}`" if room.is_asked_for else "a device's memory"
+        cure = f"`Options(memory_limit={least})`" if room.is_asked_for else "devices with that much"
+        message = (
+            f"The step does not fit {whose} ({size_in_words(room.limit)}). Its leanest plan needs "
+            f"{size_in_words(least)} on each device: {size_in_words(room.resident)} for variables, "
+            f"and {size_in_words(usage.peak)} for gradients, temporaries and the batch. "
+            f"Use {cure}, or make the job smaller."
+        )
+        return MemoryLimitError("\n  - ".join([message, *self.obstacles()]), least)
+
+    def obstacles(self) -> list[str]:
+        """Says which savings cannot be used, and why."""
+        return [*self.planner.obstacles(self.decision.choice), *self.room.obstacles]
+
 
 class Fitting:
     """The programs of one trace."""
@@ -55,7 +83,6 @@ class Fitting:
     def __init__(self, plain: Program) -> None:
         self._plain = plain
         self._fitted: list[Fitted] = []
-        self._scratch: dict[object, int | None] = {}
         self._ceiling: int | None = None  # Learned by running out.
 
     def sample(self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]) -> Sample:
@@ -69,13 +96,11 @@ class Fitting:
             may_serve = known.program is self._plain or not self._plain.jit_compile
             if known.sample == sample or (may_serve and known.sample.covers(sample)):
                 return known
-        found = self._decided(sample, room() if room else self._own_room(), stops_to_save=True)
+        found = self._decided(sample, room() if room else self._own_room())
         if found.decision.saving:
             raise NeedsSaving(found.decision.saving)
-        usage = found.decision.usage
-        # An estimate alone does not refuse what a device may well hold.
-        if usage and not found.decision.fits and (found.room.is_asked_for or usage.temporaries):
-            raise MemoryLimitError(_does_not_fit(found), found.room.resident + usage.peak)
+        if refusal := found.refusal():
+            raise refusal
         self._fitted.append(found)
         return found
 
@@ -94,22 +119,42 @@ class Fitting:
         if (after := planner.estimated(decision.choice).peak) >= before:
             return None
         self._ceiling = room.resident + after
-        program = self._plain.with_plan(planner.plan(decision.choice))
+        program = failed.plain.with_plan(planner.plan(decision.choice))
         found = failed._replace(program=program, decision=decision)
         self._fitted = [found, *(known for known in self._fitted if known is not failed)]
         return found
 
-    def _decided(self, sample: Sample, room: Room, **how: bool) -> Fitted:
+    def _decided(self, sample: Sample, room: Room, asks_xla: bool = True) -> Fitted:
         plain = self._plain
         with phase("fitting it into memory"):
-            draft = reading.read(plain.schedule, plain.target, sample, plain.trace)
-            planner = Planner(draft, plain.trace, plain.plan, self._measure)
-            decision = planner.decide(room, **how)
+            planner = self._planner(plain, sample)
+            if self._needs_masks(planner, room) and plain.masked:
+                planner = self._planner(plain := plain.masked, sample)
+            decision = planner.decide(room, asks_xla)
             if self._ceiling and decision.fits and not decision.saving:
                 decision = self._under(self._ceiling - room.resident, planner, decision)
-            waits = decision.saving and how.get("stops_to_save")
-            program = plain if waits else plain.with_plan(planner.plan(decision.choice))
-        return Fitted(program, sample, room, planner, decision)
+            program = plain if decision.saving else plain.with_plan(planner.plan(decision.choice))
+        return Fitted(program, plain, sample, room, planner, decision)
+
+    def _planner(self, plain: Program, sample: Sample) -> Planner:
+        draft = reading.read(plain.schedule, plain.target, sample, plain.trace)
+        return Planner(draft, plain.trace, plain.plan, self._measure)
+
+    def _needs_masks(self, planner: Planner, room: Room) -> bool:
+        """Returns whether to give up the picks that spare a step products, for tiles and XLA.
+
+        That changes the step's exchanges, so all workers must decide alike: by estimates alone.
+        """
+        plain, trace = self._plain, self._plain.trace
+        if not any(selection.repeats_products for selection in trace.recording.selections):
+            return False
+        if plain.jit_compile is True or room.limit is None:
+            return plain.jit_compile is True
+        are_alike = trace.config.lengths is Lengths.EQUAL and not trace.ragged_inputs
+        if plain.replicas.worker_count > 1 and not (are_alike and trace.config.is_like_one_device):
+            return True
+        half = Room(0, (room.limit - room.resident) // 2)
+        return not planner.decide(half, asks_xla=False).fits
 
     @staticmethod
     def _under(spare: int, planner: Planner, decision: Decision) -> Decision:
@@ -119,26 +164,14 @@ class Fitting:
 
     def _measure(self, region: Region, items: Sequence[Item]) -> int | None:
         trial = trials.on_items(region, self._plain.replicas.devices[0], items)
-        if (key := trial.identity()) not in self._scratch:
-            self._scratch[key] = trial.scratch_bytes()
-        return self._scratch[key]
+        if (key := trial.identity()) not in _measured:
+            if len(_measured) >= _MOST_MEASURED:
+                _measured.clear()
+            _measured[key] = trial.scratch_bytes()
+        return _measured[key]
 
     def _own_room(self) -> Room:
         plain = self._plain
         asked = plain.trace.config.options.memory_limit
         limit = asked or devices.memory_of(plain.replicas.devices)
         return Room(plain.variable_bytes, limit, asked is not None)
-
-
-def _does_not_fit(found: Fitted) -> str:
-    room, usage = found.room, found.decision.usage
-    assert usage is not None and room.limit is not None
-    least = room.resident + usage.peak
-    whose = f"`memory_limit={room.limit}`" if room.is_asked_for else "a device's memory"
-    cure = f"`Options(memory_limit={least})`" if room.is_asked_for else "devices with that much"
-    return (
-        f"The step does not fit {whose} ({size_in_words(room.limit)}). Its leanest plan needs "
-        f"{size_in_words(least)} on each device: {size_in_words(room.resident)} for variables, and "
-        f"{size_in_words(usage.peak)} for gradients, temporaries and the batch. "
-        f"Use {cure}, or make the job smaller."
-    )

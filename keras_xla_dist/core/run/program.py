@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +57,7 @@ class Program:
     ) -> None:
         self.jit_compile = jit_compile
         self.why_not_compiled = why_not_compiled
-        self.replicas = config.replicas
+        self.replicas, self._specs = config.replicas, specs
         self.transport = Transport(self.replicas, config.options)
         self.trace, self.target, self.schedule = plan_step(
             recording, specs, config, self.transport, is_strict=jit_compile is True
@@ -76,6 +78,23 @@ class Program:
         handles = (handle for node in self.schedule.flow.nodes for handle in node.writes)
         self._writes = {id(self.target.resources.get(id(handle))) for handle in handles}
         self.adopt(planning.plan_of(self.schedule, self.target))
+
+    @functools.cached_property
+    def masked(self) -> "Program | None":
+        """The program that runs products on all positions, where the step picks some for them."""
+        trace = self.trace
+        if not any(selection.repeats_products for selection in trace.recording.selections):
+            return None
+        config = dataclasses.replace(
+            trace.config,
+            masks_products=True,
+            may_fix_rows=trace.fixed_rows is not None,
+            may_pad_rows=trace.pads_rows,
+        )
+        found = Program(
+            trace.recording, self._specs, config, self.jit_compile, self.why_not_compiled
+        )
+        return found if found.trace.pads_rows == trace.pads_rows else None
 
     def with_plan(self, plan: Plan) -> "Program":
         """Returns the program that runs the same trace by `plan`."""

@@ -69,8 +69,13 @@ class Trial:
     def identity(self) -> Hashable:
         """Is equal for trials that XLA compiles alike."""
         small = (t for t in self.arguments if t.dtype.is_integer and t.shape.rank < 2)
-        shapes = tuple(tuple(tensor.shape) for tensor in self.arguments)
-        return RegionFunction(self.region).name, shapes, tuple(t.numpy().tobytes() for t in small)
+        with tf.init_scope():
+            shapes = tuple(
+                str(tf.raw_ops.VariableShape(input=t) if t.dtype == tf.resource else t.shape)
+                for t in self.arguments
+            )
+        numbers = tuple(tensor.numpy().tobytes() for tensor in small)
+        return RegionFunction(self.region).name, self.device, shapes, numbers
 
     def _prefix(self, count: int) -> Region:
         """Returns the first nodes, with all that XLA can return, so that it prunes none."""

@@ -86,6 +86,11 @@ def retire(variable: Any) -> None:
     """Empties a weight that another has replaced, so that no old graph trains it in silence."""
     global _replacements
     _replacements += 1
+    release(variable)
+
+
+def release(variable: Any) -> None:
+    """Frees the memory of a variable that is not used again, although a graph may refer to it."""
     for copy in variable.values:
         with tf.device(copy.device):
             tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.zeros([0], copy.dtype))

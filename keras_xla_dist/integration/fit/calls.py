@@ -18,6 +18,7 @@ from keras_xla_dist.core.partition.values import CannotShard
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.run.fitting import NeedsSaving
 from keras_xla_dist.core.run.notices import Notices
+from keras_xla_dist.errors import MemoryLimitError, WorkerError
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.data import batches, declared
 from keras_xla_dist.integration.data.batches import Batch
@@ -30,6 +31,7 @@ from keras_xla_dist.integration.fit.worker_sync import WorkerSync
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of, trainer_class
 from keras_xla_dist.integration.state import accumulation, memory, metrics, room, sharding
+from keras_xla_dist.integration.steps import rehearsals
 from keras_xla_dist.integration.steps.log import StepLog, Variant
 from keras_xla_dist.integration.steps.runner import Runner, runner_for
 from keras_xla_dist.integration.steps.traces import Traces
@@ -178,12 +180,20 @@ class Call:
         """Shards variables first, if the best plan that fits the memory needs that."""
         engine, compares_workers = self.engine, self.sync.must_compare(kind)
         while True:
+            saving = 0
             try:
                 return runner.run(steps, self.log, compares_workers)
             except NeedsSaving as need:
-                room.save(engine, need.count, self.log.notices)
+                saving = need.count
             except CannotShard as error:
-                sharding.recover(engine, error)
+                sharding.recover(engine, error, engine)
+            except MemoryLimitError as error:
+                refusal = memory.with_breakdown(engine, kind == "train", error)
+                with contextlib.suppress(WorkerError):  # The others may not have been refused.
+                    room.give_back(engine)
+                raise refusal from None
+            if saving:
+                rehearsals.make_room(engine, steps[0], saving, self.log)
             runner = runner_for(engine, kind, self.log)
 
     def _trace(self, runner: Runner, batch: Batch) -> None:

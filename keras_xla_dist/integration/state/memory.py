@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from keras_xla_dist.core.memory.obstacles import without_a_bound
 from keras_xla_dist.core.memory.planner import MemoryPlan
 from keras_xla_dist.core.run.fitting import Fitted
 from keras_xla_dist.core.run.program import Program
@@ -41,6 +42,8 @@ class Memory:
     limit: int | None = None
     fits: bool = True  # If not, the figures are the leanest plan's, and `total` is the least limit.
     plan: MemoryPlan | None = None
+    obstacles: tuple[str, ...] = ()  # If nothing fits: the savings that the step does not allow.
+    unbounded: tuple[str, ...] = ()  # The operations whose results may be larger than was counted.
 
     def lines(self) -> list[str]:
         parts = {"weights": self.weights, "gradients": self.gradients}
@@ -50,7 +53,10 @@ class Memory:
             sizes.append(f"temporaries {size_in_words(self.temporaries)}")
         lines = [", ".join(sizes)]
         if self.total is not None:
-            lines.append(f"At most {size_in_words(self.total)} at a time{self._verdict()}.")
+            bound = "About" if self.unbounded else "At most"
+            lines.append(f"{bound} {size_in_words(self.total)} at a time{self._verdict()}.")
+        lines += [without_a_bound(self.unbounded)] if self.unbounded else []
+        lines += self.obstacles
         lines += [str(self.plan)] if self.plan else []
         lines += [f"Sharded weights: {_listed(self.sharded)}"] if self.sharded else []
         for reason, names in self.replicated.items():
@@ -67,19 +73,12 @@ class Memory:
 
 def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> Memory:
     memory, decision = _of_variables(engine, trains, fitted.program), fitted.decision
-    planner, savings = fitted.planner, room.savings(engine) if fitted.room.savings else {}
+    planner = fitted.planner
     usage = (planner.measured if asks_xla else planner.estimated)(decision.choice)
     level = engine.sharding if sharding.is_wanted(engine) else Sharding.NONE
     total = fitted.room.resident + usage.peak
-    if decision.saving:
-        level = list(savings)[decision.saving - 1]
-        held, total = room.held_at(engine, level), total - savings[level].bytes
-        gradients = min(held.gradients, memory.gradients)  # A sparse one is smaller still.
-        memory = dataclasses.replace(
-            memory, weights=held.weights, gradients=gradients, optimizer=held.optimizer
-        )
     least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
-    if sharding.is_possible(engine) and not decision.saving:
+    if sharding.is_possible(engine):
         for spelling, further in _SPELLINGS.items():
             if (saving := room.savings(engine).get(further)) and saving.bytes >= least:
                 saved = size_in_words(saving.bytes)
@@ -93,6 +92,8 @@ def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> M
         total=total,
         limit=fitted.room.limit,
         fits=decision.fits,
+        obstacles=() if decision.fits else tuple(fitted.obstacles()),
+        unbounded=tuple(planner.unbounded),
         plan=dataclasses.replace(
             planner.describe(decision.choice),
             shards_optimizer=bool(level) and bool(memory.optimizer),
@@ -101,24 +102,30 @@ def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> M
     )
 
 
+def with_breakdown(engine: Engine, trains: bool, error: MemoryLimitError) -> MemoryLimitError:
+    sharded = ", with sharded variables," if engine.shards_unasked else ""
+    message = f"{error}\nEach device{sharded} would hold:\n{_breakdown(engine, trains)}"
+    return MemoryLimitError(message, error.least_limit)
+
+
 @contextlib.contextmanager
 def explaining_exhaustion(engine: Engine, trains: bool) -> Iterator[None]:
-    def breakdown(*advice: str) -> str:
-        held = _of_variables(engine, trains, engine.tally.program).lines()
-        cures = (*advice, *_by_precision(engine), "The temporaries shrink with the batch.")
-        return "\n".join([*(f"  {line}" for line in held), *(f"  - {line}" for line in cures)])
-
     try:
         yield
-    except MemoryLimitError as error:
-        raise MemoryLimitError(f"{error} Each holds:\n{breakdown()}", error.least_limit) from None
     except tf.errors.ResourceExhaustedError as error:
         engine.model.reset_metrics()  # Their variables may be lost, and no file holds them.
         message = (
-            f"A device has run out of memory. Each holds:\n{breakdown(_WITH_A_LIMIT)}\n"
+            "A device has run out of memory. Each holds:\n"
+            f"{_breakdown(engine, trains, _WITH_A_LIMIT)}\n"
             f"`kxd.explain` can size the temporaries. TensorFlow says: {error.message}"
         )
         raise tf.errors.ResourceExhaustedError(None, None, message) from error
+
+
+def _breakdown(engine: Engine, trains: bool, *advice: str) -> str:
+    held = _of_variables(engine, trains, engine.tally.program).lines()
+    cures = (*advice, *_by_precision(engine), "The temporaries shrink with the batch.")
+    return "\n".join([*(f"  {line}" for line in held), *(f"  - {line}" for line in cures)])
 
 
 def _of_variables(engine: Engine, trains: bool, program: Program | None) -> Memory:

@@ -39,15 +39,40 @@ def room_for(engine: Engine, may_shard: bool, limit: int | None = None) -> Room:
     resident = bytes_of(engine.model.weights) + bytes_of(optimizer_state(engine))
     is_asked_for = bool(limit or engine.options.memory_limit)
     limit = limit or engine.memory_limit
-    may_shard = may_shard and bool(limit) and sharding.is_possible(engine)
-    return Room(resident, limit, is_asked_for, [*savings(engine).values()] if may_shard else [])
+    if not may_shard or not limit:
+        return Room(resident, limit, is_asked_for)
+    if sharding.is_possible(engine):
+        return Room(resident, limit, is_asked_for, [*savings(engine).values()])
+    reason = engine.why_not_sharded or (
+        "there is only one replica"
+        if engine.replicas.count == 1
+        else "this strategy's replicas hold no variables of their own"
+    )
+    is_worth_saying = engine.sharding < Sharding.WEIGHTS and resident > _SPARE * limit
+    obstacles = [f"Sharding cannot be used, because {reason}."] if is_worth_saying else []
+    return Room(resident, limit, is_asked_for, [], obstacles)
 
 
-def save(engine: Engine, count: int, notices: Notices) -> None:
-    """Makes the first `count` savings of the model's room. All workers must call it together."""
+def level_for(engine: Engine, count: int) -> Sharding:
+    """Returns the sharding that makes the first `count` savings of the model's room."""
+    return list(savings(engine))[count - 1]
+
+
+def save(engine: Engine, level: Sharding, notices: Notices) -> None:
+    """Shards the variables further. All workers must call it together."""
     accumulation.settle(engine)
-    _shard(engine, list(savings(engine))[count - 1], notices)
+    _shard(engine, level, notices)
     link.measure(engine.replicas, engine.options)
+
+
+def give_back(engine: Engine) -> None:
+    """Follows a refused limit, and undoes the sharding that `build_optimizer` did for it."""
+    held = held_at(engine, Sharding.NONE)
+    is_possible = held.weights + held.optimizer <= (1 - _SPARE) * (engine.device_memory or math.inf)
+    if engine.is_sharded_on_trial and is_possible:
+        engine.is_sharded_on_trial = False
+        engine.shard(Sharding.NONE)
+        sharding.arrange(engine)
 
 
 def build_optimizer(engine: Engine, notices: Notices) -> None:
@@ -69,6 +94,7 @@ def build_optimizer(engine: Engine, notices: Notices) -> None:
     if sharding.sharded_state(engine.model):
         is_enough = held_at(engine, Sharding.OPTIMIZER).optimizer <= room
         _shard(engine, Sharding.OPTIMIZER if is_enough else Sharding.ACCUMULATORS, notices)
+        engine.is_sharded_on_trial = True
 
 
 def optimizer_state(engine: Engine) -> list[keras.Variable]:

@@ -14,6 +14,7 @@ from keras_xla_dist.core.partition.values import CannotShard
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.variables import births, blocks
 from keras_xla_dist.core.variables.sharded import ShardedVariable
+from keras_xla_dist.integration.changes import made_alone
 from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import (
@@ -103,17 +104,58 @@ def refresh(engine: Engine) -> None:
         arrange(engine)
 
 
-def recover(engine: Engine, error: CannotShard) -> None:
-    """Shards less, if nobody has asked for what a step does not allow. Else raises `error`."""
+def recover(view: Engine, error: CannotShard, engine: Engine) -> None:
+    """Shards less, if nobody has asked for what a step does not allow. Else raises `error`.
+
+    `view` has traced the step. It is `engine` itself, or what `pretending` has made of it.
+    """
     state = engine.model.non_trainable_weights
     kept = {id(one) for one in state if keras_private.variable_value.of(one) is error.variable}
     if kept:  # Such as an RNN's state, or a queue.
         engine.kept_whole |= kept
-    elif engine.shards_unasked:
-        engine.give_up_sharding()
+    elif view.shards_unasked:
+        engine.give_up_sharding(error.reason, undoes=view is engine)
     else:
         raise error
-    arrange(engine)
+    if view is engine:
+        arrange(engine)
+
+
+@contextlib.contextmanager
+def pretending(engine: Engine, level: Sharding) -> Iterator[Engine]:
+    """Gives an engine that can trace and plan steps at `level`, but not run them.
+
+    The model's variables stay as they are. Their stand-ins borrow their memory.
+    """
+    if level <= engine.sharding:
+        yield engine
+        return
+    view, model = engine.at(level), engine.model
+    births.admit_to(engine.replicas.strategy)
+    state = [variable for one in optimizers_of(model) for variable in one.variables]
+    choose, variables, values = chooser(view, level), [], []
+    for variable in (*(model.weights if level is Sharding.WEIGHTS else ()), *state):
+        old, axis = keras_private.variable_value.of(variable), choose(variable)
+        if _must_move(old, axis):
+            borrowed = functools.partial(_borrowed, iter(old.values))
+            first = tf.zeros(old.shape, old.dtype) if isinstance(axis, str) else borrowed
+            with made_alone(engine.replicas.strategy):
+                values.append(_in_place_of(engine, old, axis, first))
+            variables.append(variable)
+    try:
+        with standing_in(variables, values):
+            yield view
+    finally:
+        for value in values:  # XLA could not update a variable in place while it is borrowed.
+            births.release(value)
+
+
+def _borrowed(copies: Iterator[tf.Variable], shape: list[int]) -> tf.Tensor:
+    """Returns a tensor of `shape` that shares the memory of the next copy, if that is enough."""
+    flat, count = tf.reshape(next(copies).value(), [-1]), math.prod(shape)
+    return (
+        tf.reshape(flat[:count], shape) if flat.shape[0] >= count else tf.zeros(shape, flat.dtype)
+    )
 
 
 def at_birth(engine: Engine) -> contextlib.AbstractContextManager[None]:
@@ -148,26 +190,38 @@ def standing_in(variables: list[keras.Variable], values: list[Any]) -> Iterator[
 def _move(engine: Engine, variable: keras.Variable, axis: int | str, is_weight: bool) -> bool:
     """Shards a variable, or makes it whole, unless it is so already."""
     old = keras_private.variable_value.of(variable)
-    if isinstance(old, ShardedVariable):
-        if axis == old.axis:
-            return False
-    elif isinstance(axis, str) or not isinstance(old, tf_private.DistributedVariable):
+    if not _must_move(old, axis):
         return False
     with tf.device(HOST):
         whole = tf.constant(old.numpy())
-    if isinstance(axis, int):
-        _shard(engine, variable, axis, whole, old.name.removesuffix(":0"), old.trainable)
-    else:
-        with engine.replicas.scope(), births.whole():
-            value = tf.Variable(whole, old.trainable, name=old.name.removesuffix(":0"))
-        keras_private.variable_value.set(variable, value)
-    # An optimizer finds a weight's state by this.
-    new, identity = keras_private.variable_value.of(variable), tf_private.variable_id.of(old)
-    tf_private.variable_id.set(new if is_sharded(variable) else new.values[0], identity)
+    keras_private.variable_value.set(variable, _in_place_of(engine, old, axis, whole))
     if is_weight:
         births.retire(old)
     engine.forget_traces()
     return True
+
+
+def _must_move(value: Any, axis: int | str) -> bool:
+    if isinstance(value, ShardedVariable):
+        return axis != value.axis
+    return isinstance(axis, int) and isinstance(value, tf_private.DistributedVariable)
+
+
+def _in_place_of(engine: Engine, old: Any, axis: int | str, first: Any) -> Any:
+    """Makes a variable like `old`, which is sharded along `axis` or, given a reason, whole."""
+    name = old.name.removesuffix(":0")
+    if isinstance(axis, int):
+        spec = tf.TensorSpec(old.shape, old.dtype, name)
+        new = known = ShardedVariable(
+            engine.replicas, engine.team, spec, axis, first, old.trainable
+        )
+    else:
+        with engine.replicas.scope(), births.whole():
+            new = tf.Variable(first, old.trainable, name=name)
+        known = new.values[0]
+    # An optimizer finds a weight's state by this.
+    tf_private.variable_id.set(known, tf_private.variable_id.of(old))
+    return new
 
 
 def _sparse_tables(engine: Engine) -> set[tuple[int, ...]]:
@@ -204,16 +258,14 @@ def initialize(
         original(variable, initializer)
     elif type(initializer) in _UNIFORM and not tf.rank(getattr(initializer, "value", 0)):
         fill = functools.partial(initializer, dtype=variable.dtype)
-        _shard(engine, variable, axis, fill, variable.path)
+        _shard(engine, variable, axis, fill)
     else:
         with tf.device(HOST):
             whole = tf.convert_to_tensor(initializer(tuple(variable.shape), dtype=variable.dtype))
-        _shard(engine, variable, axis, whole, variable.path)
+        _shard(engine, variable, axis, whole)
 
 
-def _shard(
-    engine: Engine, variable: keras.Variable, axis: int, first: Any, name: str, trains: bool = False
-) -> None:
-    spec = tf.TensorSpec(variable.shape, variable.dtype, name)
-    sharded = ShardedVariable(engine.replicas, engine.team, spec, axis, first, trains)
+def _shard(engine: Engine, variable: keras.Variable, axis: int, first: Any) -> None:
+    spec = tf.TensorSpec(variable.shape, variable.dtype, variable.path)
+    sharded = ShardedVariable(engine.replicas, engine.team, spec, axis, first)
     keras_private.variable_value.set(variable, sharded)

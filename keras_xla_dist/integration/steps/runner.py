@@ -113,7 +113,7 @@ class Runner:
     def _count(self, program: Program | None, batch: Batch, steps: int) -> None:
         if self._kind == "train":
             tally = self._engine.tally
-            tally.program = program
+            tally.program, self._engine.is_sharded_on_trial = program, False
             tally.steps += steps
             tally.rows += steps * sum(batch.rows)
 

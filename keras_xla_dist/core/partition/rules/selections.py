@@ -45,7 +45,7 @@ def _where(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
         op, [filler.without_idle(split.blocks, filler.masked(builder, mask))]
     ).outputs
     # Two selections by the same mask, as of labels and predictions, must line up.
-    key = "where", tf.compat.v1.get_default_graph(), _expression(op.inputs[0], _DEEPEST_COMPARISON)
+    key = "where", tf.compat.v1.get_default_graph(), expression_of(op.inputs[0])
     if key not in builder.blocks:
         typical = sizes.estimate(sizes.product(mask.dims))
         builder.blocks[key] = counted_blocks(builder, lambda: tf.shape(found)[0], typical)
@@ -58,12 +58,12 @@ def _where(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
     return [value]
 
 
-def _expression(tensor: tf.Tensor, depth: int) -> Hashable:
+def expression_of(tensor: tf.Tensor, depth: int = _DEEPEST_COMPARISON) -> Hashable:
     """Returns a key that is equal for tensors that are computed in the same way."""
     op = tensor.op
     is_source = not op.inputs and op.type != "Const"
     if not depth or is_source or op.op_def.is_stateful or len(op.inputs) > 3:
         return tensor.ref()
     attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
-    operands = map(functools.partial(_expression, depth=depth - 1), op.inputs)
+    operands = map(functools.partial(expression_of, depth=depth - 1), op.inputs)
     return op.type, tensor.value_index, tuple(attrs), tuple(operands)

@@ -1,20 +1,18 @@
 """Takes the whole value of one sharded variable at a time from worker to worker."""
 
-import functools
-import itertools
+import collections
 import os
 import tempfile
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from keras_xla_dist.core.comm.team import Team
 
 _BYTES_AT_A_TIME = 2**24  # From all workers together.
-_serial_numbers = itertools.count()
 
 
 def joined(team: Team, own: np.ndarray, size: int, topic: str) -> np.ndarray:
@@ -57,15 +55,45 @@ class Assignment:
     def __init__(self, whole: np.ndarray, keeps: bool) -> None:
         data = _bytes_of(whole)
         self.checksum = zlib.crc32(data.data)
-        self._path = os.path.join(_folder().name, str(next(_serial_numbers))) if keeps else None
-        if self._path:
-            data.tofile(self._path)
-            weakref.finalize(self, Path(self._path).unlink, missing_ok=True)
+        self._size, self._spool, self._start = data.size, None, 0
+        if keeps:
+            self._spool = _spools.get("open") or _spools.setdefault("open", _Spool())
+            self._start = self._spool.write(data)
+            weakref.finalize(self, self._spool.release, self._start, self._size)
 
     def read(self) -> np.ndarray | None:
-        return np.fromfile(self._path, np.uint8) if self._path else None
+        return self._spool.read(self._start, self._size) if self._spool else None
 
 
-@functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="kxd-assigned-")
+class _Spool:
+    """A file without a name, which the system frees however the process ends.
+
+    All values share one, since a model may have more weights than a process may have open files.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._free: dict[int, list[int]] = collections.defaultdict(list)  # Starts, by their size.
+
+    def write(self, data: np.ndarray) -> int:
+        """Stores the bytes, and returns where they start."""
+        with self._lock:
+            free = self._free[data.size]
+            start = self._file.seek(free.pop()) if free else self._file.seek(0, os.SEEK_END)
+            self._file.write(data.data)
+            self._file.flush()
+            return start
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        with self._lock:
+            self._file.seek(start)
+            return np.frombuffer(self._file.read(size), np.uint8)
+
+    def release(self, start: int, size: int) -> None:
+        self._free[size].append(start)  # Without the lock, which a finalizer may interrupt.
+
+
+# The spool lasts as long as a value in it does.
+_spools: weakref.WeakValueDictionary[str, _Spool] = weakref.WeakValueDictionary()

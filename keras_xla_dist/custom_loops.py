@@ -85,6 +85,8 @@ class Function:
         Pass what you pass to `strategy.run`. The strategy is that of the current scope, or else
         the one under which the step last ran.
         """
+        if checks.version_problem():
+            checks.report_version_problem(True)
         strategy = tf.distribute.get_strategy()
         if not tf.distribute.has_strategy():
             strategy = self._last_strategy or _strategy_of(self._step, args, kwargs) or strategy

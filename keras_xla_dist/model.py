@@ -3,21 +3,31 @@
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from keras_xla_dist.core.private.hooks import without_autograph
+from keras_xla_dist.core.private.hooks import hooked, without_autograph
 from keras_xla_dist.core.record import recorder
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.fit import calls
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of, strategy_of
-from keras_xla_dist.integration.saving import adapters, hub, presets
+from keras_xla_dist.integration.saving import (
+    adapters,
+    exact_weights,
+    hub,
+    lora,
+    presets,
+    scratch,
+    setups,
+)
 from keras_xla_dist.integration.saving import models as saving
+from keras_xla_dist.integration.saving.exact_weights import Extras
 from keras_xla_dist.integration.saving.loading import loading
 from keras_xla_dist.integration.state import sharding
 from keras_xla_dist.integration.steps.generation import Generation
@@ -58,6 +68,11 @@ class DistributedXLAModel(_Base):
                     f"`class {cls.__name__}(kxd.DistributedXLAModel, {base.__name__})`."
                 )
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        model = super().__new__(cls, *args, **kwargs)
+        exact_weights.cover(model, _save_extras, _load_extras)
+        return model
+
     def compile(self, *args: Any, distribute_options: Options | None = None, **kwargs: Any) -> Any:
         """Configures the model for training. Takes the arguments of the class's own `compile`.
 
@@ -69,14 +84,15 @@ class DistributedXLAModel(_Base):
             distribute_options: An `Options`. If omitted, the model keeps those that it has.
         """
         checked_options(distribute_options)
-        hub.cover_backbones(DistributedXLAModel, self)
+        if _is_for_tensorflow(self) and checks.version_problem():
+            checks.report_version_problem(kwargs.get("jit_compile", "auto"), self)
+        else:
+            hub.cover_backbones(DistributedXLAModel, self)
         has_auto_steps = kwargs.get("steps_per_execution") == "auto"
         if has_auto_steps:
             kwargs["steps_per_execution"] = 1
         engine = engine_of(self)
         if engine is None:
-            if _is_for_tensorflow(self):
-                checks.report_version_problem(kwargs.get("jit_compile", "auto"))
             return super().compile(*args, **kwargs)
 
         mode = checked_jit_compile(kwargs.pop("jit_compile")) if "jit_compile" in kwargs else None
@@ -102,9 +118,8 @@ class DistributedXLAModel(_Base):
         if len(later) > 1 or not _compile_accepts(self, config):
             super().compile_from_config(config)
             return
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
-            self.optimizer.build(self.trainable_variables)
+        presets.compile_as_saved(self, keras.saving.deserialize_keras_object(config))
+        setups.build_optimizer(self)
 
     @property
     def jit_compile(self) -> Any:
@@ -140,7 +155,7 @@ class DistributedXLAModel(_Base):
     @without_autograph
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs one training step. Called through `strategy.run`, it is compiled as in `fit`."""
-        engine = engine_of(self)
+        engine = _engine_for_steps(self)
         step = super().train_step
         is_wrapped = recorder.current() is not None
         if is_wrapped or engine is None or engine.runs_eagerly or len(args) + len(kwargs) != 1:
@@ -148,7 +163,7 @@ class DistributedXLAModel(_Base):
         return call_train_step(engine, step, *args, *kwargs.values())
 
     def make_train_function(self, force: bool = False) -> Any:
-        if force or getattr(self, "train_function", None) is None:
+        if checks.is_supported() and (force or getattr(self, "train_function", None) is None):
             adapters.note_training(self)
         return self._make_step_function("train", super().make_train_function, force)
 
@@ -159,7 +174,7 @@ class DistributedXLAModel(_Base):
         return self._make_step_function("predict", super().make_predict_function, force)
 
     def _make_step_function(self, kind: str, stock: Callable[[bool], Any], force: bool) -> Any:
-        engine, attribute = engine_of(self), f"{kind}_function"
+        engine, attribute = _engine_for_steps(self), f"{kind}_function"
         if engine is None:
             return stock(force)
         if force or getattr(self, attribute) is None:
@@ -176,27 +191,27 @@ class DistributedXLAModel(_Base):
             call.build(iterator)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_loops(engine_of(self)):
+        with calls.around_loops(_engine_for_steps(self)):
             return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_loops(engine_of(self)):
+        with calls.around_loops(_engine_for_steps(self)):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_loops(engine_of(self)):
+        with calls.around_loops(_engine_for_steps(self)):
             return super().predict(*args, **kwargs)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_batch(engine_of(self)):
+        with calls.around_batch(_engine_for_steps(self)):
             return super().train_on_batch(*args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_batch(engine_of(self)):
+        with calls.around_batch(_engine_for_steps(self)):
             return super().test_on_batch(*args, **kwargs)
 
     def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with calls.around_batch(engine_of(self)):
+        with calls.around_batch(_engine_for_steps(self)):
             return super().predict_on_batch(*args, **kwargs)
 
     def make_generate_function(self) -> Any:
@@ -209,6 +224,7 @@ class DistributedXLAModel(_Base):
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
         stock = super().save
+        _warn_of_a_lost_option(self)
         return saving.write(
             engine_of(self), lambda *first: stock(*first, *args, **kwargs), filepath, overwrite
         )
@@ -249,6 +265,11 @@ class DistributedXLAModel(_Base):
             return saving.whole(super().save_task_weights, filepath)
 
     @hub.IfInherited
+    def load_task_weights(self, filepath: Any) -> Any:
+        with saving.handling_files(engine_of(self)):
+            return super().load_task_weights(filepath)
+
+    @hub.IfInherited
     def save_lora_weights(self, filepath: Any) -> None:
         adapters.save(self, super().save_lora_weights, filepath)
 
@@ -262,7 +283,7 @@ class DistributedXLAModel(_Base):
 
     def __reduce__(self) -> Any:
         engine = engine_of(self)
-        with saving.read_alone(engine):
+        with saving.handling_files(engine), saving.read_alone(engine):
             load, arguments, *rest = super().__reduce__()
         if getattr(load, "__self__", None) is type(self):
             # Pickle cannot find the class that `accelerate` made by its name.
@@ -304,13 +325,16 @@ def accelerate(
         checks.check_scope(model, optimizers_of(model))
         sharding.check_strategy(model, distribute_options)
     elif _is_for_tensorflow(model):
-        checks.report_version_problem(mode)
+        checks.report_version_problem(mode, model)
     if not isinstance(model, DistributedXLAModel):
         object.__setattr__(
             model, "__class__", saving.saved_as_stock(DistributedXLAModel, model.__class__)
         )
-    hub.cover_backbones(DistributedXLAModel, model)
+        exact_weights.cover(model, _save_extras, _load_extras)
+    if _is_our_job(model) or not _is_for_tensorflow(model):
+        hub.cover_backbones(DistributedXLAModel, model)
     if engine := engine_of(model):
+        lora.warn_if_merged(model)
         model.jit_compile = mode
         engine.configure(mode, distribute_options)
         sharding.arrange(engine)
@@ -326,10 +350,70 @@ def _unpickle(
     has_auto_steps: bool = False,
 ) -> keras.Model:
     """Pickles hold this function's name and arguments."""
-    model = accelerate(load(*arguments), mode, options)
+    stock = getattr(load, "__self__", None)
+
+    # The model must have the mixin in time to get back its optimizer and its LoRA factors.
+    def compile_from_config(original: Any, model: keras.Model, config: dict[str, Any]) -> None:
+        if type(model) is stock:
+            accelerate(model).compile_from_config(config)
+        else:
+            original(model, config)
+
+    def load_own_variables(original: Any, model: keras.Model, store: Any) -> None:
+        if type(model) is stock and keras_private.entry_path.of(store, None) == "":
+            accelerate(model).load_own_variables(store)
+        else:
+            original(model, store)
+
+    with contextlib.ExitStack() as stack:
+        if checks.is_supported():
+            stack.enter_context(scratch.watching_keras())
+        if isinstance(stock, type) and not issubclass(stock, DistributedXLAModel):
+            owner = next(c for c in keras.Model.__mro__ if "compile_from_config" in vars(c))
+            stack.enter_context(hooked(owner, "compile_from_config", compile_from_config))
+            stack.enter_context(hooked(stock, "load_own_variables", load_own_variables))
+        model = load(*arguments)
+    model = accelerate(model, mode, options)
     if (engine := engine_of(model)) and has_auto_steps:
         engine.start_afresh(has_auto_steps)
     return model
+
+
+def _save_extras(model: keras.Model, extras: Extras) -> None:
+    if engine := engine_of(model):
+        setups.save(engine, extras)
+    hub.cover_backbones(DistributedXLAModel, model)
+    adapters.save_with_weights(model, extras)
+
+
+def _load_extras(model: keras.Model, extras: Extras, stock: Callable[[], None]) -> None:
+    def load_and_set_up() -> None:
+        stock()
+        setups.load(model, engine_of(model), extras)
+
+    hub.cover_backbones(DistributedXLAModel, model)
+    adapters.load_with_weights(model, extras, load_and_set_up)
+
+
+def _warn_of_a_lost_option(model: keras.Model) -> None:
+    """Stock Keras loads an accelerated model's file, so this package never sees its options."""
+    engine = engine_of(model)
+    if engine and engine.options.loss_is_scaled and type(model) is not model.__class__:
+        warnings.warn(
+            f"This file loads as a plain `{model.__class__.__name__}`, without "
+            "`Options(loss_is_scaled=True)`. Pass that option to `kxd.accelerate` after "
+            "`load_model`, or the gradients will be too small. A class with "
+            "`kxd.DistributedXLAModel` keeps the option.",
+            stacklevel=3,
+        )
+
+
+def _engine_for_steps(model: keras.Model) -> Engine | None:
+    """Returns a model's engine, or None where stock Keras can be trusted with its steps."""
+    engine = engine_of(model)
+    if engine is None and _is_for_tensorflow(model):
+        checks.refuse_stock_replicas(model)
+    return engine
 
 
 def engine_of(model: keras.Model) -> Engine | None:

@@ -319,3 +319,58 @@ def test_clones_and_loaded_models_are_what_the_manual_says(tmp_path):
         for other in (loaded, keras.models.clone_model(model)):
             assert isinstance(other, kxd.DistributedXLAModel) == keeps_mixin
     assert (engine_of(loaded).mode, engine_of(loaded).options) == (False, kxd.Options())
+
+
+@keras.saving.register_keras_serializable("tests")
+class ScalesItsLoss(kxd.DistributedXLAModel, models.Lazy):
+    """Overrides, without `super`, each method in which the options could have travelled."""
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return tf.nn.compute_average_loss(tf.reduce_mean(tf.square(y - y_pred), axis=1))
+
+    def get_compile_config(self):
+        return {"rate": 0.1}
+
+    def compile_from_config(self, config):
+        self.compile(keras.optimizers.SGD(config["rate"]))
+
+    def save_own_variables(self, store):
+        store["own"] = np.ones(2)
+
+    def load_own_variables(self, store):
+        assert len(store["own"]) == 2
+
+
+@pytest.mark.parametrize(("count", "zipped"), [(2, True), (3, False)])
+def test_a_loaded_model_keeps_the_options_that_change_its_steps(tmp_path, count, zipped):
+    kept = {"loss_is_scaled": True, "clip": "before_sum", "batch_norm": "global"}
+    options = kxd.Options(**kept, memory_limit=2**30, timeout=7, bucket_bytes=0)
+    model, _ = pair(ScalesItsLoss, strategy=mirrored(count), distribute_options=options)
+    oracle, (x, y) = pair(models.Lazy)[1], support.regression_data()
+    with mirrored(count).scope():
+        model(x)
+        model.save(path := tmp_path / ("model.keras" if zipped else "model"), zipped=zipped)
+        loaded, bare = (keras.saving.load_model(path, compile=flag) for flag in (True, False))
+    assert engine_of(loaded).options == engine_of(bare).options == kxd.Options(**kept)
+    for each in (loaded, oracle):
+        each.train_on_batch(x, y)
+    assert_close(loaded.get_weights(), oracle.get_weights())
+
+
+def test_load_weights_leaves_the_options_to_the_script(tmp_path):
+    saved, _ = pair(models.Mixed, distribute_options=kxd.Options(compression="float16"))
+    model, _ = pair(models.Mixed)
+    for each in (saved, model):
+        each(support.regression_data()[0])
+    saved.save(path := tmp_path / "model.keras")
+    model.load_weights(path)
+    assert engine_of(model).options == kxd.Options()
+    assert engine_of(keras.saving.load_model(path)).options == kxd.Options(compression="float16")
+
+
+def test_an_accelerated_model_says_that_its_file_loads_without_a_scaled_loss(tmp_path):
+    model, _ = pair(distribute_options=kxd.Options(loss_is_scaled=True))
+    with pytest.warns(UserWarning, match=r"loss_is_scaled=True.*kxd.accelerate"):
+        model.save(path := tmp_path / "model.keras")
+    loaded = keras.saving.load_model(path)
+    assert type(loaded) is keras.Sequential and loaded.compiled

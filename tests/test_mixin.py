@@ -1,7 +1,9 @@
 """The mixin and `accelerate` as users meet them."""
 
+import contextlib
 import gc
 import inspect
+import pickle
 import pkgutil
 import types
 import weakref
@@ -315,9 +317,19 @@ def test_a_dropped_model_is_freed():
     assert reference() is None
 
 
-def test_a_moved_private_name_falls_back_to_stock_keras():
+@contextlib.contextmanager
+def a_moved_name():
     checks.version_problem.cache_clear()
-    with mock.patch.dict(keras_private.names, gone=Member("keras:Model._gone")):
+    try:
+        with mock.patch.dict(keras_private.names, gone=Member("keras:Model._gone")):
+            yield
+    finally:
+        checks.version_problem.cache_clear()
+
+
+@pytest.mark.versions
+def test_a_moved_private_name_falls_back_to_stock_keras_on_one_device():
+    with a_moved_name():
         model = models.Mixed()
         with pytest.raises(kxd.NotCompilableError, match=r"Model\._gone"):
             model.compile("sgd", "mse", jit_compile=True)
@@ -326,5 +338,41 @@ def test_a_moved_private_name_falls_back_to_stock_keras():
         oracle = models.Lazy()
         oracle.compile("sgd", "mse")
         ours, expected = train(model), train(oracle)
-        checks.version_problem.cache_clear()
     assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("mode", ["auto", False, True])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_moved_private_name_stops_every_way_to_several_replicas(tmp_path, count, mode):
+    strategy, path = mirrored(count), tmp_path / "model.keras"
+    with strategy.scope():
+        model, stock = models.Mixed(), support.mlp()
+        model(X)
+        model.compile("sgd", "mse", jit_compile=mode)
+    model.save(path)
+    before, pickled = state_of(model), pickle.dumps(model)
+    step = kxd.function(lambda: model.head.bias.assign_add([1.0, 1.0]), jit_compile=mode)
+    outside_the_scope = [
+        lambda: model.compile("adam", "mse", jit_compile=mode),
+        lambda: kxd.accelerate(stock, mode),
+        lambda: strategy.run(step),
+        lambda: strategy.run(model.train_step, ((X, Y),)),
+        step.explain,
+        model.make_train_function,
+        *(lambda name=name: getattr(model, name)(X, Y) for name in ("fit", "evaluate")),
+        *(lambda name=name: getattr(model, f"{name}_on_batch")(X, Y) for name in ("train", "test")),
+        lambda: model.predict(X),
+        lambda: model.predict_on_batch(X),
+    ]
+    inside_the_scope = [
+        lambda: keras.saving.load_model(path),
+        lambda: keras.saving.load_model(path, compile=False).predict(X),
+        lambda: pickle.loads(pickled),
+    ]
+    with a_moved_name():
+        for call in (*outside_the_scope, *inside_the_scope):
+            scope = strategy.scope() if call in inside_the_scope else contextlib.nullcontext()
+            with scope, pytest.raises(kxd.NotCompilableError, match=r"Model\._gone. Install"):
+                call()
+    assert not isinstance(stock, kxd.DistributedXLAModel)
+    assert_close(state_of(model), before, 0)

@@ -1,6 +1,8 @@
 """Presets and adapters: what is saved loads whole, through the mixin and the stock class."""
 
 import json
+import pickle
+import warnings
 
 import keras
 import numpy as np
@@ -10,13 +12,16 @@ from keras.src.saving import object_registration
 import keras_xla_dist as kxd
 from keras_xla_dist.integration.saving.hub_private import hub_private
 from tests.kills import kill_everywhere
-from tests.support import assert_close, mirrored
+from tests.support import assert_close, mirrored, state_of
 from tests.test_keras_nlp import SMALL, classifier, fit, masked_lm, nlp
 from tests.test_private import assert_in_place
+from tests.watching import arrays_in
 
 pytestmark = pytest.mark.slow
 
 Stock, Backbone = nlp.models.BertTextClassifier, nlp.models.BertBackbone
+IDS = np.arange(8).reshape(2, 4)
+TOKENS = {"token_ids": IDS, "padding_mask": np.ones_like(IDS)}, IDS + 1
 
 
 class Mine(kxd.DistributedXLAModel, Stock):
@@ -169,14 +174,13 @@ def trained_with_lora(freezes_biases):
         for weight in model.backbone.trainable_weights if freezes_biases else ():
             weight.trainable = weight.name.startswith("lora_")
         model.compile(optimizer=keras.optimizers.SGD(1.0), jit_compile=False)
-    ids = np.arange(8).reshape(2, 4)
-    fit(model, {"token_ids": ids, "padding_mask": np.ones_like(ids)}, ids + 1)
+    fit(model, *TOKENS)
     return model
 
 
-def seeded_lm():
+def seeded_lm(cls=nlp.models.GPT2CausalLM):
     keras.utils.set_random_seed(0)
-    return nlp.models.GPT2CausalLM(nlp.models.GPT2Backbone(9, max_sequence_length=4, **SMALL))
+    return cls(nlp.models.GPT2Backbone(9, max_sequence_length=4, **SMALL))
 
 
 def test_adapters_with_frozen_biases_give_stock_keras_the_trained_model(tmp_path):
@@ -209,3 +213,139 @@ def test_adapters_for_more_layers_than_the_model_has_are_not_dropped(tmp_path):
     model.save_lora_weights(path)
     with pytest.raises(ValueError, match="target_layer_names"):
         backbone(MyBackbone).load_lora_weights(path)
+
+
+@keras.saving.register_keras_serializable("tests")
+class TunedLM(kxd.DistributedXLAModel, nlp.models.GPT2CausalLM):
+    pass
+
+
+@keras.saving.register_keras_serializable("tests")
+class TunedClassifier(kxd.DistributedXLAModel, Stock):
+    pass
+
+
+def with_adapters(model):
+    model.backbone.enable_lora(rank=2)
+    return model
+
+
+def as_if_trained(model):
+    with model.distribute_strategy.scope():
+        model.compile(optimizer=keras.optimizers.Adam(0.25))
+        model.optimizer.build(model.trainable_weights)
+    for variable in (*model.trainable_weights, *model.optimizer.variables):
+        variable.assign_add(np.ones(variable.shape, variable.dtype))
+    return model
+
+
+def assert_same_adapters(model, other, folder):
+    paths = folder / "one.lora.h5", folder / "other.lora.h5"
+    for each, path in zip((model, other), paths, strict=True):
+        each.backbone.save_lora_weights(path)
+    np.testing.assert_equal(*map(arrays_in, paths))
+
+
+@pytest.mark.parametrize("saver", ["task", "backbone", "preset", "sharded preset"])
+def test_adapters_that_are_saved_after_a_checkpoint_is_loaded_are_the_trained_ones(tmp_path, saver):
+    with mirrored().scope():
+        model, fresh = (with_adapters(kxd.accelerate(classifier())) for _ in range(2))
+    model.backbone.pooled_dense.trainable = True  # The script that loads does not know of this.
+    with mirrored().scope():
+        for each in (model, fresh):
+            each.get_layer("logits").enable_lora(1)
+    as_if_trained(model)
+    if "preset" in saver:
+        model.save_to_preset(tmp_path, max_shard_size=2e-6 if "sharded" in saver else 10)
+        fresh.backbone.load_weights(next(tmp_path.glob("model.weights.*")))
+        fresh.load_task_weights(tmp_path / "task.weights.h5")
+        assert_close(*(m.predict(["the fox"]) for m in (Stock.from_preset(str(tmp_path)), fresh)))
+    elif saver == "backbone":
+        model.backbone.save_weights(tmp_path / "a.weights.h5")
+        model.save_task_weights(tmp_path / "head.weights.h5")
+        fresh.backbone.load_weights(tmp_path / "a.weights.h5")
+        fresh.load_task_weights(tmp_path / "head.weights.h5")
+    else:
+        model.save_weights(tmp_path / "a.weights.h5")
+        fresh.load_weights(tmp_path / "a.weights.h5")
+    assert_close(fresh.get_weights(), model.get_weights(), 0)
+    assert_same_adapters(model, fresh, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["partly frozen", "LoRA", "QLoRA", "accelerated"])
+def test_a_loaded_task_has_its_optimizer_and_its_adapters(tmp_path, kind):
+    with mirrored(3).scope():
+        model = kxd.accelerate(classifier(Stock if kind == "accelerated" else TunedClassifier))
+        if kind == "QLoRA":
+            model.backbone.quantize("int8")
+        model.backbone.token_embedding.trainable = False
+        as_if_trained(model if kind == "partly frozen" else with_adapters(model))
+        if kind == "accelerated":
+            loaded = pickle.loads(pickle.dumps(model))
+        else:
+            model.save(tmp_path / "model.keras")
+            loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(state_of(loaded), state_of(model), 0)
+    assert [w.trainable for w in loaded.weights] == [w.trainable for w in model.weights]
+    if kind != "partly frozen":
+        assert_same_adapters(model, loaded, tmp_path)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Detector(kxd.DistributedXLAModel, nlp.models.ObjectDetector):
+    def __init__(self, **kwargs):
+        x = keras.Input((3,))
+        outputs = {name: keras.layers.Dense(4)(x) for name in ("bbox_regression", "cls_logits")}
+        super().__init__(inputs=x, outputs=outputs, **kwargs)
+
+    def get_config(self):
+        return {}
+
+
+def test_a_task_whose_compile_takes_no_loss_gets_its_loss_and_its_optimizer_back(tmp_path):
+    model = Detector()
+    model.compile(keras.optimizers.SGD(0.25, 0.9), box_loss="mae")
+    model.optimizer.build(model.trainable_weights)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.loss["bbox_regression"] == "mae"
+    assert_close(state_of(loaded), state_of(model), 0)
+
+
+def test_a_loaded_lora_task_trains_on_as_one_device_that_never_stopped(tmp_path):
+    def started(cls):
+        model = with_adapters(seeded_lm(cls))
+        model.compile(optimizer=keras.optimizers.SGD(0.5, 0.9), jit_compile=False)
+        fit(model, *TOKENS)
+        return model
+
+    oracle = started(nlp.models.GPT2CausalLM)
+    with mirrored().scope():
+        started(TunedLM).save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(fit(loaded, *TOKENS), fit(oracle, *TOKENS))
+    assert_close(state_of(loaded), state_of(oracle))
+
+
+def test_adapters_are_refused_after_a_load_of_merged_kernels(tmp_path):
+    merged, path = tmp_path / "merged.weights.h5", tmp_path / "a.lora.h5"
+    as_if_trained(with_adapters(seeded_lm())).save_weights(merged)  # By stock Keras.
+    model = trained_with_lora(False)
+    model.backbone.save_lora_weights(path)
+    before = path.read_bytes()
+    with warnings.catch_warnings(action="ignore"):
+        model.load_weights(merged)
+        early = with_adapters(seeded_lm())
+        early.load_weights(merged)
+        fit(model, *TOKENS)
+        model.save_weights(again := tmp_path / "again.weights.h5")
+        later = kxd.accelerate(with_adapters(seeded_lm()))
+        later.load_weights(again)
+        for each in (model, kxd.accelerate(early), later):
+            with pytest.raises(ValueError, match=r"would be empty.*before `enable_lora`"):
+                each.backbone.save_lora_weights(path)
+    assert path.read_bytes() == before
+    on_the_merged = kxd.accelerate(seeded_lm())
+    with warnings.catch_warnings(action="ignore"):  # Of the optimizer's state.
+        on_the_merged.load_weights(merged)
+    with_adapters(on_the_merged).backbone.save_lora_weights(path)

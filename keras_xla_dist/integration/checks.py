@@ -33,7 +33,25 @@ def version_problem() -> str | None:
     )
 
 
-def report_version_problem(mode: object) -> None:
+def is_supported() -> bool:
+    return keras.backend.backend() == "tensorflow" and version_problem() is None
+
+
+def refuse_stock_replicas(model: keras.Model | None = None) -> None:
+    """Raises if unsupported versions would leave a step on several replicas to stock Keras."""
+    if not version_problem():
+        return
+    strategies = tf.distribute.get_strategy(), getattr(model, "distribute_strategy", None)
+    if any(strategy and strategy.num_replicas_in_sync > 1 for strategy in strategies):
+        raise NotCompilableError(
+            f"{version_problem()} Until then, use one device: on several replicas, stock Keras "
+            "clips gradients wrongly and loses batches."
+        )
+
+
+def report_version_problem(mode: object, model: keras.Model | None = None) -> None:
+    """Raises or warns about unsupported versions. Only one replica may go on with stock Keras."""
+    refuse_stock_replicas(model)
     if mode is True:
         raise NotCompilableError(version_problem())
     if mode:

@@ -10,10 +10,13 @@ _ARRAYS = f"{_ADAPTERS}.array_data_adapter:ArrayDataAdapter"
 _PY_DATASETS = f"{_ADAPTERS}.py_dataset_adapter:PyDatasetAdapter"
 _EPOCHS = "keras.src.trainers.epoch_iterator:EpochIterator"
 _BACKUP = "keras.callbacks:BackupAndRestore"
+_SAVING = "keras.src.saving.saving_lib"
 
 keras_private = PrivateNames(
     *undocumented(_TRAINER, "train_function test_function predict_function"),
     *undocumented("keras.layers:Dense", "lora_enabled lora_kernel_a lora_kernel_b"),
+    *undocumented("keras.layers:Embedding", "lora_embeddings_a lora_embeddings_b"),
+    *undocumented(f"{_SAVING}:H5IOStore", "h5_file make"),
     *undocumented("keras.optimizers:LossScaleOptimizer", "check_finite"),
     *undocumented(_ARRAYS, "batch_size get_tf_dataset has_partial_batch num_batches"),
     *undocumented(_PY_DATASETS, "class_weight enqueuer py_dataset shuffle"),
@@ -71,7 +74,14 @@ keras_private = PrivateNames(
     last_batch=Field("keras.callbacks:ModelCheckpoint._last_batch_seen"),
     is_swapped=Field("keras.callbacks:SwapEMAWeights._ema_weights_in_model"),
     file_utils="keras.src.utils.file_utils",
-    has_memory_for=Member("keras.src.saving.saving_lib:is_memory_sufficient"),
+    entry_path=Field(f"{_SAVING}:H5IOStore._h5_entry_path"),
+    has_memory_for=Member(f"{_SAVING}:is_memory_sufficient"),
+    load_archive=Member(f"{_SAVING}:_load_model_from_fileobj"),
+    load_folder=Member(f"{_SAVING}:_load_model_from_dir"),
+    save_archive=Member(f"{_SAVING}:_save_model_to_fileobj"),
+    save_folder=Member(f"{_SAVING}:_save_model_to_dir"),
+    saved_attributes=Member(f"{_SAVING}:_walk_saveable"),
+    temporary_files=Member(f"{_SAVING}:tempfile"),
     load_backup=Member(f"{_BACKUP}._load_model"),
     print_message=Member("keras.src.utils.io_utils:print_msg"),
     registered_object=Member("keras.src.saving.object_registration:get_registered_object"),

@@ -1,16 +1,18 @@
 """Keeps what was trained beside LoRA's adapters, such as biases, which keras-hub's file drops."""
 
 import shutil
-import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
+import numpy as np
 
 from keras_xla_dist.integration.parts import layers_of
-from keras_xla_dist.integration.saving import models
+from keras_xla_dist.integration.saving import lora, models, scratch
+from keras_xla_dist.integration.saving.exact_weights import Extras
 
 _ADAPTERS = "lora_kernel_a", "lora_kernel_b"
 _RANK, _OTHERS = "lora/vars/rank", "trained"
@@ -25,15 +27,31 @@ _trained: weakref.WeakKeyDictionary[keras.Model, set[int]] = weakref.WeakKeyDict
 
 
 def note_training(model: keras.Model) -> None:
-    for part in layers_of(model):
-        if hasattr(part, "save_lora_weights") and any(w.name in _ADAPTERS for w in part.weights):
-            _trained.setdefault(part, set()).update(map(id, part.trainable_weights))
+    for part in filter(_has_adapters, layers_of(model)):
+        _trained.setdefault(part, set()).update(map(id, part.trainable_weights))
+
+
+def save_with_weights(model: keras.Model, extras: Extras) -> None:
+    """Has a weights file hold the LoRA factors, and say which other weights have been trained."""
+    lora.cover(model, extras)
+    if _has_adapters(model):
+        others = _others(model)
+        extras.put(_OTHERS, np.packbits([key in others for key in sorted(_weights(model))]))
+
+
+def load_with_weights(model: keras.Model, extras: Extras, stock: Callable[[], None]) -> None:
+    stock()
+    lora.cover(model, extras)
+    if _has_adapters(model) and (bits := extras.get(_OTHERS)) is not None:
+        weights = _weights(model)
+        flags = zip(sorted(weights), np.unpackbits(bits), strict=False)
+        _trained.setdefault(model, set()).update(id(weights[key]) for key, bit in flags if bit)
 
 
 def save(backbone: keras.Model, stock: Any, filepath: Any) -> None:
     """Writes keras-hub's own file if the adapters are all that can have changed."""
-    changed = _trained.get(backbone, set()) | set(map(id, backbone.trainable_weights))
-    others = {key: weight for key, weight in _weights(backbone).items() if id(weight) in changed}
+    lora.require_factors(backbone)
+    others = _others(backbone)
 
     def write(path: Any) -> None:
         stock(path)
@@ -59,7 +77,7 @@ def load(backbone: keras.Model, stock: Any, filepath: Any) -> None:
                 f"{filepath} has a weight `{key}` of shape {value.shape}, and this model has none. "
                 "Load the adapters into the preset that they were trained on."
             )
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.folder() as folder:
         readable = shutil.copyfile(filepath, Path(folder, Path(filepath).name))
         with h5py.File(readable, "r+") as file:
             if others:
@@ -74,6 +92,16 @@ def load(backbone: keras.Model, stock: Any, filepath: Any) -> None:
     for key, value in others.items():
         weights[key].assign(value)
         _trained.setdefault(backbone, set()).add(id(weights[key]))
+
+
+def _has_adapters(part: keras.Layer) -> bool:
+    return hasattr(part, "save_lora_weights") and any(w.name in _ADAPTERS for w in part.weights)
+
+
+def _others(backbone: keras.Model) -> dict[str, keras.Variable]:
+    """Returns the weights beside the adapters that training can have changed."""
+    changed = _trained.get(backbone, set()) | set(map(id, backbone.trainable_weights))
+    return {key: weight for key, weight in _weights(backbone).items() if id(weight) in changed}
 
 
 def _weights(backbone: keras.Model) -> dict[str, keras.Variable]:

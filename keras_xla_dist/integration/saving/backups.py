@@ -182,7 +182,7 @@ class Backup:
     def _restore(self, load: Callable[[], None]) -> None:
         engine, progress = self._engine, self._progress
         metadata = self._written = self._read(load) if engine.team.is_chief else None
-        arrays = exact_weights.read(engine.model, self._weights) if metadata else []
+        arrays = exact_weights.read(self._weights) if metadata else []
         if engine.has_peers:
             metadata = engine.team.gather_json(metadata, "backup")[0]
         if metadata is None:

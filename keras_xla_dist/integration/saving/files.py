@@ -4,14 +4,13 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.saving import disk, switching
+from keras_xla_dist.integration.saving import disk, scratch, switching
 from keras_xla_dist.integration.saving.disk import PARTIAL
 
 # Loaders start from one of these files, and fail without it. The outermost kinds come first.
@@ -36,7 +35,7 @@ def appearing_whole(path: str | os.PathLike[str], obsolete: Collection[str] = ()
         parent, name = str(target.parent), target.name
         # A folder may be a mount point, or the only place that its user can write to.
         nearby = next(folder for folder in (target, *target.parents) if folder.is_dir())
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=nearby) as stage:
+    with scratch.folder(PARTIAL, nearby) as stage:
         staged = Path(stage, name)
         yield str(staged)
         made = {f"{parent}/{e.relative_to(stage)}": e for e in sorted(Path(stage).rglob("*"))}

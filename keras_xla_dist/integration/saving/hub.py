@@ -1,13 +1,15 @@
 """Puts this package's ways to save in front of keras-hub's, on the models that have those."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.parts import layers_of
-from keras_xla_dist.integration.saving import adapters, models, presets
+from keras_xla_dist.integration.saving import adapters, exact_weights, models, presets
 
 
 class IfInherited:
@@ -31,13 +33,20 @@ def cover_backbones(mixin: type, model: keras.Model) -> None:
         "save_to_preset": functools.partial(presets.save, mixin),
         "save_lora_weights": adapters.save,
         "load_lora_weights": adapters.load,
+        "load_weights": _load_weights,
         "export_to_transformers": lambda _, stock, path: models.whole(stock, path),
     }
     for part in layers_of(model):
         if hasattr(part, "save_lora_weights") and not isinstance(part, mixin):
+            exact_weights.cover(part, adapters.save_with_weights, adapters.load_with_weights)
             for name, method in methods.items():
                 if hasattr(part, name):
                     vars(part).setdefault(name, _in_front(method, part, getattr(part, name)))
+
+
+def _load_weights(backbone: keras.Model, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    with models.through_the_disk() if checks.is_supported() else contextlib.nullcontext():
+        return stock(*args, **kwargs)
 
 
 def _in_front(method: Callable[..., Any], part: keras.Model, stock: Any) -> Any:

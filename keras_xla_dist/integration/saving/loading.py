@@ -9,7 +9,7 @@ import numpy as np
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.saving.models import tensor_by_tensor
+from keras_xla_dist.integration.saving.models import handling_files
 
 
 @contextlib.contextmanager
@@ -30,6 +30,6 @@ def loading(engine: Engine | None) -> Iterator[None]:
         original(optimizer, store)
 
     engine.forget_optimizer_states()
-    with hooked(keras_private.BaseOptimizer, "load_own_variables", load), tensor_by_tensor(engine):
+    with hooked(keras_private.BaseOptimizer, "load_own_variables", load), handling_files(engine):
         yield
     engine.changes.note_load()

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.private.hooks import hooked
-from keras_xla_dist.core.variables.sharded import served_to_the_chief
+from keras_xla_dist.core.variables.sharded import ShardedVariable, served_to_the_chief
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import innermost, optimizers_of, strategy_of
+from keras_xla_dist.integration.saving import scratch
 from keras_xla_dist.integration.saving.files import appearing_whole, can_be_replaced, is_remote
 from keras_xla_dist.integration.state import accumulation, metrics, sharding
 
@@ -30,7 +31,7 @@ def write(
     engine: Engine | None, save: Callable[[Any, bool], Any], path: Any, overwrite: bool
 ) -> Any:
     """Calls Keras's `save(path, overwrite)` so that the last good file outlives a failure."""
-    with tensor_by_tensor(engine), read_alone(engine):
+    with handling_files(engine), read_alone(engine):
         if engine is None or not can_be_replaced(path):
             return save(path, overwrite)
         if not overwrite and os.path.exists(path) and not keras_private.ask_to_overwrite(str(path)):
@@ -111,11 +112,32 @@ def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
     return served_to_the_chief(engine.team, sharding.sharded_state(engine.model))
 
 
-def tensor_by_tensor(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
-    is_sharded = engine is not None and sharding.is_wanted(engine)
-    return through_the_disk() if is_sharded else contextlib.nullcontext()
+def handling_files(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
+    """Surrounds a save or a load by Keras, which then suits the sharding and leaves no litter."""
+    if engine is None:
+        return contextlib.nullcontext()
+    return through_the_disk() if sharding.is_wanted(engine) else scratch.watching_keras()
 
 
-def through_the_disk() -> contextlib.AbstractContextManager[None]:
-    """Keeps Keras from holding all of a `.keras` file's weights in memory."""
-    return keras_private.has_memory_for.hooked(lambda original, model: False)
+@contextlib.contextmanager
+def through_the_disk() -> Iterator[None]:
+    """Has Keras handle a file one tensor at a time, and gather no sharded variable needlessly."""
+    with (
+        keras_private.has_memory_for.hooked(lambda original, model: False),
+        keras_private.saved_attributes.hooked(_without_gathering),
+        scratch.watching_keras(),
+    ):
+        yield
+
+
+def _without_gathering(attributes: Callable[[Any], Any], saveable: Any) -> list[Any]:
+    """Keras evaluates every property in search of layers, and skips those that raise.
+
+    A LoRA layer's `kernel` reads its variables, for which a chief that loads alone would wait.
+    """
+
+    def refuse(original: Any, variable: ShardedVariable) -> None:
+        raise LookupError(f"'{variable.name}' is not gathered while Keras looks for layers.")
+
+    with hooked(ShardedVariable, "numpy", refuse):
+        return list(attributes(saveable))

@@ -14,7 +14,7 @@ import keras
 
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import layers_of
+from keras_xla_dist.integration.parts import layers_of, trainer_class
 from keras_xla_dist.integration.saving import models
 from keras_xla_dist.integration.saving.hub_private import hub_private
 
@@ -31,6 +31,23 @@ def stock_class(cls: type) -> Any:
         if base.__module__.startswith("keras_hub.") and "__class__" not in vars(base):
             return base
     return None
+
+
+def compile_as_saved(model: keras.Model, arguments: dict[str, Any]) -> None:
+    """Calls `compile` with what Keras's own was given, which some keras-hub tasks do not take.
+
+    An object detector makes its `loss` from other arguments, so the saved loss replaces that.
+    """
+    stock = stock_class(type(model))
+    if stock is None or "loss" in inspect.signature(stock.compile).parameters:
+        model.compile(**arguments)
+        return
+
+    def with_saved_loss(original: Any, model: keras.Model, **given: Any) -> None:
+        original(model, **given | {"loss": arguments["loss"]})
+
+    with hooked(trainer_class(), "compile", with_saved_loss):
+        model.compile(**{name: value for name, value in arguments.items() if name != "loss"})
 
 
 class BackboneClass:

@@ -58,6 +58,25 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path, optimis
     shutil.rmtree(tmp_path / "environment")
 
 
+@pytest.mark.parametrize(("installer", "extras"), [("uv", ""), ("uv", "[nlp]"), ("pip", "[nlp]")])
+def test_an_installer_takes_the_newest_tensorflow_of_the_range(installer, extras, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    declared = re.search(r"^ +(tensorflow>\S+)", (ROOT / "setup.cfg").read_text(), re.M)[1]
+    (tmp_path / "alone.txt").write_text(declared)
+    (tmp_path / "ours.txt").write_text(f"{source}{extras}")
+
+    def tensorflow_for(name, installer):
+        if installer == "uv":
+            output = run_python("-m", "uv", "pip", "compile", "-p", sys.executable, tmp_path / name)
+        else:
+            options = "--dry-run", "--ignore-installed", "--no-color"
+            output = run_python("-m", "pip", "install", *options, "-r", tmp_path / name)
+        return re.findall(r"\btensorflow(?:==|-)(\d[\d.]*\d)\s", output)[-1]
+
+    assert tensorflow_for("ours.txt", installer) == tensorflow_for("alone.txt", "uv")
+
+
 RESUMED = """
 import runpy, sys, keras, numpy as np, tensorflow as tf, keras_xla_dist as kxd
 cpu = tf.config.list_physical_devices("CPU")[0]

@@ -189,7 +189,7 @@ def up_to_a_count(states, y):
 
 
 BOUNDED = {
-    "where": lambda states, y: tf.gather_nd(states, tf.where(y >= 0))[::-1],
+    "where": lambda states, y: tf.gather_nd(states, tf.where(y >= 0)),
     "unique": lambda states, y: tf.gather(flat(states), tf.unique(flat(y)).y % 9),
     "partition": lambda states, y: tf.dynamic_partition(states, tf.cast(y < 0, tf.int32), 2)[0],
     "a counted slice": up_to_a_count,

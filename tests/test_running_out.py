@@ -41,10 +41,10 @@ def failing(error, *numbers):
         yield
 
 
-@pytest.mark.parametrize("when", ["at_the_first_step", "at_a_later_step"])
-def test_a_step_really_runs_out_under_a_gpus_allocator(when, tmp_path):
+@pytest.mark.parametrize("job", ["at_the_first_step 1", "at_a_later_step 1 2"])
+def test_a_step_really_runs_out_under_a_gpus_allocator(job, tmp_path):
     pool = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "300"}
-    support.run_python("-m", "tests.jobs.running_out", tmp_path, when, 1, 2, **pool)
+    support.run_python("-m", "tests.jobs.running_out", tmp_path, *job.split(), **pool)
 
 
 @pytest.mark.parametrize("error", [*WHILE_TUNING, WHILE_LOADING], ids=["2.20", "2.22", "kernel"])

@@ -47,7 +47,7 @@ def refusal():
         support.train(model, FEW)
     assert not sharding.sharded_state(model)
     least = error.value.least_limit
-    assert kxd.explain(model, *FEW, memory_limit=least).memory.fits
+    assert kxd.explain(model, *FEW, batch_size=8, memory_limit=least).memory.fits
     kxd.accelerate(model, distribute_options=kxd.Options(memory_limit=least))
     assert trains_alike(model, oracle, FEW, 8).plan.shards_weights
 

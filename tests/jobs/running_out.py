@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import sys
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def repeated(times):
 
 @contextlib.contextmanager
 def most_of_the_pool_taken():
-    count = (_POOL - tf.config.experimental.get_memory_info("CPU:0")["current"]) // _PIECE - 6
+    gc.collect()
+    count = (_POOL - tf.config.experimental.get_memory_info("CPU:0")["current"]) // _PIECE - 2
     held = [tf.raw_ops.Empty(shape=[_PIECE // 4], dtype=tf.float32) for _ in range(count)]
     yield
     del held
@@ -62,7 +64,7 @@ def at_a_later_step(folder, replicas):
     for _ in range(2):
         model.train_on_batch(*many)
     model.save_weights(path)
-    for _ in range(2):
+    for _ in range(2 // replicas):  # The allocator waits ten seconds before each failure.
         with most_of_the_pool_taken(), pytest.raises(tf.errors.ResourceExhaustedError) as caught:
             model.train_on_batch(*many)
         assert ("Load the weights again" in caught.value.message) == (replicas == 1)

@@ -22,6 +22,7 @@ _THINNING = (
     *("DynamicPartition", "ListDiff", "NonMaxSuppression", "Unique"),
     *("SegmentMax", "SegmentMean", "SegmentMin", "SegmentProd", "SegmentSum"),
 )
+_SHAPED_BY = {"ScatterNd": 2, "StridedSliceGrad": 0}  # The input that is their result's shape.
 # No entry of their result is larger than the largest of their first input.
 _NO_LARGER = frozenset(
     "Cast ExpandDims GatherV2 Max Min Reshape SelectV2 Slice Squeeze StridedSlice".split()
@@ -117,8 +118,9 @@ class Bounds:
         first, outputs = task.inputs[0], task.node.op.outputs
         if task.type == "Where":
             return [[tasks.bounded(first.count, task.node), len(first.dims)]]
-        if task.type == "StridedSliceGrad" and first.entries is not None:
-            return [list(first.entries.flat)]
+        if task.type in _SHAPED_BY:
+            entries = task.inputs[_SHAPED_BY[task.type]].entries
+            return None if entries is None else [list(entries.flat)]
         if task.type.endswith("DynamicStitch"):  # Gradients put each index in once.
             count = sum(item.count for item in task.inputs[: len(task.inputs) // 2])
             return [[tasks.bounded(count, task.node), *task.inputs[-1].dims[1:]]]

@@ -2,7 +2,7 @@
 
 
 class NotCompilableError(RuntimeError):
-    """`jit_compile=True` was asked for, and XLA cannot run some of the step's arithmetic."""
+    """XLA cannot run some arithmetic under `jit_compile=True`, or a version is not supported."""
 
 
 class FallbackWarning(UserWarning):

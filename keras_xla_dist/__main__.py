@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from keras_xla_dist.cli.check import check
-from keras_xla_dist.cli.launch import launch
+from keras_xla_dist.cli.launch import can_close_ports, launch
 from keras_xla_dist.cli.trials import TRIALS
 
 
@@ -44,18 +44,30 @@ def main() -> int:
     launching.add_argument(
         "--max-restarts", type=_at_least(0), default=0, help="times to restart a failed job"
     )
+    for command in (checking, launching):
+        command.add_argument(
+            "--allow-open-ports",
+            action="store_true",
+            help="start the workers even if this system cannot close their ports to other machines",
+        )
     launching.add_argument("script", help="the Python file that every worker runs")
     launching.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     arguments = parser.parse_args()
 
+    workers, allow_open_ports = arguments.workers, arguments.allow_open_ports
     if arguments.command == "check":
-        return check([*arguments.only], arguments.workers, arguments.timeout, arguments.json)
+        try:
+            if workers:
+                can_close_ports(allow_open_ports)  # Or the refusal would pass for a failed trial.
+        except ValueError as error:
+            checking.error(str(error))
+        names = [*arguments.only]
+        return check(names, workers, arguments.timeout, arguments.json, allow_open_ports)
     if not os.path.exists(arguments.script):
         launching.error(f"no such script: {arguments.script}")
     try:
-        return launch(
-            [arguments.script, *arguments.arguments], arguments.workers, arguments.max_restarts
-        )
+        script = [arguments.script, *arguments.arguments]
+        return launch(script, workers, arguments.max_restarts, allow_open_ports)
     except ValueError as error:
         launching.error(str(error))
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from keras_xla_dist.cli.launch import free_ports, keep_on_loopback
+from keras_xla_dist.cli import loopback
 from tests.support import ROOT
 
 _DUMPING = ("horovod_script", "parameter_server")
@@ -19,28 +19,34 @@ class Cluster:
 
     def __init__(self, folder, job, *arguments, tasks=("worker", "worker")):
         self.folder = folder
-        addresses, places = {}, []
-        ports = free_ports(len(tasks))
+        self.processes = []
+        assert loopback.obstacle() is None, "Other machines could reach the tests' workers."
+        # Only the workers keep the guards, so a port refuses connections once its worker is dead.
+        with loopback.closed_ports(len(tasks)) as ports:
+            self._start(job, arguments, tasks, ports)
+
+    def _start(self, job, arguments, tasks, ports):
+        folder, addresses, places = self.folder, {}, []
         for task, port in zip(tasks, ports, strict=True):
             places.append({"type": task, "index": len(addresses.setdefault(task, []))})
-            addresses[task].append(f"127.0.0.1:{port}")
-        self.processes = []
+            addresses[task].append(f"127.0.0.1:{port.number}")
         for index, place in enumerate(places):
             with (folder / f"{index}.log").open("w") as log:
                 process = subprocess.Popen(
                     [sys.executable, "-m", f"tests.jobs.{job}", folder, *map(str, arguments)],
                     env={
                         **os.environ,
+                        **ports[index].environment,
                         # XLA dumps only what it compiles, and these jobs read their dumps.
                         **({"TF_XLA_FLAGS": ""} if job in _DUMPING else {}),
                         "TF_CONFIG": json.dumps({"cluster": addresses, "task": place}),
                     },
+                    pass_fds=ports[index].guards,
                     cwd=ROOT,
                     stdout=log,
                     stderr=log,
                 )
             self.processes.append(process)
-            keep_on_loopback(process, ports[index])
 
     def __enter__(self):
         return self

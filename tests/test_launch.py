@@ -1,20 +1,14 @@
 """`python -m keras_xla_dist launch`, mostly with scripts that do not need TensorFlow."""
 
-import errno
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import pytest
-
-from keras_xla_dist.cli import loopback
-from keras_xla_dist.cli.launch import keep_on_loopback
 
 PREAMBLE = """
 import json, os, sys, time
@@ -105,43 +99,6 @@ def test_workers_and_their_children_end_with_a_killed_launcher(tmp_path):
         while any(map(is_running, pids)) and time.monotonic() < deadline:
             time.sleep(0.05)
     assert not any(map(is_running, pids))
-
-
-@pytest.mark.slow
-def test_tensorflows_ports_are_tied_to_loopback(tmp_path):
-    body = """
-import socket
-from pathlib import Path
-import tensorflow as tf
-
-def interfaces():
-    for link in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
-        with socket.socket(fileno=os.dup(int(link.name))) as own:
-            if own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                yield own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)[:-1]
-
-strategy = tf.distribute.MultiWorkerMirroredStrategy()
-for _ in range(300):
-    if not all(interfaces()):
-        time.sleep(0.1)
-total = strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None)
-print(float(total), set(interfaces()), os.environ["NCCL_SOCKET_IFNAME"])
-"""
-    output, errors = start(tmp_path, body).communicate(timeout=300)
-    if "cannot be kept to loopback" in errors:
-        pytest.skip("This system does not let a process borrow its child's socket.")
-    assert sorted(output.splitlines()) == [f"[{i}] 2.0 {{b'lo'}} lo" for i in (0, 1)], errors
-
-
-def test_a_port_that_stays_open_is_reported(capsys):
-    refusal = OSError(errno.EPERM, "Operation not permitted")
-    with (
-        subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process,
-        mock.patch.object(loopback, "_tie", side_effect=refusal),
-    ):
-        keep_on_loopback(process, 1234).join(60)
-        process.kill()
-    assert re.search("port 1234 cannot be kept to loopback.*firewall", capsys.readouterr().err)
 
 
 def test_too_few_gpus_is_refused(tmp_path):

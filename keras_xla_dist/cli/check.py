@@ -22,8 +22,13 @@ _SETTINGS = "NCCL_", "CUDA_VISIBLE_DEVICES", "TF_GPU_", "TF_FORCE_GPU_", "TF_XLA
 _LINES_OF_OUTPUT = 60
 
 
-def check(names: Sequence[str], workers: int | None, timeout: float, as_json: bool) -> int:
+def check(
+    names: Sequence[str], workers: int | None, timeout: float, as_json: bool, allow_open_ports: bool
+) -> int:
     """Prints the report, and returns the exit status."""
+    launcher = ["-m", "keras_xla_dist", "launch", "-n", str(workers)] if workers else []
+    if allow_open_ports and workers:
+        launcher.append("--allow-open-ports")
     settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
     report: dict[str, Any] = {"system": platform.platform(), "environment": settings}
     results: dict[str, dict[str, Any]] = {}
@@ -38,7 +43,7 @@ def check(names: Sequence[str], workers: int | None, timeout: float, as_json: bo
         has_started = False
         with tempfile.TemporaryDirectory(prefix="kxd-check-") as folder:
             output = Path(folder, "output")
-            for facts in _run(left, workers, timeout, output):
+            for facts in _run(left, launcher, timeout, output):
                 has_started |= "devices" in facts
                 note(**facts) if "name" in facts else report.update(facts)
             last_words = output.read_text(errors="replace").splitlines()[-_LINES_OF_OUTPUT:]
@@ -55,9 +60,8 @@ def check(names: Sequence[str], workers: int | None, timeout: float, as_json: bo
 
 
 def _run(
-    names: list[str], workers: int | None, timeout: float, output: Path
+    names: list[str], launcher: list[str], timeout: float, output: Path
 ) -> Iterator[dict[str, Any]]:
-    launcher = ["-m", "keras_xla_dist", "launch", "-n", str(workers)] if workers else []
     script = [str(Path(__file__).with_name("proving.py")), str(output.parent), str(timeout), *names]
     with (
         output.open("w") as errors,

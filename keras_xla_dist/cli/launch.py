@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -29,9 +28,34 @@ class _Stopped(Exception):
         self.number = number
 
 
-def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
+def can_close_ports(allow_open_ports: bool) -> bool:
+    """Returns whether the workers' ports can be closed to other machines.
+
+    Raises:
+        ValueError: If they cannot, and `allow_open_ports` is false.
+    """
+    obstacle = loopback.obstacle()
+    if obstacle is None:
+        return True
+    danger = (
+        f"The workers' ports cannot be closed to other machines ({obstacle}), and whoever reaches "
+        "them can run code as you."
+    )
+    if not allow_open_ports:
+        raise ValueError(
+            f"{danger} Block incoming connections with a firewall, or use a container that "
+            "publishes no ports, and then pass `--allow-open-ports`."
+        )
+    _say(danger)
+    return False
+
+
+def launch(
+    command: Sequence[str], workers: int, max_restarts: int = 0, allow_open_ports: bool = False
+) -> int:
     """Runs `python *command` in `workers` processes. Returns the first failure's status, or 0."""
     environments = gpu_environments(visible_gpus(), workers)
+    new_ports = loopback.closed_ports if can_close_ports(allow_open_ports) else loopback.open_ports
 
     def stop(number: int, frame: FrameType | None) -> None:
         raise _Stopped(number)
@@ -44,8 +68,8 @@ def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
             for attempt in range(max_restarts + 1):
                 if attempt:
                     _say(f"restarting the job ({attempt} of {max_restarts})")
-                with _reaping() as reap_later:
-                    status = _run_once(command, environments, reap_later)
+                with new_ports(workers) as ports, _reaping() as reap_later:
+                    status = _run_once(command, environments, ports, reap_later)
                 if status == 0:
                     break
     except _Stopped as stopped:
@@ -69,10 +93,12 @@ def _reaping() -> Iterator[Callable[[int], object]]:
 
 
 def _run_once(
-    command: Sequence[str], environments: list[dict[str, str]], reap_later: Callable[[int], object]
+    command: Sequence[str],
+    environments: list[dict[str, str]],
+    ports: list[loopback.Port],
+    reap_later: Callable[[int], object],
 ) -> int:
-    ports = free_ports(len(environments))
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+    cluster = {"worker": [f"127.0.0.1:{port.number}" for port in ports]}
     processes: list[subprocess.Popen[bytes]] = []
     relays: list[threading.Thread] = []
     endings: queue.Queue[tuple[int, int]] = queue.Queue()
@@ -86,9 +112,11 @@ def _run_once(
                     **_DEFAULTS,
                     **os.environ,
                     **environment,
+                    **ports[index].environment,
                     "TF_CONFIG": config,
                     "PYTHONUNBUFFERED": "1",
                 },
+                pass_fds=ports[index].guards,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -97,7 +125,6 @@ def _run_once(
             )
             processes.append(process)
             reap_later(process.pid)
-            keep_on_loopback(process, ports[index])
             for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
                 relays.append(_in_background(_relay, source, target.buffer, index))
             _in_background(lambda p, i: endings.put((i, p.wait())), process, index)
@@ -116,30 +143,6 @@ def _run_once(
         _stop_all(processes, grace)
         for relay in relays:
             relay.join(_GRACE_AFTER_FAILURE)
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
-
-
-def keep_on_loopback(process: subprocess.Popen[bytes], port: int) -> threading.Thread:
-    """Shuts other machines out of `port` as soon as `process` opens it, or says that it cannot."""
-
-    def confine() -> None:
-        try:
-            loopback.confine(process, port)
-        except OSError as error:
-            if process.returncode is None:
-                _say(
-                    f"port {port} cannot be kept to loopback ({error}). Whoever reaches it can run "
-                    "code as you: block it with a firewall."
-                )
-
-    return _in_background(confine)
 
 
 def _stop_all(processes: list[subprocess.Popen[bytes]], grace: float) -> None:

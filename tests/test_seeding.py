@@ -47,6 +47,16 @@ def test_passes_follow_from_the_seed_and_nothing_repeats(make):
     assert np.argsort(first[:16]).tolist() != np.argsort(first[16:]).tolist()
 
 
+def test_the_iterations_of_a_loop_do_not_race_for_seeded_draws():
+    def draw(size):
+        return tf.random.shuffle(tf.range(size), seed=1)[0]
+
+    sizes = tf.constant([2000, 2, 500, 3] * 8)
+    dataset = Dataset.from_tensors(sizes).map(lambda sizes: tf.map_fn(draw, sizes))
+    first, *others = passes(dataset, count=10)
+    assert all(other == first for other in others)
+
+
 def test_the_copy_shares_variables_and_tables():
     counter = tf.Variable(0, dtype=tf.int64)
     keys = tf.range(32, dtype=tf.int64)

@@ -20,6 +20,8 @@ SEEDED_HERE = [
     "reshuffling",
 ]
 SENT = ["first batch agrees", "own generator", "generator", "short batch"]
+OWN_ENDLESS = ["few", "overlapping", "dataset", "augmented dataset", "PyDataset"]
+OWN_ENDLESS += ["long PyDataset", "evaluate", "predict", "without steps", "drawn"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,23 @@ def test_a_resumed_epoch_has_the_rows_that_were_left(workers, kind):
         assert len(steady) == 64 and resumed == steady[48:]
 
 
-@pytest.mark.parametrize("kind", ["arrays", "shard", "generator", "batch"])
+@pytest.mark.parametrize("kind", ["few", "many", "late", "augmented", "PyDataset"])
+def test_endless_data_that_all_workers_have_is_read_in_the_chiefs_order(workers, kind):
+    for fitted, evaluated in (results[f"endless {kind}"] for results in workers):
+        assert [fitted, evaluated] == workers[0][f"endless {kind}"]
+        if kind == "many":
+            assert len(set(fitted)) == 320 and len(set(evaluated)) == 160
+        elif kind == "late":
+            assert fitted + evaluated == [*range(64), *range(32)]
+        elif kind == "PyDataset":  # Keras has taken some batches from it to learn their shapes.
+            assert set(fitted) == set(range(32))
+        else:
+            assert (np.sort(np.reshape(fitted + evaluated, (3, 32))) == np.arange(32)).all()
+
+
+@pytest.mark.parametrize(
+    "kind", ["arrays", "shard", "generator", "batch", *(f"endless {name}" for name in OWN_ENDLESS)]
+)
 def test_workers_with_data_of_their_own_are_refused_before_a_step(workers, kind):
     for outcome, seen in (results[f"own {kind} refused"] for results in workers):
         assert re.match("WorkerError: .*data differ.*distribute_datasets_from_function", outcome)

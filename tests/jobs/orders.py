@@ -1,5 +1,7 @@
 """Reads data that each worker shuffles for itself, and saves the rows that the steps saw."""
 
+import gc
+import itertools
 import shutil
 import sys
 import warnings
@@ -56,6 +58,63 @@ def own_data(index):
         "arrays": {"x": x, "y": y, "batch_size": 8},
         "shard": {"x": orders.batched(Dataset.range(32).shard(3, index).repeat())},
         "generator": {"x": ((x[i : i + 8], y[i : i + 8]) for i in range(0, 32, 8))},
+    }
+
+
+def endless(rows, shuffle=None, size=8, noise=lambda: 0.0):
+    """Yields the rows with these numbers for ever. A row's labels are its number."""
+    for _ in itertools.count():
+        order = np.asarray(rows if shuffle is None else shuffle(rows), "float32")
+        for batch in np.split(order[:, None], len(order) // size):
+            yield np.tile(np.sin(batch), 4) + np.float32(noise()), np.tile(batch, 2)
+
+
+class Drawing(keras.utils.PyDataset):
+    """Draws each batch from the rows at random. Without a length, it has no end."""
+
+    def __init__(self, rows, length=None):
+        super().__init__()
+        self.batches, self.length = endless(rows, np.random.default_rng().permutation), length
+
+    @property
+    def num_batches(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return next(self.batches)
+
+
+class Stop(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.model.stop_training = True
+
+
+def noisy_batch(number):
+    return tf.random.uniform([4096, 4]), tf.fill([4096, 2], tf.cast(number, "float32"))
+
+
+def endless_data(index):
+    """Returns data that the workers share, and data of which each has rows of its own."""
+    shuffle, noise = np.random.default_rng().permutation, np.random.default_rng().random
+    few, own = np.arange(32), np.arange(32) + 32 * index
+    many = np.arange(20_000)  # The 256 batches that are read ahead show nothing twice.
+    # One worker reaches the rows that the chief has read ahead only after 400 batches.
+    late = np.roll(np.arange(8000), 3200 * (index == 1))
+    repeated = Dataset.range(32).skip(8 * index).take(8).repeat()
+    shared = {
+        "few": lambda: endless(few, shuffle),
+        "many": lambda: endless(many, shuffle),
+        "late": lambda: endless(late),
+        "augmented": lambda: endless(few, noise=noise),
+        "PyDataset": lambda: Drawing(few),
+    }
+    return shared, {
+        "few": lambda: endless(own, shuffle),
+        "overlapping": lambda: endless(few + 8 * (index == 2), shuffle),
+        "dataset": lambda: orders.batched(repeated),
+        "augmented dataset": lambda: Dataset.range(index, 2**40, 3).map(noisy_batch),
+        "PyDataset": lambda: Drawing(own),
+        "long PyDataset": lambda: Drawing(own, 1000),
     }
 
 
@@ -116,11 +175,32 @@ def main(folder):
         seen.clear()
         outcome = outcome_of(lambda data=data: model.fit(**data, steps_per_epoch=4, **QUIET))
         results[f"own {name} refused"] = outcome, list(seen)
+    shared_data, own_endless = endless_data(index)
+    for name, make in shared_data.items():
+        steps = 20 if name == "many" else 4
+        results[f"endless {name}"] = [
+            rows_of(model.fit, make(), epochs=2, steps_per_epoch=steps, **QUIET),
+            rows_of(model.evaluate, make(), steps=steps, verbose=0),
+        ]
+    for name, make in own_endless.items():
+        seen.clear()
+        outcome = outcome_of(lambda make=make: model.fit(make(), steps_per_epoch=2, **QUIET))
+        results[f"own endless {name} refused"] = outcome, list(seen)
+    for name, call in {
+        "evaluate": lambda: model.evaluate(own_endless["few"](), steps=2, verbose=0),
+        "predict": lambda: model.predict(own_endless["few"](), steps=2, verbose=0),
+        "without steps": lambda: model.fit(own_endless["few"](), callbacks=[Stop()], **QUIET),
+        "drawn": lambda: model.fit(Drawing(np.arange(32) + 32 * index, 16), **QUIET),
+    }.items():
+        seen.clear()
+        results[f"own endless {name} refused"] = outcome_of(call), list(seen)
     arrays = own_data(index)["arrays"]
     seen.clear()
     outcome = outcome_of(lambda: model.train_on_batch(arrays["x"], arrays["y"]))
     results["own batch refused"] = outcome, list(seen)
     save_result(folder, index, results)
+    shared.reset_mock()
+    gc.collect()  # An endless dataset that is left to the interpreter's exit delays that.
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_xla_dist.integration.data import checksums
 from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.data.referee import Origin
-from keras_xla_dist.integration.data.sources import IndexedPass, Source
+from keras_xla_dist.integration.data.sources import IndexedPass, Source, within_batches
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 
@@ -59,9 +59,7 @@ class ArraySource(Source):
 
     def _seeded_rows(self) -> np.ndarray:
         order = self._seeded_order(self._rows)
-        if self._shuffle == "batch":  # Rows stay in their batches.
-            return order[np.argsort(order // self._size, kind="stable")]
-        return order
+        return within_batches(order, self._size) if self._shuffle == "batch" else order
 
     def _read(self, order: np.ndarray | None, first: int) -> Iterator[Any]:
         starts = range(first * self._size, self._rows, self._size)

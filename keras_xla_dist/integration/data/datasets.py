@@ -77,17 +77,21 @@ class DatasetSource(Source):
         return tf_private.global_seed() if seed is None else seed
 
     def _iterator(self) -> Iterator[Any]:
+        return iter(self._next_dataset())
+
+    def _next_dataset(self) -> Any:
+        """Returns the dataset for the next pass, which is a copy if it had to be given seeds."""
         seed = self._seed()
         if seed is not None and seed not in self._seeded:
             self._seeded = {seed: self._with_seeds(seed)}
         if seed is None or not self._seeded[seed]:
-            return super()._iterator()
+            return self._dataset
         copies = [seeded.next_pass() for seeded in self._seeded[seed]]
         if not self._is_from_function:
-            return iter(self._distributed(copies[0]) if self.is_sharded else copies[0])
+            return self._distributed(copies[0]) if self.is_sharded else copies[0]
         distributed = copy.copy(self._dataset)
         tf_private.own_datasets.set(distributed, copies)
-        return iter(distributed)
+        return distributed
 
     def _with_seeds(self, seed: int) -> list[Seeded]:
         """Returns none if TensorFlow cannot copy the data. Its batches are compared in any case."""

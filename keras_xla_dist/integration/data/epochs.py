@@ -3,17 +3,14 @@
 import functools
 import itertools
 import math
-import random
 import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.auto_steps import AutoSteps
 from keras_xla_dist.integration.data import checksums
 from keras_xla_dist.integration.data.arrays import ArraySource
@@ -22,7 +19,8 @@ from keras_xla_dist.integration.data.datasets import DatasetSource
 from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import CHECKED_BATCHES, Progress, iterations_of
 from keras_xla_dist.integration.data.py_datasets import PyDatasetSource
-from keras_xla_dist.integration.data.sources import Source
+from keras_xla_dist.integration.data.sources import Source, new_shuffle_seed
+from keras_xla_dist.integration.data.task_rows import TaskRows, TaskSource
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.workers import agreement
@@ -47,12 +45,16 @@ def take_over(
     arguments = {name: value for name, value in arguments.items() if name != "distribute_strategy"}
     is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
     class_weight = arguments.pop("class_weight", None) if is_distributed else None
+    rows = TaskRows.behind(arguments["x"])
+    shuffle = arguments.pop("shuffle", False) if rows else None  # Keras would ignore it, and warn.
     # Not TensorFlow's subclass, whose pipeline starts with a copy of all arrays.
     super(keras_private.EpochIterator, epochs).__init__(**arguments)
     epochs.__class__ = _epochs_class()
     common = engine, epochs.data_adapter, progress or Progress()
-    if is_distributed or isinstance(arguments["x"], tf.data.Dataset):
-        source: Source = DatasetSource(*common, class_weight, predicts)
+    if rows:
+        source: Source = TaskSource(*common, rows, shuffle)
+    elif is_distributed or isinstance(arguments["x"], tf.data.Dataset):
+        source = DatasetSource(*common, class_weight, predicts)
     elif isinstance(epochs.data_adapter, keras_private.ArrayDataAdapter):
         source = ArraySource(*common)
     elif isinstance(arguments["x"], keras.utils.PyDataset):
@@ -94,6 +96,7 @@ class _Epochs:
         self._length = source.length
         if engine.has_peers:
             self._agree_on_length_and_seed()
+            source.is_cut_short = 0 < (self.steps_per_epoch or 0) < (self._length or math.inf)
         keras_private.epoch_length.set(self, self._length)
 
     def peek(self) -> Batch | None:
@@ -109,12 +112,8 @@ class _Epochs:
             keras_private.epoch_length.set(self, self._length)
 
     def _agree_on_length_and_seed(self) -> None:
-        seed = tf_private.global_seed()
-        # A program that seeds only Python's generator stays repeatable.
-        entropy = random.getrandbits(32) if seed is None else seed
-        seed = np.random.SeedSequence(entropy).generate_state(1)[0]
         length = -1 if self._length is None else self._length
-        table = self._engine.team.gather_integers([length, int(seed)], "epochs")
+        table = self._engine.team.gather_integers([length, new_shuffle_seed()], "epochs")
         self._length = None if table[:, 0].min() < 0 else int(table[:, 0].max())
         self._progress.shuffle_seed = int(table[0, 1])
 

@@ -1,7 +1,7 @@
 """What the stages of a `tf.data.Dataset` tell about its order, without reading or copying it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Pipeline:
             or any(tf_private.keeps_order.of(stage, None) == "false" for stage in self._stages)
             or self.dataset.options().deterministic is False
             or any(map(seeding.is_loose, self._bodies))
+            or (self._has(seeding.is_parallel_loop) and self._has(seeding.is_random))
         )
 
     @property
@@ -51,7 +52,8 @@ class Pipeline:
         # TensorFlow would read a GPU's variable as if it were in the host's memory.
         if any(t.dtype == tf.resource and "CPU" not in t.device for t in self._captures):
             return False
-        return sum(np.asarray(tensor).nbytes for tensor in self._tensors) < _LARGEST_GRAPH_BYTES
+        captured = [t for t in self._captures if t.dtype not in (tf.variant, tf.resource)]
+        return sum(map(_bytes_of, [*self._tensors, *captured])) < _LARGEST_GRAPH_BYTES
 
     @property
     def reads_files(self) -> bool:
@@ -59,8 +61,7 @@ class Pipeline:
 
     def draws(self) -> bool | None:
         """Whether it may change or choose rows at random. Python's code does not show that."""
-        nodes = (node for body in self._bodies for node in body)
-        if self.needs_seeds or self._operations & _STATE or any(map(seeding.is_random, nodes)):
+        if self.needs_seeds or self._operations & _STATE or self._has(seeding.is_random):
             return True
         is_opaque = any(_kind(stage) in ("Remote", "Variant") for stage in self._stages)
         return None if is_opaque or self._operations & {*_PYTHON, "PyFuncStateless"} else False
@@ -93,6 +94,9 @@ class Pipeline:
     def shuffles(self) -> bool:
         return any(tf_private.stage_seed.of(stage, None) is not None for stage in self._stages)
 
+    def _has(self, test: Callable[[Any], bool]) -> bool:
+        return any(test(node) for body in self._bodies for node in body)
+
     @functools.cached_property
     def _bodies(self) -> list[Any]:
         graphs = [function.graph.as_graph_def() for function in self.functions.values()]
@@ -111,6 +115,12 @@ class Pipeline:
     def _tensors(self) -> list[tf.Tensor]:
         held = (t for stage in self._stages for t in tf_private.stage_tensors.of(stage, ()))
         return [tensor for tensor in held if tensor.dtype not in (tf.variant, tf.resource)]
+
+
+def _bytes_of(tensor: tf.Tensor) -> int:
+    if tensor.dtype == tf.string:
+        return int(np.sum(tf.strings.length(tensor)))
+    return tensor.shape.num_elements() * tensor.dtype.size
 
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

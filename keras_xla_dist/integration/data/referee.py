@@ -12,14 +12,16 @@ import tensorflow as tf
 from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.integration.data import batches, checksums
 from keras_xla_dist.integration.data.batches import Batch
+from keras_xla_dist.integration.data.census import Census
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement
 
 CODES = 16  # Checksums in a batch's announcement. Any further tensors share them.
 _HISTORY = 8
 _BATCHES_AHEAD, _BYTES_AHEAD = 256, 2**26
-_KEPT_ROWS = 1024
-_CHANCE_OVERLAP = 0.02
+# How far the other workers read in search of the chief's rows, and how many they must find.
+_BATCHES_SEARCHED, _ROWS_SEARCHED, _ROWS_TO_FIND = 4096, 2**20, 8
+_BATCHES_IN_A_ROUND = 32  # Of that search, between two messages.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,18 @@ class Origin:
     proves_to_draw: Callable[[], bool | None] = lambda: None
     # Equal for the same rows in any order, as far as that shows without reading.
     contents: Callable[[], Any] = lambda: None
+    # Whether equal `contents` prove that the workers have the same rows.
+    shows_all_rows: bool = False
+    # Whether a number of steps may end the reading before the pass ends, if it ever does.
+    is_cut_short: bool = False
 
 
 class Referee:
-    """One pass over this worker's batches, which gives way to the chief's where they differ."""
+    """One pass over this worker's batches, which gives way to the chief's where they differ.
+
+    That is right only if all workers have the same rows. So from the first difference on, each
+    takes a `Census` of its own, and all raise if those disagree.
+    """
 
     def __init__(self, engine: Engine, own: Iterator[Batch], origin: Origin) -> None:
         self._engine = engine
@@ -44,7 +54,8 @@ class Referee:
         self._ahead: collections.deque[Batch] = collections.deque()
         self._samples: list[Any] = []
         self._has_differed = False
-        self._census: _Census | None = None
+        self._census: Census | None = None
+        self._next_audit = 0  # In batches read since the first difference.
         # For each checksum on which the workers have always agreed.
         self._histories: dict[int, collections.deque[tuple[int, float]]] = {
             index: collections.deque(maxlen=_HISTORY) for index in range(CODES)
@@ -69,24 +80,23 @@ class Referee:
         is_first, self._has_differed = not self._has_differed, True
         if is_first:
             agreement.require_same_contents(self._engine, self._origin.contents())
-            draws = self._origin.draws()
-            any_draws, any_is_fixed = self._engine.team.any([bool(draws), draws is False], "data")
-            self._census = None if any_draws else _Census()
-            if any_is_fixed:
+            self._census = None if self._origin.shows_all_rows else Census()
+            if self._engine.team.any([self._origin.draws() is False], "data")[0]:
                 self._histories.clear()
         if self._has_same_rows(agreed) and has_one_shape:
             self._census = None
             return batch
         chiefs = self._chiefs(batch)
-        if self._census:
-            size = sum(np.asarray(tensor).nbytes for tensor in flat_tensors(chiefs.parts))
-            count = min(_BYTES_AHEAD // (size + 1) + 1, _BATCHES_AHEAD) if is_first else 1
-            self._take_census(self._census, [batch] * is_first, count, sum(batch.rows))
+        if self._census and is_first:
+            self._begin_census(self._census, batch, chiefs)
+        elif self._census:
+            self._take_census(self._census, 1, sum(batch.rows))
         if not self._histories or min(map(len, self._histories.values())) == _HISTORY:
             self._engine.notices.warn(
                 "The workers read their data in different orders, so the chief sends its batches "
-                "to the others. Results are right, but steps are slower. To spare that, give the "
-                "data's shuffle the same seed on every worker.",
+                "to the others, which is slower. Only the chief's rows are used. If the workers "
+                "have the same rows, give the data's shuffle the same seed on every worker. If "
+                "each has its own, pass `strategy.distribute_datasets_from_function(...)`.",
                 UserWarning,
             )
         return chiefs
@@ -111,21 +121,50 @@ class Referee:
             data = replace_tensors(batches.with_leaves(data, specs), received)
         return batches.make_batch(data, self._engine.replicas)
 
-    def _take_census(self, census: "_Census", read: list[Batch], count: int, rows: int) -> None:
-        """Raises at a pass's end if the workers had different rows. It reads `count` batches ahead,
-        so that a short pass is refused before its first step."""
-        engine, ahead = self._engine, list(itertools.islice(self._own, count))
+    def _begin_census(self, census: Census, batch: Batch, chiefs: Batch) -> None:
+        """Reads ahead, so that workers with rows of their own are refused before a step."""
+        size = sum(np.asarray(tensor).nbytes for tensor in flat_tensors(chiefs.parts))
+        count = min(_BYTES_AHEAD // (size + 1) + 2, _BATCHES_AHEAD)
+        seen = {*census.add(batch), *self._take_census(census, count, sum(batch.rows))}
+        if self._census and self._origin.is_cut_short and not self._is_augmented(batch):
+            self._search(census, seen, sum(chiefs.rows))
+
+    def _take_census(self, census: Census, count: int, rows: int) -> list[int]:
+        """Reads `count` batches ahead, and returns the checksums of their rows.
+
+        It compares the workers' censuses at the end of a pass. Since a pass may have no end, it
+        also does so whenever the number of batches has doubled.
+        """
+        team, ahead = self._engine.team, list(itertools.islice(self._own, count))
         self._ahead.extend(ahead)
-        for batch in read + ahead:
-            census.add(batch)
-        if engine.team.any([len(ahead) == count], "end of the data")[0]:
-            return
-        self._census = None
-        facts = [self._origin.proves_to_draw(), dataclasses.asdict(census)]
-        draws, all_facts = zip(*engine.team.gather_json(facts, "rows"), strict=True)
+        seen = [row for batch in ahead for row in census.add(batch)]
+        is_due = team.is_chief and census.batches >= self._next_audit
+        goes_on, is_due = team.any([len(ahead) == count, is_due], "end of the data")
+        if not goes_on:
+            self._census = None
+            self._compare_passes(census, rows)
+        elif is_due:
+            self._next_audit = 2 * census.batches
+            self._audit(census)
+        return seen
+
+    def _audit(self, census: Census) -> list[Census]:
+        """Raises if the chief's data repeats without another's rows. Returns all censuses."""
+        facts = self._engine.team.gather_json(vars(census), "rows")
+        censuses = [Census(**fact) for fact in facts]
+        for index, other in enumerate(censuses[1:], start=1):
+            if censuses[0].repeats_without(other):
+                agreement.refuse_own_data(index)
+        return censuses
+
+    def _compare_passes(self, census: Census, rows: int) -> None:
+        engine = self._engine
+        chiefs, *others = self._audit(census)
+        draws = engine.team.gather_json(
+            self._origin.draws() or self._origin.proves_to_draw(), "rows"
+        )
         if any(draws):
             return
-        chiefs, *others = (_Census(**fact) for fact in all_facts)
         for index, other in enumerate(others, start=1):
             if chiefs.lacks_rows_of(other, may_be_augmented=None in draws):
                 agreement.refuse_own_data(index)
@@ -133,32 +172,39 @@ class Referee:
             agreement.require_same_rows(engine, rows)
             agreement.require_same_contents(engine, f"{census.rows} rows left")
 
-
-@dataclasses.dataclass
-class _Census:
-    """The rows of a pass in any order, as checksums for each tensor."""
-
-    rows: int = 0
-    totals: list[int] = dataclasses.field(default_factory=list)
-    # The smallest ones are a sample that all workers draw alike.
-    smallest: list[list[int]] = dataclasses.field(default_factory=list)
-
-    def add(self, batch: Batch) -> None:
-        self.rows += sum(batch.rows)
-        for index, leaf in enumerate(batches.leaves(batch.parts)):
-            if index == len(self.totals):
-                self.totals.append(0)
-                self.smallest.append([])
-            if isinstance(leaf, tf.Tensor) and index not in batch.odd_leaves:
-                rows = checksums.of_rows(leaf)
-                self.totals[index] += sum(rows)
-                self.smallest[index] = sorted({*self.smallest[index], *rows})[:_KEPT_ROWS]
-
-    def lacks_rows_of(self, other: "_Census", may_be_augmented: bool) -> bool:
-        columns = zip(self.totals, other.totals, self.smallest, strict=False)
-        if may_be_augmented and any(a == b and len(kinds) > 1 for a, b, kinds in columns):
-            return False
+    def _is_augmented(self, batch: Batch) -> bool:
+        """Whether the coming batches agree in a tensor that identifies their rows."""
+        coming = [checksums.samples(b) for b in (batch, *itertools.islice(self._ahead, _HISTORY))]
+        own = [[checksums.evidence(samples[i]) for samples in coming] for i in self._histories]
         return any(
-            len({*ours} & {*theirs}) < _CHANCE_OVERLAP * len(theirs)
-            for ours, theirs in zip(self.smallest, other.smallest, strict=False)
+            histories.count(histories[0]) == len(histories)
+            and checksums.identifies_rows(histories[0], 3)
+            for histories in zip(*self._engine.team.gather_json(own, "rows"), strict=True)
         )
+
+    def _search(self, census: Census, seen: set[int], batch_size: int) -> None:
+        """Raises unless every worker comes upon some of the rows that the chief has read ahead.
+
+        Two shuffles of N rows have about m * n / N rows in common among their first m and n. The
+        chief must keep what it reads, but the others need not, so they can read much further.
+        """
+        team = self._engine.team
+        wanted = set(team.gather_json([*census.counts] if team.is_chief else [], "rows")[0])
+        found, enough = wanted & seen, min(_ROWS_TO_FIND, (len(wanted) + 1) // 2)
+        limit = min(_BATCHES_SEARCHED, _ROWS_SEARCHED // max(batch_size, 1))
+        has_ended = False
+        while True:
+            is_lost = has_ended or census.batches >= limit
+            table = team.gather_integers([len(found) < enough, is_lost], "search for rows")
+            searching = table[:, 0].astype(bool)
+            if not searching.any():
+                return
+            if (lost := np.flatnonzero(searching & table[:, 1].astype(bool))).size:
+                agreement.refuse_own_data(int(lost[0]))
+            self._histories.clear()  # From here on, all of the pass's batches are the chief's.
+            for _ in range(_BATCHES_IN_A_ROUND if searching[team.index] else 0):
+                if (batch := next(self._own, None)) is None:
+                    has_ended = True
+                    break
+                found |= wanted.intersection(census.add(batch))
+                self._ahead.append(self._ahead[-1])  # It only holds the place of the chief's.

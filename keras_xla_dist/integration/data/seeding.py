@@ -42,6 +42,9 @@ class Seeded:
         self._workers: dict[str, int] = {}  # For each function that needs seeds.
         graph = self._graph_of(dataset)
         self._seed_stages(graph, worker, keeps_fixed_orders)
+        for function in graph.library.function:
+            for node in filter(is_parallel_loop, function.node_def):
+                node.attr["parallel_iterations"].i = 1
         self._dataset = self._dataset_of(graph)
 
     def next_pass(self) -> tf.data.Dataset:
@@ -143,6 +146,11 @@ def is_random(node: Node) -> bool:
     definition = tf_private.op_def(node.op)
     fields = (*definition.attr, *definition.input_arg) if definition else ()
     return any(field.name == "seed" for field in fields)
+
+
+def is_parallel_loop(node: Node) -> bool:
+    """Whether a node is a loop whose iterations would race for any random numbers they draw."""
+    return node.op == "While" and node.attr["parallel_iterations"].i != 1
 
 
 def is_loose(body: Sequence[Node]) -> bool:

@@ -1,6 +1,8 @@
 """What all kinds of data have in common: passes, whose order can be made repeatable."""
 
+import dataclasses
 import functools
+import random
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.data.feed import Feed, release_in_background
 from keras_xla_dist.integration.data.progress import Progress
@@ -22,6 +25,7 @@ class Source:
     """
 
     is_sharded = False
+    is_cut_short = False  # Whether `steps` may end the reading before a pass does.
     may_change_length = False  # Between passes.
     batches_in_a_step = 1  # Of those that `length` counts.
     _weigh: Callable[..., Any] | None = None
@@ -67,7 +71,8 @@ class Source:
         if waiting and waiting[0] == self._seed():
             return waiting[1]
         iterator, note = self._iterator(), self.progress.note
-        return Feed(self._engine, iterator, self.is_sharded, self._weigh, self.origin, note)
+        origin = dataclasses.replace(self.origin, is_cut_short=self.is_cut_short)
+        return Feed(self._engine, iterator, self.is_sharded, self._weigh, origin, note)
 
     @functools.cached_property
     def _dataset(self) -> Any:
@@ -89,8 +94,23 @@ class Source:
         return iter(self._dataset)
 
     def _seeded_order(self, count: int) -> np.ndarray:
-        seeds = self.progress.shuffle_seed or 0, self.progress.epoch
+        """Returns this epoch's permutation, which follows from the seed that workers share."""
+        seed = self.progress.shuffle_seed
+        seeds = new_shuffle_seed() if seed is None else seed, self.progress.epoch
         return np.random.default_rng(seeds).permutation(count)
+
+
+def new_shuffle_seed() -> int:
+    """Returns a seed for shuffles, which follows from the global seed if there is one."""
+    seed = tf_private.global_seed()
+    # A program that seeds only Python's generator stays repeatable.
+    entropy = random.getrandbits(32) if seed is None else seed
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
+def within_batches(order: np.ndarray, batch_size: int) -> np.ndarray:
+    """Returns the order for `shuffle="batch"`, under which rows stay in their batches."""
+    return order[np.argsort(order // batch_size, kind="stable")]
 
 
 class IndexedPass:

@@ -26,7 +26,7 @@ from keras_xla_dist.integration.data.epochs import take_over
 from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.engine import Engine
-from keras_xla_dist.integration.fit import supervision
+from keras_xla_dist.integration.fit import supervision, tasks
 from keras_xla_dist.integration.fit.worker_sync import WorkerSync
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of, trainer_class
@@ -63,6 +63,8 @@ def around_loops(engine: Engine | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _STEP_OF if engine else ():
             stack.enter_context(hooked(trainer_class(), name, functools.partial(loop, name)))
+        if engine:
+            stack.enter_context(tasks.taking_rows(engine))
         yield
 
 

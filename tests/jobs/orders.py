@@ -90,7 +90,8 @@ class Stop(keras.callbacks.Callback):
 
 
 def noisy_batch(number):
-    return tf.random.uniform([4096, 4]), tf.fill([4096, 2], tf.cast(number, "float32"))
+    labels = tf.fill([4096, 2], tf.cast(number, "float32"))
+    return tf.random.uniform([4096, 4]) + tf.sin(labels[:, :1]), labels
 
 
 def endless_data(index):
@@ -112,7 +113,7 @@ def endless_data(index):
         "few": lambda: endless(own, shuffle),
         "overlapping": lambda: endless(few + 8 * (index == 2), shuffle),
         "dataset": lambda: orders.batched(repeated),
-        "augmented dataset": lambda: Dataset.range(index, 2**40, 3).map(noisy_batch),
+        "augmented dataset": lambda: Dataset.range(index, 3000, 3).map(noisy_batch).repeat(),
         "PyDataset": lambda: Drawing(own),
         "long PyDataset": lambda: Drawing(own, 1000),
     }

@@ -132,13 +132,13 @@ def test_a_region_may_fail_to_compile_on_one_replica_only():
     def refuse_once(function, arguments):
         if any(node.op.type == "MatMul" for node in function._region.nodes) and not refused:
             refused.append(function)
-            raise tf.errors.InternalError(None, None, "Out of memory while tuning. Sorry.")
+            raise tf.errors.InternalError(None, None, "No kernel was fast enough. Sorry.")
         return run(function, arguments)
 
     model, oracle = pair()
     with mock.patch.object(RegionFunction, "__call__", refuse_once):
         history, (message,) = train_and_catch(model)
-    assert "MatMul" in message and "(Out of memory while tuning)" in message
+    assert "MatMul" in message and "(No kernel was fast enough)" in message
     assert_close(history, train(oracle))
     assert_close(state_of(model), state_of(oracle))
 

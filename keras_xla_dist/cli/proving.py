@@ -70,9 +70,10 @@ class Bench:
         with self.strategy.scope():
             ours = self._model(trial, trial.options)
         if trial.is_long:
-            least = explain(ours, x, y, batch_size=self._batch, memory_limit=1024).memory
-            assert least is not None
-            accelerate(ours, True, Options(memory_limit=least.total))
+            # A batch that the replicas cannot share evenly has a program of its own.
+            sizes = self._batch, trial.last_rows % self._batch
+            found = (explain(ours, x, y, batch_size=n, memory_limit=1024).memory for n in sizes)
+            accelerate(ours, True, Options(memory_limit=max(one.total for one in found if one)))
         ours.set_weights(start := one_device.get_weights())
         one_device.fit(x[few], y[few], **self._settings)
         earlier = set(self._dump.iterdir())

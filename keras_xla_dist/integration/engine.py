@@ -141,7 +141,6 @@ class Engine:
     def at(self, level: Sharding) -> "Engine":
         """Returns a copy that has traces of its own, for variables that are sharded further."""
         twin = copy.copy(self)
-        vars(twin)["_traces"] = {}
         twin.shard(level)
         return twin
 
@@ -208,9 +207,8 @@ class Engine:
         return known or self._traces.setdefault((kind, variant), make())
 
     def forget_traces(self, kind: str | None = None) -> None:
-        for key in list(self._traces):
-            if kind in (None, key[0]):
-                self._traces.pop(key, None)
+        # A new dict, since a copy of the engine shares the old one.
+        self._traces = {k: v for k, v in self._traces.copy().items() if kind not in (None, k[0])}
 
     def build_optimizer(self) -> None:
         optimizer = self.model.optimizer

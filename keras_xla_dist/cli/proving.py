@@ -73,7 +73,7 @@ class Bench:
             # A batch that the replicas cannot share evenly has a program of its own.
             sizes = self._batch, trial.last_rows % self._batch
             found = (explain(ours, x, y, batch_size=n, memory_limit=1024).memory for n in sizes)
-            accelerate(ours, True, Options(memory_limit=max(one.total for one in found if one)))
+            accelerate(ours, True, Options(memory_limit=max(m.total or 0 for m in found if m)))
         ours.set_weights(start := one_device.get_weights())
         one_device.fit(x[few], y[few], **self._settings)
         earlier = set(self._dump.iterdir())

@@ -4,32 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from keras_xla_dist.core.memory.fusion import Cpu, Gpu, is_view
 from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import sizes
-from keras_xla_dist.core.partition.rules import SIGNATURES
-from keras_xla_dist.core.partition.rules.arithmetic import elementwise
 from keras_xla_dist.core.plan.placement import Lane
-
-_VIEWS = frozenset("Bitcast ExpandDims Identity IdentityN Reshape Squeeze".split())
-# XLA computes these inside whatever reads them...
-_FUSED = frozenset(
-    [op_type for op_type, describe in SIGNATURES.items() if describe is elementwise]
-    + """
-    BiasAdd BroadcastTo ConcatV2 Fill Flags GatherV2 Mask OneHot Pack Pad Range Select Slice Split
-    SplitV StridedSlice StridedSliceGrad Tile TileOf Transpose Unpack
-    """.split()
-)
-# ...and these only if that is one kernel.
-_COSTLY = frozenset("Cos DivNoNan Erf Erfc Exp GatherV2 Log Pow RealDiv Rsqrt Sigmoid Tanh".split())
-_READ_FUSED = _FUSED | frozenset(
-    """
-    All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp BiasAddGrad Max Mean Min
-    Softmax Sum Token
-    """.split()
-)
-_KEEP_EXPONENTIALS = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
-# What a byte read or written, and the start of a kernel, cost in arithmetic operations.
-_CPU_PRICES, _GPU_PRICES = (3, 50_000), (60, 300_000_000)
 
 
 class Lanes(NamedTuple):
@@ -70,8 +48,9 @@ class Footprint:
 
 
 def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> Footprint:
-    last_reads = _stored(tasks, results, lanes)
-    per_byte, per_kernel = _GPU_PRICES if lanes.are_on_gpus else _CPU_PRICES
+    device = Gpu(tasks) if lanes.are_on_gpus else Cpu(tasks)
+    tasks, per_byte, per_kernel = device.tasks, device.per_byte, device.per_kernel
+    last_reads = _stored(device, results, lanes)
     stages: dict[int, Stage] = {}
     frees, releases = [0] * (len(tasks) + 1), [0] * (len(tasks) + 1)
     cost, held, released, live, most, made = 0.0, 0, 0, 0, 0, 0
@@ -83,39 +62,31 @@ def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> F
                 made, releases[end] = made + item.bytes, releases[end] + item.bytes
             else:
                 live, frees[end] = live + item.bytes, frees[end] + item.bytes
-        inside = task.scratch + (task.inputs[0].bytes if task.type in _KEEP_EXPONENTIALS else 0)
+        inside = task.scratch + device.scratch(task)
         if loop := task.loop:
             body = footprint(loop.body, loop.results, lanes)
             inside += body.peak() - sum(item.bytes for item in loop.continued)
             joined = 3 * per_byte * sum(i.bytes for i in loop.results if i not in loop.continued)
             cost += sizes.estimate(loop.count) * (body.cost + joined + per_kernel)
         elif stored or (not task.outputs and task.inputs):
-            moved = sum(item.bytes for item in (*task.inputs, *stored)) + 4 * inside
-            cost += task.operations + per_byte * moved + per_kernel
-        reused = frees[index] if task.type in _FUSED else 0
+            cost += device.cost(task, sum(item.bytes for item in stored) + 4 * inside, last_reads)
+        reused = frees[index] if task.type in device.fused else 0
         most = max(most, live + inside - reused)
         live, released = live - frees[index], released + releases[index]
         if index + 1 == len(tasks) or tasks[index + 1].group != task.group:
             stages[task.group] = Stage(held, most, made)
+            if lanes.lanes[task.group] is None and lanes.are_on_gpus:
+                # Collectives run one at a time, and each frees its input when it ends.
+                own = (one for one in tasks if one.group == task.group)
+                largest = max((item.bytes for one in own for item in one.outputs), default=0)
+                stages[task.group] = Stage(held, 0, min(made, max(made - released, 0) + largest))
             held, released, most, made = held + made - released, 0, 0, 0
     return Footprint(stages, cost)
 
 
-def is_flip(task: Task) -> bool:
-    """Whether it transposes a matrix of weights, which XLA leaves to the product that reads it."""
-    is_transpose = task.type == "Transpose" and task.is_free
-    return is_transpose and len(task.inputs[0].dims) == 2 and not task.inputs[0].from_batch
-
-
-def is_view(task: Task) -> bool:
-    if task.type == "Transpose" and (order := task.inputs[1].entries) is not None:
-        return is_flip(task) or order.tolist() == list(range(order.size))
-    mark = task.node and task.node.exchange
-    return task.type in _VIEWS and (not mark or mark.kind == "blocks")
-
-
-def _stored(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> dict[Item, int]:
+def _stored(device: Cpu, results: Iterable[Item], lanes: Lanes) -> dict[Item, int]:
     """Returns the items that take memory, each with the place of the last task that reads it."""
+    tasks = device.tasks
     # The first and the last kernel that read an item, and whether one needs it in memory.
     reads = dict.fromkeys(results, (len(tasks), len(tasks), True))
     stored: dict[Item, int] = {}
@@ -130,21 +101,22 @@ def _stored(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> dic
         else:
             first, last = min(known, default=(index,))[0], max((k[1] for k in known), default=index)
             is_needed = any(k[2] for k in known) or last == len(tasks)
-            if fuses and task.type in _FUSED and not is_needed and tasks[last].group == task.group:
-                is_needed = first != last and not _is_cheap_to_repeat(task)
+            is_fused = fuses and task.type in device.fused and not is_needed
+            if is_fused and tasks[last].group == task.group:
+                is_needed = first != last and not device.repeats(task)
             else:
                 is_needed = True
             if is_needed:
-                stored.update((item, k[1]) for item, k in zip(task.outputs, known, strict=True))
+                pairs = (
+                    ()
+                    if fuses and device.is_in_place(task)
+                    else zip(task.outputs, known, strict=True)
+                )
+                stored.update((item, k[1]) for item, k in pairs)
                 first = last = index
-            read = first, last, not (fuses and task.type in _READ_FUSED)
+            read = first, last, not (fuses and task.type in device.read_fused)
             passed = [(item, read) for item in task.inputs]
         for item, new in passed:
             old = reads.get(item, new)
             reads[item] = min(old[0], new[0]), max(old[1], new[1]), old[2] or new[2]
     return stored
-
-
-def _is_cheap_to_repeat(task: Task) -> bool:
-    size = sum(item.count for item in task.outputs)
-    return task.type not in _COSTLY and sum(item.count >= size for item in task.inputs) <= 1

@@ -15,7 +15,8 @@ from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory import tasks, writing
 from keras_xla_dist.core.memory.choices import Choice, Choices
-from keras_xla_dist.core.memory.footprint import footprint, is_view
+from keras_xla_dist.core.memory.footprint import footprint
+from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.obstacles import Obstacles
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
@@ -103,11 +104,11 @@ class Planner:
     def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: Measure) -> None:
         self._draft, self._trace, self._plain, self._measure = draft, trace, plain, measure
         self._choices = Choices(draft)
-        self._written = functools.cache(self._write)
+        self.written = functools.cache(self._write)
         self.measured: Callable[[Choice], Usage] = functools.cache(self._measured)
 
     def plan(self, choice: Choice) -> Plan:
-        return self._written(choice)[0]
+        return self.written(choice)[0]
 
     def estimated(self, choice: Choice) -> Usage:
         return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None, {})
@@ -234,7 +235,7 @@ class Planner:
 
     def _measured(self, choice: Choice) -> Usage:
         """Compiles the regions that work on the batch, and any other that might be the peak."""
-        plan, items, groups = self._written(choice)
+        plan, items, groups = self.written(choice)
         estimate, on_rows = self._choices.footprint(choice), self._draft.groups_on_rows
         stages = dict(estimate.stages)
         regions = [s for s in plan.steps if isinstance(s, Region) and s.lane is Lane.XLA]
@@ -250,7 +251,7 @@ class Planner:
                 for t in (*region.inputs, *made)
             ):
                 continue  # TensorFlow ends the process over some wrong guesses of a rank.
-            known = [_argument(tensor, items) for tensor in region.inputs]
+            known = [argument_for(tensor, items) for tensor in region.inputs]
             if (scratch := self._measure(region, known)) is None:
                 continue
             stages[group] = stage._replace(scratch=scratch)
@@ -263,7 +264,8 @@ class Planner:
         return Usage(peak, max(temporaries, default=None), scales)
 
 
-def _argument(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:
+def argument_for(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:
+    """Returns the item that describes a region's input, with its entries if it is a shape."""
     if tensor.op.type in ("Shape", "ShapeN"):
         measured = items.get(id(tensor.op.inputs[tensor.value_index]))
         if measured:

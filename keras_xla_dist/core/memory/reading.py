@@ -13,7 +13,8 @@ from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
 from keras_xla_dist.core.memory import tasks
 from keras_xla_dist.core.memory.bounds import Bounds, at_most
-from keras_xla_dist.core.memory.footprint import Lanes, footprint, is_view
+from keras_xla_dist.core.memory.footprint import Lanes, footprint
+from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.samples import Sample
 from keras_xla_dist.core.memory.tasks import Item, Sizer, Task
 from keras_xla_dist.core.partition import folding, sizes

@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.memory import loops, tasks
-from keras_xla_dist.core.memory.footprint import Lanes, is_view
+from keras_xla_dist.core.memory.footprint import Lanes
+from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.tasks import Graph, Item, Sizer, Task
 
 _FEWEST_ELEMENTS = 16

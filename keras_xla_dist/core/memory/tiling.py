@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from keras_xla_dist.core.memory import cuts, stages, tasks
 from keras_xla_dist.core.memory.cuts import Cut, Division
-from keras_xla_dist.core.memory.footprint import Lanes, is_flip, is_view
+from keras_xla_dist.core.memory.footprint import Lanes
+from keras_xla_dist.core.memory.fusion import is_flip, is_view
 from keras_xla_dist.core.memory.stages import Divisions, Looped
 from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition import sizes

@@ -14,6 +14,7 @@ from keras_xla_dist.core.config import Target
 from keras_xla_dist.core.graph import marks, op_facts, slices
 from keras_xla_dist.core.graph.copying import copy_op
 from keras_xla_dist.core.graph.flow import Edit, Node, in_every_body
+from keras_xla_dist.core.private.tf_private import tf_private
 
 # The inputs that make the result zero by being zero.
 _ZERO_IF_ANY = {"Mul": (0, 1), "RealDiv": (0,), "DivNoNan": (0,)} | dict.fromkeys(
@@ -49,7 +50,7 @@ def update_by_rows(edit: Edit, target: Target) -> None:
                 tables[id(node.op.outputs[0])] = _from_slices(node, target)
                 edit.replace(node.op.outputs[0], node.inputs[0])
             elif node.type in op_facts.VARIABLE_ASSIGNMENTS:
-                edit.replace_effect(node, _write(node, first))
+                edit.replace_effect(node, _write(node, first, target))
             elif node.type == "Sum":
                 output = node.op.outputs[0]
                 if first.background is None and output.shape.num_elements() == 1:
@@ -76,7 +77,7 @@ def _keeps_rows(node: Node, operands: list[_Rows | None], first: _Rows) -> bool:
     )
 
 
-def _write(node: Node, rows: _Rows) -> tf.Operation:
+def _write(node: Node, rows: _Rows, target: Target) -> tf.Operation:
     handle, values, background = node.inputs[0], rows.values, rows.background
     is_add, zero = node.type == "AssignAddVariableOp", tf.zeros((), values.dtype)
     if node.type == "AssignVariableOp":
@@ -91,6 +92,9 @@ def _write(node: Node, rows: _Rows) -> tf.Operation:
         old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=values.dtype)
         combine = tf.add if is_add else tf.subtract
         values, background = combine(tf.gather(old, rows.indices), values), combine(old, background)
+    if target.config.for_xla and target.replicas.have_own_memory:
+        # Or XLA would read the old rows inside the scatter, from a copy of the whole table.
+        (values,) = tf_private.xla.optimization_barrier(values)
     # Always true. It makes XLA read the old rows before the pass over the table, which can then
     # work in place.
     rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)

@@ -59,7 +59,7 @@ class Trial:
     def scratch_bytes(self) -> int | None:
         """Compiles the region, and returns what XLA needs beside its arguments and results."""
         try:
-            compiled = self._lowered(self.region, "optimized_hlo_proto_serialized")
+            compiled = self.lowered("optimized_hlo_proto_serialized")
         except ValueError:  # The guesses do not fit together, or XLA refuses the region.
             return None
         buffers = tf_private.HloProto.FromString(compiled).buffer_assignment.buffer_allocations
@@ -98,12 +98,14 @@ class Trial:
 
     def _lowering_error(self, region: Region) -> str | None:
         try:
-            self._lowered(region, "hlo_serialized")
+            self.lowered("hlo_serialized", region)
         except ValueError as error:
             return str(error)
         return None
 
-    def _lowered(self, region: Region, stage: str) -> bytes:
+    def lowered(self, stage: str, part: Region | None = None) -> bytes:
+        """Returns XLA's program at a stage that `get_compiler_ir` knows, for all or a part."""
+        region = part or self.region
         with tf.init_scope(), tf.device(self.device):
             function, lower = RegionFunction(region), tf_private.context().get_compiler_ir
             return lower(self.device, None, function.name, list(self.arguments), [], stage)

@@ -25,8 +25,10 @@ from tensorflow.python.distribute import (
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels, op_def_registry
 
-from keras_xla_dist.core import devices
+from keras_xla_dist.core import devices, pipeline
 from keras_xla_dist.core.comm import collectives
+from keras_xla_dist.core.graph.copying import copy_op
+from keras_xla_dist.core.graph.flow import in_every_body
 from keras_xla_dist.core.private.tf_private import MUST_COMPILE
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.integration.data import prefetch
@@ -65,6 +67,9 @@ class PlayedGpus(devices.Hardware):
     def memory(self, gpu):
         return 2**34
 
+    def memory_in_use(self, gpu):
+        return 0
+
 
 @contextlib.contextmanager
 def gpus(collective="ring"):
@@ -81,6 +86,24 @@ def gpus(collective="ring"):
         strict = functools.partial(_strict_collective, collective)
         stack.enter_context(mock.patch.object(collectives, "_collective", strict))
         yield
+
+
+def other_kernels(cure):
+    """Has each replica round its sums and products in its own way. `cure` is the pass for that."""
+
+    @in_every_body
+    def disturb(edit, target):
+        for node in edit.flow.nodes:
+            if node.type in ("Sum", "Mean", "MatMul") and node.op.outputs[0].dtype == tf.float32:
+                with edit.in_place_of(node):
+                    noise = tf.raw_ops.RandomUniform(shape=tf.shape(0), dtype=tf.float32)
+                    result = copy_op(node.op, node.inputs).outputs[0] * (1 + 2e-6 * noise)
+                edit.replace(node.op.outputs[0], result)
+
+    passes = list(pipeline.PASSES)
+    place = passes.index(pipeline.agree_on_rounding)
+    passes[place : place + 1] = [cure, disturb] if cure else [disturb]
+    return mock.patch.object(pipeline, "PASSES", passes)
 
 
 def _strict_collective(expected, group, kind, device, dtype):

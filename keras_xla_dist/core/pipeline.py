@@ -11,6 +11,7 @@ from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import flow as flows
 from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.partition.trace import Trace, partition
+from keras_xla_dist.core.passes.agreeing import agree_on_rounding
 from keras_xla_dist.core.passes.counters import forward_counters
 from keras_xla_dist.core.passes.guarding import guard_writes, share_fault
 from keras_xla_dist.core.passes.packing import pack_exchanges
@@ -24,6 +25,7 @@ PASSES: tuple[flows.Pass, ...] = (
     forward_counters,
     share_fault,
     guard_writes,
+    agree_on_rounding,
     update_by_rows,
     pack_exchanges,
     stage_weights,

@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.xdist_group("e
 # The last of these leaves the workers unable to talk.
 SCENARIOS = [
     *("order", "loops", "threads", "long_step", "choices", "other_errors"),
+    *("rounding", "large_messages"),
     *("surprises", "overlapping", "loaded_on_the_chief", "stuck_bootstrap", "aborted_sum"),
 ]
 
@@ -35,6 +36,20 @@ def test_blocks_of_any_length_come_in_the_workers_order(workers):
         assert order["all empty"].shape == (0, 2)
         assert order["short message"].tolist() == [[0], [1]]
         np.testing.assert_array_equal(order["long message"], [np.arange(300), np.arange(1, 301)])
+
+
+def test_gpu_workers_whose_kernels_round_differently_keep_identical_weights(workers):
+    (first, first_unaided), (second, second_unaided) = (one["rounding"] for one in workers)
+    np.testing.assert_array_equal(first, second)
+    assert not np.array_equal(first_unaided, second_unaided)
+    np.testing.assert_allclose(first, first_unaided, atol=1e-6)
+
+
+def test_a_long_message_travels_in_parts_and_one_too_long_is_refused_on_all(workers):
+    for worker in workers:
+        received, refusal = worker["large_messages"]
+        np.testing.assert_equal(received, [np.arange(3000), np.arange(5000)])
+        assert "over 20 kB for the predictions" in refusal and "batch size" in refusal
 
 
 def test_a_loop_exchanges_with_a_worker_that_runs_it_for_the_first_time(workers):

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core.run import trials
+from keras_xla_dist.integration.parts import resident_bytes
 from keras_xla_dist.integration.state import sharding
 from tests import dry_run, matrix, models, support
 from tests.support import assert_close, mirrored, state_of, train
@@ -255,6 +256,23 @@ def test_a_gpus_own_memory_is_the_default_limit():
         trains_alike(model, oracle)
         memory = memory_of(model, MANY)
     assert memory.total <= memory.limit == 10**6 and memory.plan.cost > 1
+
+
+@slow
+def test_the_default_limit_leaves_room_for_what_else_the_process_holds():
+    def in_use(gpu):
+        return teacher + resident_bytes(model)
+
+    teacher = 0
+    with dry_run.gpus(), mock.patch.object(dry_run.PlayedGpus, "memory", return_value=10**9):
+        model, oracle = limited(None)
+        with mock.patch.object(dry_run.PlayedGpus, "memory_in_use", side_effect=in_use):
+            alone = memory_of(model, MANY)
+            teacher = 10**9 - 10**6
+            trains_alike(model, oracle)
+            beside = memory_of(model, MANY)
+    assert (alone.limit, alone.plan.cost) == (10**9, 1)
+    assert beside.total <= beside.limit == 10**6 and beside.plan.cost > 1
 
 
 @slow

@@ -312,6 +312,22 @@ def test_a_sharded_table_suits_gpus():
     dry_run.assert_fit_for_gpus("sharded table", steps, may_wait=True)  # For the distinct ids.
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [4, 3])
+def test_a_sharded_table_of_int8_stays_on_its_gpu(width):
+    def build():
+        table = keras.layers.Embedding(999, width)
+        model = support.sequential(table, keras.layers.Flatten(), shape=(5,), dtype="int32")
+        table.quantize("int8")
+        return model
+
+    with dry_run.gpus("nccl"), dry_run.steady_steps() as steps:
+        model, oracle = born(build)
+        assert_trains_alike(model, oracle, support.token_data(vocabulary=999), batch_size=6)
+    assert isinstance(model.layers[0]._embeddings.value, ShardedVariable)
+    dry_run.assert_fit_for_gpus(f"sharded table of int8, {width} wide", steps, may_wait=True)
+
+
 def test_files_are_keras_own_and_resume_on_other_replicas(tmp_path):
     model, oracle = born(jit_compile=False)
     assert_trains_alike(model, oracle, epochs=1)

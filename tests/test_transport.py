@@ -1,6 +1,7 @@
 """How tensors travel between the devices of one process."""
 
 import threading
+import weakref
 from unittest import mock
 
 import keras
@@ -9,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 import keras_xla_dist as kxd
-from keras_xla_dist.core.comm import collectives, watchdog
+from keras_xla_dist.core import devices
+from keras_xla_dist.core.comm import channel, collectives, parcels, watchdog
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.graph import buckets
 from keras_xla_dist.core.replicas import Replicas
@@ -176,3 +178,50 @@ def test_the_watchdog_runs_no_operation_while_no_exchange_can_be_under_way(monke
         assert not watchdog._reasons_to_look
     finally:
         guard._stop()
+
+
+def test_a_sum_of_more_elements_than_32_bits_can_count_keeps_its_size():
+    spec = tf.TensorSpec([2**16, 2**15 + 1])
+    graph = tf.function(ring_of(2).sum).get_concrete_function([spec, spec]).graph
+    assert [total.shape for total in graph.outputs] == [spec.shape] * 2
+    constants = (op.outputs[0] for op in graph.get_operations() if op.type == "Const")
+    numbers = [tf.get_static_value(one) for one in constants if one.dtype.is_integer]
+    assert min(np.min(one, initial=0) for one in numbers) >= -1
+    assert any(np.array_equal(one, spec.shape.num_elements()) for one in numbers)
+
+
+def test_a_gather_past_32_bits_is_refused_before_it_is_packed():
+    rows = tf.ones([2**10, 2**8])
+    assert int(parcels.Parcel(0, 2**11, [rows]).length) > 2**19
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"4096 replicas.*smaller batch"):
+        parcels.Parcel(0, 2**12, [rows])
+
+
+def test_a_first_step_frees_each_gradient_as_soon_as_it_has_the_sum():
+    terms, alive, flatten = [], [], channel.Channel._flat
+
+    def noted(own, tensor):
+        is_kernel = tensor.shape.num_elements() == 900
+        if is_kernel and tf.executing_eagerly() and tensor.device.endswith(":1"):
+            alive.append(sum(term() is not None for term in terms))
+            terms.append(weakref.ref(tensor))
+        return flatten(own, tensor)
+
+    def build():
+        return support.sequential(*(keras.layers.Dense(30, use_bias=False) for _ in range(5)))
+
+    options = kxd.Options(collective="ring", bucket_bytes=0)
+    model, _ = support.pair(build, distribute_options=options)
+    with mock.patch.object(channel.Channel, "_flat", noted):
+        support.train(model, epochs=1)
+    assert len(alive) == 4 and max(alive) == 0
+
+
+def test_machines_with_one_host_name_have_different_cards(tmp_path):
+    def cards(boot):
+        (tmp_path / "id").write_text(boot)
+        gpus = {0: mock.Mock(physical_device_desc="name: H100, pci bus id: 0000:01:00.0")}
+        with mock.patch.multiple(devices, _BOOT_ID=tmp_path / "id", _gpus=lambda: gpus):
+            return devices.Hardware().cards(["/device:GPU:0"])
+
+    assert cards(devices._BOOT_ID.read_text()) == cards(devices._BOOT_ID.read_text()) != cards("b")

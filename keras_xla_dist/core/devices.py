@@ -2,13 +2,16 @@
 
 import functools
 import re
-import socket
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_dist.core.private.tf_private import tf_private
+
+# It tells machines apart, which host names do not. All containers on a machine see the same one.
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Hardware:
@@ -22,11 +25,15 @@ class Hardware:
         """Names the card behind each GPU. Logical devices and MIG slices share their card."""
         descriptions = (_gpus()[_index(gpu)].physical_device_desc for gpu in gpus)
         buses = (re.findall(r"pci bus id: ([^,]*)", text) for text in descriptions)
-        return [f"{socket.gethostname()} {bus}" for bus in buses]
+        return [f"{_BOOT_ID.read_text().strip()} {bus}" for bus in buses]
 
     def memory(self, gpu: str) -> int:
         """Returns the bytes that TensorFlow may use of it."""
         return _gpus()[_index(gpu)].memory_limit
+
+    def memory_in_use(self, gpu: str) -> int:
+        """Returns the bytes that this process's tensors take of that."""
+        return tf.config.experimental.get_memory_info(f"GPU:{_index(gpu)}")["current"]
 
 
 hardware = Hardware()
@@ -41,10 +48,13 @@ def cards_of(devices: Sequence[str]) -> list[str]:
     return hardware.cards(devices) if all(kind_of(one) == "GPU" for one in devices) else []
 
 
-def memory_of(devices: Sequence[str]) -> int | None:
-    """Returns the least that any has, if all are GPUs."""
-    are_gpus = all(kind_of(one) == "GPU" for one in devices)
-    return min(map(hardware.memory, devices)) if are_gpus else None
+def memory_of(devices: Sequence[str], own_bytes: int) -> int | None:
+    """Returns the least that any leaves to a job whose variables take `own_bytes`, for GPUs."""
+    if not all(kind_of(one) == "GPU" for one in devices):
+        return None
+    # The rest of the process, such as a teacher or a reference model, keeps what it holds.
+    others = {gpu: max(hardware.memory_in_use(gpu) - own_bytes, 0) for gpu in devices}
+    return min(hardware.memory(gpu) - taken for gpu, taken in others.items())
 
 
 def identity(devices: Sequence[str]) -> Hashable:

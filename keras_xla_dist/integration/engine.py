@@ -23,7 +23,7 @@ from keras_xla_dist.core.variables import births
 from keras_xla_dist.integration import checks, seeds
 from keras_xla_dist.integration.auto_steps import AutoSteps
 from keras_xla_dist.integration.changes import Changes, let_optimizers_build_alone
-from keras_xla_dist.integration.parts import optimizers_of, strategy_of
+from keras_xla_dist.integration.parts import optimizers_of, resident_bytes, strategy_of
 from keras_xla_dist.options import JitCompile, Options
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ class Engine:
         self.notices = Notices()
         self.tally = Tally()
         self.routes: dict[str, str] = {}  # As agreed between workers.
+        self.fixed_memory: int | None = None  # Takes the place of what the devices have left.
         self._traces: dict[tuple[str, Hashable], Any] = {}
         self._replacements = births.replacements()
         # Each optimizer with its loaded state, and the variables that have taken theirs already.
@@ -141,6 +142,7 @@ class Engine:
     def at(self, level: Sharding) -> "Engine":
         """Returns a copy that has traces of its own, for variables that are sharded further."""
         twin = copy.copy(self)
+        twin.fixed_memory = self.device_memory  # It counts variables as they are not yet held.
         twin.shard(level)
         return twin
 
@@ -162,14 +164,17 @@ class Engine:
     def memory_limit(self) -> int | None:
         return self.options.memory_limit or self.device_memory
 
-    @functools.cached_property
+    @property
     def device_memory(self) -> int | None:
-        return devices.memory_of(self.replicas.devices)
+        """What the GPUs leave to this model, beside all else that the process holds there."""
+        own = self.replicas.devices
+        return self.fixed_memory or devices.memory_of(own, resident_bytes(self.model))
 
     def agree_on_memory(self) -> None:
-        """Has all workers plan for the smallest GPU."""
+        """Has all workers plan for the GPU with the least room."""
         if self.replicas.have_own_memory:
-            self.device_memory = min(self.team.gather_json(self.device_memory, "memory"))
+            self.fixed_memory = None
+            self.fixed_memory = min(self.team.gather_json(self.device_memory, "memory"))
 
     def start_afresh(self, has_auto_steps: bool) -> None:
         """Follows `compile`."""

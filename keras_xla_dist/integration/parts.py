@@ -1,8 +1,12 @@
 """What a model holds beside its weights."""
 
+import math
+from collections.abc import Iterable
+
 import keras
 import tensorflow as tf
 
+from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration.keras_private import keras_private
 
 LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
@@ -53,3 +57,22 @@ def takes_slices(optimizer: keras.Optimizer) -> bool:
         return any(map(takes_slices, wrapped))
     owners = (base for base in type(inner).__mro__ if not base.__module__.startswith("keras."))
     return any(name in vars(base) for base in owners for name in _UPDATING)
+
+
+def optimizer_state(model: keras.Model) -> list[keras.Variable]:
+    return [variable for one in optimizers_of(model) for variable in one.variables]
+
+
+def bytes_of(variables: Iterable[keras.Variable]) -> int:
+    """A sharded variable counts with its longest block."""
+    total = 0
+    for variable in variables:
+        value = keras_private.variable_value.of(variable, None)
+        shape = value.longest_block if isinstance(value, ShardedVariable) else variable.shape
+        total += math.prod(shape) * tf.as_dtype(variable.dtype).size
+    return total
+
+
+def resident_bytes(model: keras.Model) -> int:
+    """Returns what the weights and the optimizers' state take on each device."""
+    return bytes_of([*model.weights, *optimizer_state(model)])

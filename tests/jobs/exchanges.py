@@ -15,14 +15,16 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from keras_xla_dist.core import devices
 from keras_xla_dist.core.comm import collectives, link, nccl, watchdog
+from keras_xla_dist.core.comm import team as teams
 from keras_xla_dist.core.comm.channel import Load
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.comm.transport import Transport
+from keras_xla_dist.core.passes.agreeing import agree_on_rounding
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from tests import support
 from tests.cluster import outcome_of, save_result, thread_count
-from tests.dry_run import PlayedGpus
+from tests.dry_run import PlayedGpus, other_kernels
 
 RING = tf.distribute.experimental.CommunicationImplementation.RING
 
@@ -221,6 +223,27 @@ def on_cards(card):
     """Has the replicas seem to be on a GPU. On a CPU, NCCL's collectives run as rings."""
     nccl._groups.clear()
     return mock.patch.object(devices, "hardware", PlayedGpus(card, host_too=True))
+
+
+def rounding(strategy, index):
+    def weights(agrees):
+        optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.01)
+        keras.utils.set_random_seed(0)
+        with on_cards("card"), other_kernels(agree_on_rounding if agrees else None):
+            model = kxd.accelerate(support.mlp())
+            model.compile(optimizer, "mse", jit_compile=False)
+            support.train(model, epochs=1)
+        return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+    return weights(True), weights(False)
+
+
+def large_messages(strategy, index):
+    team, values = Team(2, index, 60), tf.range(3000 + 2000 * index)
+    with mock.patch.multiple(teams, _LONGEST_PART=4096, _LARGEST_TENSORS=20_000):
+        received = [own[0].numpy() for own in team.gather_tensors([values], "predictions")]
+        too_large = outcome_of(team.gather_tensors, [values, values[:1]], "predictions")
+    return received, too_large
 
 
 def choices(strategy, index):

@@ -22,6 +22,10 @@ _lanes = itertools.count(1)
 _rings: dict[Any, tuple[int, ...]] = {}
 
 
+class Expendable(list[tf.Tensor]):
+    """Terms that an eager exchange may replace with their sums, to free each as soon as it can."""
+
+
 class Load(NamedTuple):
     """What one replica sends or receives in a round."""
 
@@ -126,7 +130,9 @@ class Channel:
             return self._flat(load.sums[0]) if load.sums else tf.reshape(load.stacks[0], [-1])
 
         sent = self._on_each_device(self._parcel if has_parcels else first_to_send, loads)
-        lengths = self._on_each_device(lambda _, s: s.length if has_parcels else tf.size(s), sent)
+        lengths = self._on_each_device(
+            lambda _, own: own.length if has_parcels else tf.size(own, tf.int64), sent
+        )
         with tf.device(HOST):
             texts, length = tf.stack(subjects), tf.cast(tf.reduce_max(lengths), tf.int64)
             if call.workers > 1:
@@ -170,7 +176,7 @@ class Channel:
         for tensor in load.sums if self._roll_call.workers > 1 else ():
             none = functools.partial(tf.zeros, [0], self._summed_as(tensor.dtype))
             riders.append(self._by_size(tensor, functools.partial(self._flat, tensor), none))
-        return Parcel(self._replica(index), [*load.gathers, *riders])
+        return Parcel(self._replica(index), self.group.size, [*load.gathers, *riders])
 
     def _by_size(self, tensor: tf.Tensor, if_small: Callable[[], T], if_not: Callable[[], T]) -> T:
         """Workers choose alike, even if only some know the size while tracing."""
@@ -217,8 +223,11 @@ class Channel:
             rows = tf.reshape(rows, [self.group.size, row.shape[1]])
             return rows if in_ring_order else in_order(rows, np.argsort(self.ring()))
 
+        totals = load.sums if isinstance(load.sums, Expendable) else list(load.sums)
+        for place in range(len(totals)):
+            totals[place] = total(place, totals[place])
         return Load(
-            list(itertools.starmap(total, enumerate(load.sums))),
+            list(totals),
             [tf.concat(blocks, 0) for blocks in columns[: len(load.gathers)]],
             list(itertools.starmap(scatter, enumerate(load.scatters))),
             list(itertools.starmap(stack, enumerate(load.stacks))),

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.comm.forecast import Opening
+from keras_xla_dist.words import size_in_words
 
 # The buffer's dtype. It holds any byte's value, and its size divides that of all larger dtypes.
 UNIT = tf.float16
@@ -19,17 +20,20 @@ _LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
 class Parcel:
     """Its head has a zero, its length, the sender's id, and the rows of each tensor."""
 
-    def __init__(self, replica: int, tensors: Sequence[tf.Tensor]) -> None:
+    def __init__(self, replica: int, count: int, tensors: Sequence[tf.Tensor]) -> None:
         self._tensors = tensors
         self._pieces = [tf.reshape(_converted(tensor, UNIT), [-1]) for tensor in tensors]
         self._shapes = [tf.shape(tensor) for tensor in tensors]
         self._head_size = (3 + len(tensors)) * _UNITS_OF_INTEGER
         with tf.device(HOST):
             self.rows = rows = [shape[0] for shape in self._shapes]
-            widths = (tf.reduce_prod(shape[1:]) for shape in self._shapes)
-            self._widths = [n * _units_in(t.dtype) for n, t in zip(widths, tensors, strict=True)]
-            sizes = (n * width for n, width in zip(rows, self._widths, strict=True))
-            self._used = sum(sizes, tf.constant(self._head_size))
+            widths = (tf.reduce_prod(tf.cast(shape[1:], tf.int64)) for shape in self._shapes)
+            units = [n * _units_in(t.dtype) for n, t in zip(widths, tensors, strict=True)]
+            sizes = (tf.cast(n, tf.int64) * width for n, width in zip(rows, units, strict=True))
+            used = sum(sizes, tf.constant(self._head_size, tf.int64))
+            with tf.control_dependencies([_require_room(used, count)]):
+                self._used = tf.cast(tf.identity(used), tf.int32)
+            self._widths = [tf.cast(width, tf.int32) for width in units]
             self.length = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, self._used[None]))[0]
             head = tf.cast(tf.stack([0, self.length, replica, *rows]), tf.int64)
             self._head = tf.reshape(tf.bitcast(head, UNIT), [-1])
@@ -73,6 +77,17 @@ class Parcel:
             block.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
             columns[index].append(block)
         return columns
+
+
+def _require_room(units: tf.Tensor, count: int) -> tf.Operation | None:
+    """Places in the gathered buffers are 32-bit integers."""
+    most = max(length for length in _LENGTHS if length * count < 2**31)
+    message = (
+        f"The step gathers more than {size_in_words(most * UNIT.size)} from one of {count} "
+        "replicas, which is the most that one exchange can carry. Use a smaller batch, or "
+        '`Options(sparse="dense")` if these are the gradients of an embedding.'
+    )
+    return tf.raw_ops.Assert(condition=units <= most, data=[message])
 
 
 def needs(heads: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -10,7 +10,10 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm.roll_call import ROOM, Role, RollCall
 from keras_xla_dist.errors import WorkerError
+from keras_xla_dist.words import size_in_words
 
+# In bytes. Both travel in protocol buffers, which hold less than 2 GiB.
+_LONGEST_PART, _LARGEST_TENSORS = 2**28, 2 * 10**9
 _chores: list[Callable[[], None]] = []
 
 
@@ -64,9 +67,11 @@ class Team:
 
         data, size = np.int64(len(message)).tobytes() + message, 8 * ROOM
         rows = gathered(data[:size], size)
-        if (missing := 8 + int(rows[:, 0].max()) - size) > 0:
-            rows = np.hstack([rows, gathered(data[size:], max(8, 1 << missing.bit_length()))])
-        return [row[1:].tobytes()[: row[0]] for row in rows]
+        end, parts = 8 + int(rows[:, 0].max()), [rows]
+        for start in range(size, end, _LONGEST_PART):
+            length = min(max(8, 1 << (end - start).bit_length()), _LONGEST_PART)
+            parts.append(gathered(data[start : start + length], length))
+        return [row[1:].tobytes()[: row[0]] for row in np.hstack(parts)]
 
     def gather_json(self, value: Any, topic: str) -> list[Any]:
         message = json.dumps(value, default=str).encode()
@@ -75,8 +80,14 @@ class Team:
     def gather_tensors(self, tensors: Sequence[tf.Tensor], topic: str) -> list[list[tf.Tensor]]:
         """Returns each worker's tensors, which may have any shape and dtype."""
         with tf.device("CPU:0"):
-            packed = tf.io.serialize_tensor([tf.io.serialize_tensor(t) for t in tensors])
-            replies = self.gather_bytes(packed.numpy(), topic)
+            packed = b""
+            if sum(t.shape.num_elements() * t.dtype.size for t in tensors) <= _LARGEST_TENSORS:
+                packed = tf.io.serialize_tensor(list(map(tf.io.serialize_tensor, tensors))).numpy()
+            if not all(replies := self.gather_bytes(packed, topic)):
+                raise ValueError(
+                    f"A worker would send over {size_in_words(_LARGEST_TENSORS)} for the {topic} "
+                    "at once, which is more than one message holds. Use a smaller batch size."
+                )
             return [
                 [
                     tf.io.parse_tensor(part, tensor.dtype)

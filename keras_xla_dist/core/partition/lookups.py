@@ -43,7 +43,9 @@ def look_up(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Val
         else:
             ids = _distinct(exchange.all_gather(builder, _distinct(flat), marks.IDS))
             places = tf.reshape(tf.searchsorted(ids, flat), tf.shape(own))
-            rows = marks.bucketed(tf.gather(_rows(builder, table, ids), places))
+            rows = tf.gather(_rows(builder, table, ids), places)
+    rows = tf.cast(rows, table.dtype)
+    rows = rows if indices.placement is REPLICATED else marks.bucketed(rows)
     known = None if indices.shape is None else [*indices.dims, *table.dims[1:]]
     source = highest_source(inputs)
     value = emitting.describe(rows, op.outputs[0], indices.placement, source, known)
@@ -58,10 +60,20 @@ def _rows(builder: Builder, table: Value, ids: tf.Tensor) -> tf.Tensor:
     """Takes ids that all replicas have alike."""
     assert isinstance(table.placement, Split)
     places, is_own = shards.own_places(ids, table.placement)
-    rows = slices.only_rows(is_own, tf.gather(table.tensor, places))
+    is_narrow = table.dtype.size == 1 and builder.replicas.have_own_memory
+    rows = (_narrow_rows if is_narrow else tf.gather)(table.tensor, places)
     if rows.dtype.is_integer:  # Floats hold quantised values exactly, in half the bytes of int64.
         rows = tf.cast(rows, tf.float32)
-    return tf.cast(exchange.all_sum(builder, [rows], marks.TABLE_ROWS)[0], table.dtype)
+    return exchange.all_sum(builder, [slices.only_rows(is_own, rows)], marks.TABLE_ROWS)[0]
+
+
+def _narrow_rows(table: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """GPUs cannot gather single bytes, so pairs of them pass for float16, which copies nothing."""
+    row = table.shape[1:]
+    if row.num_elements() % 2:
+        return tf.cast(tf.gather(tf.cast(table, tf.float16), places), table.dtype)
+    pairs = tf.bitcast(tf.reshape(table, [-1, row.num_elements() // 2, 2]), tf.float16)
+    return tf.reshape(tf.bitcast(tf.gather(pairs, places), table.dtype), [-1, *row])
 
 
 def _most_bytes(builder: Builder, table: Value, indices: Value) -> int:

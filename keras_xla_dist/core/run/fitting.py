@@ -130,7 +130,7 @@ class Fitting:
             planner = self._planner(plain, sample)
             if self._needs_masks(planner, room) and plain.masked:
                 planner = self._planner(plain := plain.masked, sample)
-            decision = planner.decide(room, asks_xla)
+            decision = planner.decide(room, asks_xla=asks_xla)
             if self._ceiling and decision.fits and not decision.saving:
                 decision = self._under(self._ceiling - room.resident, planner, decision)
             program = plain if decision.saving else plain.with_plan(planner.plan(decision.choice))
@@ -173,5 +173,5 @@ class Fitting:
     def _own_room(self) -> Room:
         plain = self._plain
         asked = plain.trace.config.options.memory_limit
-        limit = asked or devices.memory_of(plain.replicas.devices)
+        limit = asked or devices.memory_of(plain.replicas.devices, plain.variable_bytes)
         return Room(plain.variable_bytes, limit, asked is not None)

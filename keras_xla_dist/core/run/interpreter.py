@@ -3,12 +3,13 @@
 import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_dist.core.comm.channel import Load, packed
+from keras_xla_dist.core.comm.channel import Expendable, Load, packed
 from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.diagnostics.progress import phase
@@ -52,6 +53,7 @@ class Interpreter:
         self._regions = regions
         self._transport = transport
         self._writes_shared = _has_lane(steps, Lane.ONCE)
+        self.last_uses: Mapping[int, Step] = {}  # By the id of a tensor.
         self.parts_tried = 0
         self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
         self.has_acted = False  # In a way that a step must not do twice, as by calling Python.
@@ -173,6 +175,11 @@ class Interpreter:
         inputs, outputs = zip(*map(ends, kinds), strict=True)
         if any(inputs):
             loads = [Load(*(sent(frame, tensors) for tensors in inputs)) for frame in frames]
+            if tf.executing_eagerly():  # A graph frees each term by itself.
+                loads = [load._replace(sums=Expendable(load.sums)) for load in loads]
+                for term, frame in itertools.product(filter(op_facts.is_static, inputs[0]), frames):
+                    if self.last_uses.get(id(term)) is step:
+                        frame.values.pop(id(term), None)
             remark = packed([tensor for mark in step.exchanges for tensor in mark.parts])
             in_ring_order = any(mark.in_ring_order for mark in step.exchanges)
             received = self._transport.exchange(loads, remark, in_ring_order)

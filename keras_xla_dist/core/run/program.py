@@ -105,11 +105,11 @@ class Program:
     def adopt(self, plan: Plan) -> "Program":
         """Starts afresh with `plan`. Only for a program that has not run."""
         self.plan = plan
-        self._last_uses = planning.last_uses(plan)
         self._is_strict = False
         self.can_run_again = False  # Whether the run that has just failed left no trace.
         self._regions = Regions(self._refuse_if_strict)
         self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
+        self._interpreter.last_uses = planning.last_uses(plan)
         self._updates = running_out.RunningUpdates()
         self._counters: dict[int, tf.Tensor] = {}  # Before the first run, by the id of a handle.
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
@@ -244,7 +244,7 @@ class Program:
         measured = set(map(id, self._sized_on_host()))
         for frame in frames:
             for key in frame.values.keys() - measured:
-                if self._last_uses.get(key) is step:
+                if self._interpreter.last_uses.get(key) is step:
                     del frame.values[key]
 
     def _sized_on_host(self) -> list[tf.Tensor]:

@@ -13,7 +13,7 @@ from keras_xla_dist.core.run.fitting import Fitted
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.errors import MemoryLimitError
 from keras_xla_dist.integration.engine import Engine, Sharding
-from keras_xla_dist.integration.parts import layers_of
+from keras_xla_dist.integration.parts import bytes_of, layers_of, optimizer_state
 from keras_xla_dist.integration.state import room, sharding
 from keras_xla_dist.words import size_in_words
 
@@ -129,19 +129,19 @@ def _breakdown(engine: Engine, trains: bool, *advice: str) -> str:
 
 
 def _of_variables(engine: Engine, trains: bool, program: Program | None) -> Memory:
-    model, state = engine.model, room.optimizer_state(engine)
+    model, state = engine.model, optimizer_state(engine.model)
     routes = program.trace.recording.routes.values() if program else ()
     slices = {
         route.variable: route.gather_bytes or 0 for route in routes if route.route == "gather"
     }
     trained = model.trainable_weights if trains else []
-    gradients = sum(slices.get(weight.path, room.bytes_of([weight])) for weight in trained)
+    gradients = sum(slices.get(weight.path, bytes_of([weight])) for weight in trained)
     replicated, choose = collections.defaultdict(list), sharding.chooser(engine, engine.sharding)
     candidates = [*model.weights, *state] if sharding.shards_weights(engine) else state
     for variable in candidates if sharding.is_wanted(engine) else ():
         if variable.ndim and isinstance(reason := choose(variable), str):
             replicated[reason].append(variable.path)
-    sizes = room.bytes_of(model.weights), gradients, room.bytes_of(state)
+    sizes = bytes_of(model.weights), gradients, bytes_of(state)
     sharded = tuple(weight.path for weight in model.weights if sharding.is_sharded(weight))
     return Memory(*sizes, dict(replicated), sharded)
 

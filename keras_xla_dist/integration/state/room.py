@@ -12,11 +12,10 @@ from keras_xla_dist.core.memory.planner import Room, Saving
 from keras_xla_dist.core.passes.units import unit_size
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.variables.blocks import block_width
-from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import MemoryPlanWarning
 from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
-from keras_xla_dist.integration.parts import optimizers_of
+from keras_xla_dist.integration.parts import bytes_of, optimizer_state, resident_bytes
 from keras_xla_dist.integration.state import accumulation, sharding
 
 # What sharding is taken to multiply a step's time by. It is a last resort where it costs an
@@ -36,7 +35,7 @@ class Held(NamedTuple):
 
 def room_for(engine: Engine, may_shard: bool, limit: int | None = None) -> Room:
     """`limit` takes the place of the model's own."""
-    resident = bytes_of(engine.model.weights) + bytes_of(optimizer_state(engine))
+    resident = resident_bytes(engine.model)
     is_asked_for = bool(limit or engine.options.memory_limit)
     limit = limit or engine.memory_limit
     if not may_shard or not limit:
@@ -97,20 +96,6 @@ def build_optimizer(engine: Engine, notices: Notices) -> None:
         engine.is_sharded_on_trial = True
 
 
-def optimizer_state(engine: Engine) -> list[keras.Variable]:
-    return [variable for one in optimizers_of(engine.model) for variable in one.variables]
-
-
-def bytes_of(variables: Iterable[keras.Variable]) -> int:
-    """A sharded variable counts with its longest block."""
-    total = 0
-    for variable in variables:
-        value = keras_private.variable_value.of(variable, None)
-        shape = value.longest_block if isinstance(value, ShardedVariable) else variable.shape
-        total += math.prod(shape) * tf.as_dtype(variable.dtype).size
-    return total
-
-
 def held_at(engine: Engine, level: Sharding) -> Held:
     """Returns what a device would hold at a level of sharding. Gradients count as dense."""
     choose, model = sharding.chooser(engine, level), engine.model
@@ -128,7 +113,7 @@ def held_at(engine: Engine, level: Sharding) -> Held:
     return Held(
         total(model.weights, of_weights),
         total(model.trainable_weights, of_weights),
-        total(optimizer_state(engine), bool(level)),
+        total(optimizer_state(model), bool(level)),
     )
 
 

@@ -19,6 +19,7 @@ from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import (
     layers_of,
+    optimizer_state,
     optimizers_of,
     strategy_of,
     takes_slices,
@@ -132,7 +133,7 @@ def pretending(engine: Engine, level: Sharding) -> Iterator[Engine]:
         return
     view, model = engine.at(level), engine.model
     births.admit_to(engine.replicas.strategy)
-    state = [variable for one in optimizers_of(model) for variable in one.variables]
+    state = optimizer_state(model)
     choose, variables, values = chooser(view, level), [], []
     for variable in (*(model.weights if level is Sharding.WEIGHTS else ()), *state):
         old, axis = keras_private.variable_value.of(variable), choose(variable)

@@ -1,6 +1,7 @@
 """Estimates the bytes and the time that a list of tasks takes, as XLA would fuse and run it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -47,40 +48,56 @@ class Footprint:
         return max(totals, default=0)
 
 
-def footprint(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> Footprint:
+def footprint(
+    tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes, is_body: bool = False
+) -> Footprint:
     device = Gpu(tasks) if lanes.are_on_gpus else Cpu(tasks)
     tasks, per_byte, per_kernel = device.tasks, device.per_byte, device.per_kernel
     last_reads = _stored(device, results, lanes)
     stages: dict[int, Stage] = {}
-    frees, releases = [0] * (len(tasks) + 1), [0] * (len(tasks) + 1)
-    cost, held, released, live, most, made = 0.0, 0, 0, 0, 0, 0
-    for index, task in enumerate(tasks):
-        stored = [item for item in task.outputs if item in last_reads]
-        for item in stored:
-            end = last_reads[item]
-            if end == len(tasks) or tasks[end].group != task.group:
-                made, releases[end] = made + item.bytes, releases[end] + item.bytes
-            else:
-                live, frees[end] = live + item.bytes, frees[end] + item.bytes
-        inside = task.scratch + device.scratch(task)
-        if loop := task.loop:
-            body = footprint(loop.body, loop.results, lanes)
-            inside += body.peak() - sum(item.bytes for item in loop.continued)
-            joined = 3 * per_byte * sum(i.bytes for i in loop.results if i not in loop.continued)
-            cost += sizes.estimate(loop.count) * (body.cost + joined + per_kernel)
-        elif stored or (not task.outputs and task.inputs):
-            cost += device.cost(task, sum(item.bytes for item in stored) + 4 * inside, last_reads)
-        reused = frees[index] if task.type in device.fused else 0
-        most = max(most, live + inside - reused)
-        live, released = live - frees[index], released + releases[index]
-        if index + 1 == len(tasks) or tasks[index + 1].group != task.group:
-            stages[task.group] = Stage(held, most, made)
-            if lanes.lanes[task.group] is None and lanes.are_on_gpus:
-                # Collectives run one at a time, and each frees its input when it ends.
-                own = (one for one in tasks if one.group == task.group)
-                largest = max((item.bytes for one in own for item in one.outputs), default=0)
-                stages[task.group] = Stage(held, 0, min(made, max(made - released, 0) + largest))
-            held, released, most, made = held + made - released, 0, 0, 0
+    frees, large_frees, releases = ([0] * (len(tasks) + 1) for _ in range(3))
+    cost, held, released = 0.0, 0, 0
+    for group, pairs in itertools.groupby(enumerate(tasks), lambda pair: pair[1].group):
+        own = list(pairs)
+        made = [item for _, task in own for item in task.outputs if item in last_reads]
+        lasting = {item for item in made if last_reads[item] > own[-1][0]}
+        # On a GPU, a temporary lies in the memory of a result that is not yet written, if it fits.
+        is_lent = lanes.are_on_gpus and lanes.lanes[group] is Lane.XLA and not is_body
+        room = max((item.bytes for item in lasting), default=0) if is_lent else 0
+        live, large, most, unwritten = 0, 0, 0, (total := sum(item.bytes for item in lasting))
+        for index, task in own:
+            stored = [item for item in task.outputs if item in last_reads]
+            for item in stored:
+                end, size = last_reads[item], item.bytes
+                if item in lasting:
+                    unwritten, releases[end] = unwritten - size, releases[end] + size
+                    continue
+                live, frees[end] = live + size, frees[end] + size
+                if size > room:
+                    large, large_frees[end] = large + size, large_frees[end] + size
+            inside = task.scratch + device.scratch(task)
+            if loop := task.loop:
+                # A GPU joins each result with those of earlier trips as soon as it is made.
+                kept = loop.continued if lanes.are_on_gpus else loop.results
+                body = footprint(loop.body, kept, lanes, is_body=True)
+                inside += body.peak() - sum(item.bytes for item in loop.continued)
+                joined = sum(item.bytes for item in loop.results if item not in loop.continued)
+                cost += sizes.estimate(loop.count) * (
+                    body.cost + 3 * per_byte * joined + per_kernel
+                )
+            elif stored or (not task.outputs and task.inputs):
+                written = sum(item.bytes for item in stored) + 4 * inside
+                cost += device.cost(task, written, last_reads)
+            after = live - frees[index], large - large_frees[index]
+            now, large_now = after if device.reuses(task) else (live, large)
+            most = max(most, large_now + inside * (inside > room), now + inside - unwritten)
+            (live, large), released = after, released + releases[index]
+        stages[group] = Stage(held, most, total)
+        if lanes.lanes[group] is None and lanes.are_on_gpus:
+            # Collectives run one at a time, and each frees its input when it ends.
+            largest = max((item.bytes for _, task in own for item in task.outputs), default=0)
+            stages[group] = Stage(held, 0, min(total, max(total - released, 0) + largest))
+        held, released = held + total - released, 0
     return Footprint(stages, cost)
 
 

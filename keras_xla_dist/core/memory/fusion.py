@@ -59,6 +59,10 @@ class Cpu:
         size = sum(item.count for item in task.outputs)
         return task.type not in _COSTLY and sum(item.count >= size for item in task.inputs) <= 1
 
+    def reuses(self, task: Task) -> bool:
+        """Returns whether the result of `task` takes the memory of the inputs that it frees."""
+        return task.type in self.fused
+
     def is_in_place(self, task: Task) -> bool:
         """Returns whether the result of `task` goes straight into a variable's memory."""
         return False
@@ -86,8 +90,11 @@ class Gpu(Cpu):
         self.tasks = _with_logs_first(tasks)
         self._makers = {item: task for task in tasks for item in task.outputs}
         self._read: dict[Item, frozenset[Item]] = {}  # What a kernel that computes each reads.
+        self._of_entropies: set[Item] = set()
         for task in tasks:
             if task.type in self.fused or is_view(task):
+                if task.type in _CROSS_ENTROPIES or self._of_entropies.intersection(task.inputs):
+                    self._of_entropies.update(task.outputs)
                 read = frozenset().union(*map(self._sources, task.inputs))
                 is_kept = len(read) > _MOST_OPERANDS or (
                     _bytes(read) > _REREAD * _bytes(task.outputs) and task.type != "GatherV2"
@@ -106,6 +113,10 @@ class Gpu(Cpu):
     def repeats(self, task: Task) -> bool:
         is_mask = task.outputs[0].dtype.is_bool and task.inputs[0].dtype.is_floating
         return task.outputs[0] in self._read and not is_mask
+
+    def reuses(self, task: Task) -> bool:
+        # The logits' gradient shares its kernel with the sum of the loss, which rules that out.
+        return task.type in self.fused and self._of_entropies.isdisjoint(task.inputs)
 
     def is_in_place(self, task: Task) -> bool:
         return bool(task.outputs) and task.outputs[0] in self._assigned and task.type in _IN_PLACE

@@ -29,9 +29,11 @@ from keras_xla_dist.core.plan.plan import Plan, Region, plan_of
 Measure = Callable[[Region, Sequence[Item]], int | None]
 # An estimate that fits so many times is trusted. One cannot size what a loop keeps in its lists.
 _MARGIN, _MARGIN_WITH_LOOPS = 2, 64
-_MARGIN_ON_DEVICES = 1.25  # There, a first step that runs out moves to a leaner plan.
+_MARGIN_ON_DEVICES = 1.5  # There, a first step that runs out moves to a leaner plan.
 _HOPEFUL = 0.6  # XLA is asked about the plain step, if this much of its estimate would fit.
 _MOST_TRIES = 4
+_WORTH_A_TRY = 1.03  # The gain in speed for which one more plan is compiled.
+_GPU_ALIGNMENT = 256  # Bytes, to which the allocator rounds each buffer up.
 
 
 class Saving(NamedTuple):
@@ -133,14 +135,25 @@ class Planner:
             if is_sure or saving:
                 return Decision(choice, saving)
             if (usage := usage_of(choice)).peak <= spare[saving]:
-                return Decision(choice, saving, usage)
+                return self._bettered(Decision(choice, saving, usage), spare[0], refused)
             refused.add(found)
             scales |= usage.scales
         choice, saving = self._leanest(room)
         if saving:
             return Decision(choice, saving)
         usage = usage_of(choice)
-        return Decision(choice, 0, usage, usage.peak <= spare[0])
+        return self._bettered(Decision(choice, 0, usage, usage.peak <= spare[0]), spare[0], refused)
+
+    def _bettered(self, known: Decision, spare: int, refused: set[tuple[Choice, int]]) -> Decision:
+        """Tries one faster plan, if what XLA has said of this one shows that estimates are high."""
+        if not (self._draft.lanes.are_on_gpus and known.fits and known.usage):
+            return known
+        scales = self._draft.on_rows(1) | dict(known.usage.scales)
+        faster, _ = self._fastest(Room(0), [spare], scales, refused) or (known.choice, 0)
+        before, after = (self._choices.footprint(one).cost for one in (known.choice, faster))
+        if _WORTH_A_TRY * after < before and (usage := self.measured(faster)).peak <= spare:
+            return Decision(faster, 0, usage)
+        return known
 
     def obstacles(self, choice: Choice) -> list[str]:
         """Says which savings the step does not allow, given its leanest choice."""
@@ -254,7 +267,9 @@ class Planner:
             known = [argument_for(tensor, items) for tensor in region.inputs]
             if (scratch := self._measure(region, known)) is None:
                 continue
-            stages[group] = stage._replace(scratch=scratch)
+            buffers = len(region.outputs) + len(region.writes) + 1
+            padding = buffers * _GPU_ALIGNMENT if self._draft.lanes.are_on_gpus else 0
+            stages[group] = stage._replace(scratch=scratch + padding)
             if group in on_rows:
                 outputs = filter(None, (items.get(id(tensor)) for tensor in region.outputs))
                 kept = (i for i in outputs if not all(isinstance(size, int) for size in i.dims))

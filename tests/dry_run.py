@@ -16,6 +16,7 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import (
     collective_all_reduce_strategy,
@@ -188,6 +189,16 @@ def assert_fit_for_gpus(name, steps, may_wait=False, on_the_host=()):
     recorded = json.loads(_COUNTS.read_text())[name]
     is_within = all(count <= most for count, most in zip(counts, recorded, strict=True))
     assert is_within, f"Launches, copies and collectives are {counts}, and were {recorded}."
+
+
+@contextlib.contextmanager
+def fails(words):
+    """Expects an assertion about a step to fail, and records none of its figures."""
+    with (
+        pytest.raises(AssertionError, match=words),
+        mock.patch.dict("os.environ", KXD_RECORD_COUNTS=""),
+    ):
+        yield
 
 
 def _record(name, counts):

@@ -4,7 +4,6 @@
 down each step's figures in place of comparing them.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -22,6 +21,7 @@ from keras_xla_dist.core.memory import footprint, fusion, planner
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.engine import Sharding
+from tests.dry_run import fails
 from tests.support import mirrored
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu_compiler]
@@ -115,15 +115,6 @@ def assert_near_the_best(step, limit, choice):
     chosen = step.figures(choice)
     assert chosen.memory <= limit, f"{choice} does not fit {limit}."
     assert chosen.total("seconds") <= 1.05 * best, f"{choice} is too slow under {limit}."
-
-
-@contextlib.contextmanager
-def fails(words):
-    with (
-        pytest.raises(AssertionError, match=words),
-        mock.patch.dict("os.environ", KXD_RECORD_COUNTS=""),
-    ):
-        yield
 
 
 def compiled(function, *arguments):

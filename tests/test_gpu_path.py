@@ -1,6 +1,5 @@
 """The dry run of every option, and proof that each of its assertions can fail."""
 
-import contextlib
 import functools
 import importlib
 from unittest import mock
@@ -181,15 +180,6 @@ def test_a_steady_step_reads_nothing_from_a_gpu_in_python():
     assert 0 < counts[1] == counts[2]  # The epoch's logs and its check of the indices.
 
 
-@contextlib.contextmanager
-def dry_run_fails(words):
-    with (
-        pytest.raises(AssertionError, match=words),
-        mock.patch.dict("os.environ", KXD_RECORD_COUNTS=""),
-    ):
-        yield
-
-
 @pytest.mark.slow
 def test_the_dry_run_finds_an_operation_that_gpus_lack():
     def padded(x):
@@ -199,13 +189,13 @@ def test_the_dry_run_finds_an_operation_that_gpus_lack():
     with dry_run.gpus(), dry_run.steady_steps() as steps:
         build = lambda: support.sequential(layers.Lambda(padded))  # noqa: E731
         train(pair(build, strategy=mirrored(3), jit_compile=False)[0])
-    with dry_run_fails(r"no kernel for .*TruncateMod\(int64\)"):
+    with dry_run.fails(r"no kernel for .*TruncateMod\(int64\)"):
         dry_run.assert_fit_for_gpus("option defaults, ring", steps)
 
 
 @pytest.mark.slow
 def test_the_dry_run_finds_a_sum_of_bfloat16():
-    with dry_run_fails("GPUs refuse a ReduceV2 of bfloat16"), dry_run.gpus("ring"):
+    with dry_run.fails("GPUs refuse a ReduceV2 of bfloat16"), dry_run.gpus("ring"):
         between = transport.Transport(Replicas.of(mirrored(3)), kxd.Options())
         with mock.patch.object(channel, "wire_dtype", lambda dtype: dtype):
             tf.function(between.sum, autograph=False)([tf.ones(2, tf.bfloat16)] * 3)
@@ -230,7 +220,7 @@ def test_the_dry_run_finds_a_size_that_one_region_hands_to_the_next():
     settings = {key: value for key, value in OPTIONS["overlap"].items() if key != "tolerance"}
     with mock.patch.object(repeats, "repeat_sizes"):
         *_, steps = run("ring", **settings)
-    with dry_run_fails("The host waits for .*XLA -> XLA"):
+    with dry_run.fails("The host waits for .*XLA -> XLA"):
         dry_run.assert_fit_for_gpus("option overlap, ring", steps)
 
 
@@ -238,7 +228,7 @@ def test_the_dry_run_finds_a_size_that_one_region_hands_to_the_next():
 def test_the_dry_run_finds_rows_that_are_put_in_order_outside_xla():
     with mock.patch.object(transport.Transport, "ring", return_value=None):
         model, oracle, history, steps = run("nccl", shard="optimizer")
-    with dry_run_fails("Launches, copies and collectives are"):
+    with dry_run.fails("Launches, copies and collectives are"):
         dry_run.assert_fit_for_gpus("option sharded, nccl", steps)
     with support.dense_gradients():  # It is slower, and as right.
         assert_close(history, train(oracle, DATA, batch_size=9, epochs=1))

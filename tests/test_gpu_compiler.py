@@ -143,6 +143,18 @@ class TestSavingMemory:
         for limit in map(int, 1.01 * np.linspace(min(needs), max(needs), 8)):
             assert_near_the_best(llama, limit, llama.chosen(limit))
 
+    def test_micro_batches_are_never_taken_on_an_estimate_alone(self, llama):
+        def misjudged(choice):
+            return planner.Usage((9 if choice.rows else 2) * 10**9, 0, {})
+
+        with (
+            mock.patch.object(llama.planner, "measured", misjudged),
+            mock.patch.object(llama.planner, "_leanest", return_value=(Choice(rows=1), 0)),
+            mock.patch.object(llama.planner, "_fastest", return_value=(Choice(rows=1), 0)),
+            mock.patch.object(planner, "_MARGIN_ON_DEVICES", 0),
+        ):
+            assert llama.chosen(llama.resident + 2 * 10**9).rows is None
+
     def test_it_finds_a_plan_that_saves_more_than_it_must(self, llama):
         with fails("too slow"):
             assert_near_the_best(llama, llama.figures(Choice()).memory, Choice(parts=16))

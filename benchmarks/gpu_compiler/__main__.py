@@ -18,9 +18,9 @@ from keras_xla_dist.integration.engine import Sharding
 
 MOST_GPUS = 8
 SHAPES = {
-    "1b": Llama(2, words=128_256, layers=16),
-    "3b": Llama(2, words=128_256, layers=28, width=3072, heads=24),
-    "8b": Llama(2, words=128_256, layers=32, width=4096, inner_width=14_336),
+    "1b": Llama(1, words=128_256, layers=16),
+    "3b": Llama(1, words=128_256, layers=28, width=3072, heads=24),
+    "8b": Llama(1, words=128_256, layers=32, width=4096, inner_width=14_336),
 }
 HEAD = "| Words, layers, width | Rows of tokens | Job | Plan | Our estimate, GB | XLA, GB | Roofline, ms | Launches |"  # noqa: E501
 
@@ -51,9 +51,12 @@ def stock(job: Llama) -> str:
     return line(job, "Full, 1 GPU", "Stock Keras", "", steps.of_stock_keras(job.build, job.data(1)))
 
 
-def plans() -> Iterator[str]:
+def batches() -> Iterator[str]:
     for job in Llama(2, words=128_256), Llama(8, words=128_256):
         yield from (stock(job), ours(job))
+
+
+def limits() -> Iterator[str]:
     job = Llama(2, layers=4)
     yield from (stock(job), ours(job), ours(job, limit=10**10), ours(job, limit=8 * 10**9))
 
@@ -68,11 +71,11 @@ def what_fits(job: Llama) -> Iterator[str]:
     yield ours(dataclasses.replace(job, adapters="lora"), limit=1)
     yield ours(job, limit=1)
     yield ours(job, MOST_GPUS, Sharding.OPTIMIZER, limit=1)
-    yield ours(dataclasses.replace(job, rows=1), MOST_GPUS, Sharding.WEIGHTS, limit=1)
+    yield ours(job, MOST_GPUS, Sharding.WEIGHTS, limit=1)
 
 
 def main() -> None:
-    tables = {"plans": plans(), "attention": attention()}
+    tables = {"batches": batches(), "limits": limits(), "attention": attention()}
     tables |= {name: what_fits(job) for name, job in SHAPES.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")

@@ -132,6 +132,8 @@ class Planner:
                 break
             choice, saving = found
             is_sure = self._margin(room) * self.estimated(choice).peak <= spare[saving]
+            # A GPU's compiler may cast all weights at the start of each micro-batch.
+            is_sure &= not (choice.rows and self._draft.lanes.are_on_gpus)
             if is_sure or saving:
                 return Decision(choice, saving)
             if (usage := usage_of(choice)).peak <= spare[saving]:
@@ -141,6 +143,9 @@ class Planner:
         choice, saving = self._leanest(room)
         if saving:
             return Decision(choice, saving)
+        if choice.rows and self._draft.lanes.are_on_gpus and usage_of(choice).peak > spare[0]:
+            undivided = self._choices.leanest(may_divide=False)
+            choice = min(choice, undivided, key=lambda one: usage_of(one).peak)
         usage = usage_of(choice)
         return self._bettered(Decision(choice, 0, usage, usage.peak <= spare[0]), spare[0], refused)
 

@@ -15,7 +15,7 @@ from keras_xla_dist.core.graph import flow as flows
 from keras_xla_dist.core.passes.counters import forward_counters
 from keras_xla_dist.core.passes.guarding import guard_writes
 from keras_xla_dist.core.passes.packing import pack_exchanges
-from keras_xla_dist.core.passes.respelling import respell_for_cpus
+from keras_xla_dist.core.passes.respelling import respell_for_xla
 from keras_xla_dist.core.passes.row_updates import update_by_rows
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Region, Round, make_plan
@@ -84,11 +84,21 @@ def test_respellings_compute_the_same(stride, window, multiplier, padding):
         return tf.nn.depthwise_conv2d(pooled, kernel, [1, stride, stride, 1], padding)
 
     arguments = normal(2, 8, 6, 2), normal(window, 2, 2, multiplier)
-    passed = Passed(function, arguments, respell_for_cpus)
+    passed = Passed(function, arguments, respell_for_xla)
     slow = {node.type for node in passed.before.nodes} - {node.type for node in passed.flow.nodes}
     assert {"MaxPoolGrad", "DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropFilter"} <= slow
     assert not passed.count("Erfc")
     assert_close(passed.run(), function(*map(tf.constant, arguments)))
+
+
+def test_hues_are_tensorflows_own_also_for_ties_greys_and_black():
+    def function(colours):
+        return [tf.image.rgb_to_hsv(colours)]
+
+    colours = np.array(list(np.ndindex(4, 4, 4)), "float32") / 3
+    passed = Passed(function, [colours], respell_for_xla)
+    assert not passed.count("RGBToHSV") and not passed.count("Equal")
+    assert_close(passed.run(), function(colours))
 
 
 def test_the_tail_of_erfc_keeps_its_precision_outside_gelu():
@@ -96,7 +106,7 @@ def test_the_tail_of_erfc_keeps_its_precision_outside_gelu():
         with tf.name_scope("Gelu"):
             return [tf.math.log(tf.math.erfc(-x * 0.5))]
 
-    passed = Passed(function, [[-12.0]], respell_for_cpus)
+    passed = Passed(function, [[-12.0]], respell_for_xla)
     assert passed.flow is passed.before
     assert_close(passed.run(), function(tf.constant([-12.0])))
 

@@ -15,13 +15,13 @@ from keras_xla_dist.core.passes.agreeing import agree_on_rounding
 from keras_xla_dist.core.passes.counters import forward_counters
 from keras_xla_dist.core.passes.guarding import guard_writes, share_fault
 from keras_xla_dist.core.passes.packing import pack_exchanges
-from keras_xla_dist.core.passes.respelling import respell_for_cpus
+from keras_xla_dist.core.passes.respelling import respell_for_xla
 from keras_xla_dist.core.passes.row_updates import update_by_rows
 from keras_xla_dist.core.passes.staging import stage_weights
 from keras_xla_dist.core.plan.plan import Schedule, make_schedule
 
 PASSES: tuple[flows.Pass, ...] = (
-    respell_for_cpus,
+    respell_for_xla,
     forward_counters,
     share_fault,
     guard_writes,

@@ -1,4 +1,4 @@
-"""Other spellings of a few operations, for which XLA's CPU code is slow."""
+"""Other spellings of a few operations, for which XLA's code is unsafe, or slow on CPUs."""
 
 import itertools
 import math
@@ -24,10 +24,11 @@ Tensors = Sequence[tf.Tensor]
 
 
 @in_every_body
-def respell_for_cpus(edit: Edit, target: Target) -> None:
-    for node in edit.flow.nodes if target.compiles_for_cpus else ():
-        if node.type in _RESPELLINGS:
-            applies, respell, how = _RESPELLINGS[node.type]
+def respell_for_xla(edit: Edit, target: Target) -> None:
+    table = _FOR_SAFETY | (_FASTER_ON_CPUS if target.compiles_for_cpus else {})
+    for node in edit.flow.nodes if target.config.for_xla else ():
+        if node.type in table:
+            applies, respell, how = table[node.type]
             if applies(node.op, node.inputs):
                 with edit.in_place_of(node):
                     result = respell(node.op, node.inputs)
@@ -139,7 +140,21 @@ def _one_minus_erf(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     return 1 - tf.math.erf(inputs[0])
 
 
-_RESPELLINGS = {
+def _rgb_to_hsv(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+    """XLA's own form tests which channel equals their maximum, and none may if it rounds again."""
+    red, green, blue = tf.unstack(inputs[0], 3, axis=-1)
+    value = tf.maximum(tf.maximum(red, green), blue)
+    spread, zero = value - tf.minimum(tf.minimum(red, green), blue), tf.zeros((), value.dtype)
+    unless_red = tf.where(green >= blue, (blue - red) / spread + 2, (red - green) / spread + 4)
+    hue = tf.where((red >= green) & (red >= blue), (green - blue) / spread, unless_red) / 6
+    hue = tf.where(spread > 0, tf.where(hue < 0, hue + 1, hue), zero)
+    return tf.stack([hue, tf.where(value > 0, spread / value, zero), value], -1)
+
+
+_FOR_SAFETY = {
+    "RGBToHSV": (lambda op, inputs: True, _rgb_to_hsv, "hues are computed by comparisons"),
+}
+_FASTER_ON_CPUS = {
     "MaxPoolGrad": (
         _pools_whole_tiles,
         _max_pool_gradient,

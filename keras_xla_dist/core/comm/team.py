@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.roll_call import ROOM, Role, RollCall
+from keras_xla_dist.core.graph.op_facts import byte_size
 from keras_xla_dist.errors import WorkerError
 from keras_xla_dist.words import size_in_words
 
@@ -81,7 +82,7 @@ class Team:
         """Returns each worker's tensors, which may have any shape and dtype."""
         with tf.device("CPU:0"):
             packed = b""
-            if sum(t.shape.num_elements() * t.dtype.size for t in tensors) <= _LARGEST_TENSORS:
+            if sum(map(byte_size, tensors)) <= _LARGEST_TENSORS:
                 packed = tf.io.serialize_tensor(list(map(tf.io.serialize_tensor, tensors))).numpy()
             if not all(replies := self.gather_bytes(packed, topic)):
                 raise ValueError(

@@ -124,12 +124,8 @@ def _stored(device: Cpu, results: Iterable[Item], lanes: Lanes) -> dict[Item, in
             else:
                 is_needed = True
             if is_needed:
-                pairs = (
-                    ()
-                    if fuses and device.is_in_place(task)
-                    else zip(task.outputs, known, strict=True)
-                )
-                stored.update((item, k[1]) for item, k in pairs)
+                if not (fuses and device.is_in_place(task)):
+                    stored.update((item, k[1]) for item, k in zip(task.outputs, known, strict=True))
                 first = last = index
             read = first, last, not (fuses and task.type in device.read_fused)
             passed = [(item, read) for item in task.inputs]

@@ -70,10 +70,7 @@ class Obstacles:
 
     def _why_whole(self, large: Item) -> str | None:
         """Follows the finest cut of `large`, and blames the first reader that refuses it."""
-
-        def is_large(item: Item) -> bool:
-            return 3 * item.count > large.count
-
+        is_large = tiling.nearly_as_large_as(large)
         for item, cut, extent in tiling.candidates(self._graph, large, is_large):
             forms = stages.forms_of(stages.spread(self._graph, {item: cut}, extent, is_large))
             for one, form in forms.items():

@@ -85,10 +85,7 @@ def _likeness(graph: Graph, seed: Task) -> tuple[object, ...]:
 
 def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) -> Looped | None:
     large = seed.outputs[0]
-
-    def is_large(item: Item) -> bool:
-        return 3 * item.count > large.count
-
+    is_large = nearly_as_large_as(large)
     rows, least = _GPU_TILE if lanes.are_on_gpus else _CPU_TILE
     free = max(least, rows * sizes.estimate(large.dims[-1]) * large.dtype.size)
     wanted = min(free if _is_tiled_unasked(seed) else large.bytes, tile_bytes or large.bytes)
@@ -121,6 +118,11 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
             if not found.repeated and large.bytes <= wanted * total:
                 break
     return min(ranked)[-1] if ranked else None
+
+
+def nearly_as_large_as(large: Item) -> Callable[[Item], bool]:
+    """Returns the test for the items that must be divided along with `large`."""
+    return lambda item: 3 * item.count > large.count
 
 
 def candidates(

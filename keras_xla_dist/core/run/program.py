@@ -83,8 +83,6 @@ class Program:
     def masked(self) -> "Program | None":
         """The program that runs products on all positions, where the step picks some for them."""
         trace = self.trace
-        if not any(selection.repeats_products for selection in trace.recording.selections):
-            return None
         config = dataclasses.replace(
             trace.config,
             masks_products=True,

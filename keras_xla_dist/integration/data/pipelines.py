@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.graph.op_facts import byte_size
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data import checksums, seeding
 
@@ -120,7 +121,7 @@ class Pipeline:
 def _bytes_of(tensor: tf.Tensor) -> int:
     if tensor.dtype == tf.string:
         return int(np.sum(tf.strings.length(tensor)))
-    return tensor.shape.num_elements() * tensor.dtype.size
+    return byte_size(tensor)
 
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

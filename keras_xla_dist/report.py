@@ -9,7 +9,7 @@ from typing import Any
 from keras_xla_dist.core.config import NormChoice, Route
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.diagnostics.findings import Finding
-from keras_xla_dist.core.graph import marks
+from keras_xla_dist.core.graph import marks, runs
 from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.passes.packing import bytes_sent
 from keras_xla_dist.core.plan.placement import Lane
@@ -48,6 +48,7 @@ class Part:
     cuts: tuple[Finding, ...] = ()
     bytes: int = 0  # Of the tensors of known size that a replica contributes.
     gathers: tuple[Gather, ...] = ()  # Those that keep the step the same as on one device.
+    count: int = 1  # How often it runs in a step, each time for other layers, with the same code.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,7 +74,7 @@ class Report:
     @property
     def headline(self) -> str:
         def count(kind: str, noun: str) -> str:
-            return _plural(sum(part.kind == kind for part in self.parts), noun)
+            return _plural(sum(part.count for part in self.parts if part.kind == kind), noun)
 
         return (
             f"{self.name} on {_plural(self.replicas, f'{self.device_type} replica')} "
@@ -212,7 +213,8 @@ def bytes_per_step(program: Program) -> int:
 
 
 def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
-    parts = []
+    parts: list[Part] = []
+    names: dict[int, str] = {}
     scopes = program.trace.recording.layer_scopes
     rounds = (step for step in steps if isinstance(step, Round))
     staged = [step for step in rounds if any(mark.turn is not None for mark in step.exchanges)]
@@ -235,7 +237,26 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
             step.places[n].lane is not Lane.XLA or n.type != "ReadVariableOp" for n in step.nodes
         ):
             parts.append(_region_part(step, depth, scopes))
+            names[len(parts) - 1] = program.code_of(step)
+    return _once_each(parts, names)
+
+
+def _once_each(parts: list[Part], names: dict[int, str]) -> list[Part]:
+    """Describes each run of equal parts once. `names` has each region's code, by its place."""
+    outlines = [
+        names.get(i) or (part.summary, part.depth, part.gathers) for i, part in enumerate(parts)
+    ]
+    for start, length, times in reversed(runs.runs_in(outlines)):
+        end = start + length * times
+        if names.keys() & range(start, end):
+            parts[start:end] = [_joined(parts[i:end:length]) for i in range(start, start + length)]
     return parts
+
+
+def _joined(alike: list[Part]) -> Part:
+    layers = tuple(dict.fromkeys(name for part in alike for name in part.layers))
+    count, size = sum(part.count for part in alike), max(part.bytes for part in alike)
+    return dataclasses.replace(alike[0], layers=layers, count=count, bytes=size)
 
 
 def _region_part(region: Region, depth: int, scopes: Any) -> Part:
@@ -276,7 +297,7 @@ def _advice(program: Program, parts: tuple[Part, ...]) -> list[str]:
                     f'`Options(sparse="auto")` would move fewer bytes for {route.variable}.'
                 )
     waits = (p for p in parts if p.kind == "exchange" and not p.summary.endswith(_OVERLAPPED))
-    if sum(not any(label in part.summary for label in _OF_SHARDING) for part in waits) > 4:
+    if sum(p.count for p in waits if not any(label in p.summary for label in _OF_SHARDING)) > 4:
         advice.append(
             "Every exchange makes the replicas wait for each other. Batch norm of the global batch "
             "needs some in each layer. That of a replica's own rows, and layer norm, need none."
@@ -293,6 +314,9 @@ def _details(part: Part) -> list[str]:
         quiet = [text for text in details if not text.startswith("FALLBACK")]
         details = [text for text in details if text not in quiet[_MOST_NAMES:]]
         details += [f"and {len(quiet) - _MOST_NAMES} more"] if len(quiet) > _MOST_NAMES else []
+    if part.count > 1:
+        once = ", and is compiled once" if part.kind == "xla" else ""
+        details.insert(0, f"runs {part.count} times{once}")
     if part.layers and part.kind == "xla":
         more = len(part.layers) - _MOST_NAMES
         rest = f" and {more} more" if more > 0 else ""

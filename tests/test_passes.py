@@ -18,7 +18,7 @@ from keras_xla_dist.core.passes.packing import pack_exchanges
 from keras_xla_dist.core.passes.respelling import respell_for_xla
 from keras_xla_dist.core.passes.row_updates import update_by_rows
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Region, Round, make_plan
+from keras_xla_dist.core.plan.plan import Region, make_plan
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
@@ -218,23 +218,6 @@ def test_packed_tensors_come_back_as_they_went(shapes):
     (exchange,) = passed.flow.marked(marks.Exchange)
     assert len(exchange.inputs) == 1
     assert_close(passed.run(), [part * 2 + 1 for part in parts])
-
-
-@pytest.mark.parametrize("is_bound", [False, True])
-def test_an_exchange_can_be_kept_from_starting_early(is_bound):
-    def function(x, *weights):
-        for weight in weights:
-            with marks.exchanges_with(not_before=(x,) if is_bound else ()):
-                (weight,) = marks.exchange([weight], "sum", "weights")
-            x = tf.tanh(x @ weight)
-        return [x]
-
-    arguments = [normal(2, 3), *(normal(3, 3) + index for index in range(3))]
-    passed = Passed(function, arguments, pack_exchanges)
-    kinds = [type(step) for step in passed.plan.steps]
-    assert kinds.count(Round) == (3 if is_bound else 1)
-    expected = tf.function(function, autograph=False)(*arguments)
-    assert_close(passed.run(), expected)
 
 
 def test_a_pass_leaves_the_flow_that_it_was_given():

@@ -123,7 +123,7 @@ class Target:
     ragged_inputs: Sequence[tf.Tensor] = ()  # Those whose size depends on the data.
     ring: Sequence[int] | None = None  # The replicas in the collectives' order, if that is known.
     backward_end: float = math.inf  # The position of the first operation after all gradients.
-    updates_in_parts: bool = False  # Whether several regions may write sharded variables.
+    updates_in_parts: bool = False  # Whether several regions may share the update among them.
 
     @property
     def replicas(self) -> Replicas:

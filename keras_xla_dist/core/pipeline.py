@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.config import StepConfig, Target
-from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.diagnostics.progress import graph_phase
 from keras_xla_dist.core.graph import flow as flows
 from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.partition.trace import Trace, partition
@@ -36,9 +36,9 @@ def plan_step(
     recording: Recording, specs: Any, config: StepConfig, transport: Transport, is_strict: bool
 ) -> tuple[Trace, Target, Schedule]:
     """`specs` describes one replica's arguments. A strict step raises if XLA refuses a part."""
-    with phase("dividing it among the replicas"):
+    with graph_phase("dividing it among the replicas"):
         trace = partition(recording, specs, config)
-    with phase("planning"):
+    with graph_phase("planning"):
         flow = flows.read(trace.graph, trace.inputs, trace.all_outputs)
         target = Target(
             trace.config,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -41,6 +42,19 @@ def phase(text: str, patience: float = 0.5) -> Iterator[None]:
             _phases.remove(own)
             if own.is_shown:
                 print(_ERASE, end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def graph_phase(text: str) -> Iterator[None]:
+    """Is a phase that makes a graph's many objects. Collecting garbage would only walk them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with phase(text):
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

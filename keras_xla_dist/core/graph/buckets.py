@@ -63,7 +63,7 @@ def _unpacked(
         # XLA compiles equal kernels once. Offsets that it could see would make every variable's
         # update differ, and be most of the time that a deep model takes to start.
         offsets = itertools.accumulate(sizes[:-1], initial=0)
-        starts = tf_private.xla.optimization_barrier(*(tf.constant([n]) for n in offsets))
+        starts = [tf_private.xla.optimization_barrier(tf.constant([n]))[0] for n in offsets]
         spans = zip(starts, sizes, strict=True)
         pieces = [tf_private.xla.dynamic_slice(buffer, start, [size]) for start, size in spans]
     else:

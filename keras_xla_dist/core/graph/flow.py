@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -17,6 +17,7 @@ from keras_xla_dist.core.config import Target
 from keras_xla_dist.core.graph import bodies, marks, op_facts
 from keras_xla_dist.core.private.tf_private import tf_private
 
+T = TypeVar("T")
 _NUMERIC_CHECKS = "CheckNumerics", "CheckNumericsV2"
 _OPAQUE = tf.resource, tf.variant, tf.string
 _TRUSTING = "CudnnRNN"  # These read memory by lengths that only an assertion has checked.
@@ -63,6 +64,12 @@ class Node:
     @property
     def earlier(self) -> list["Node"]:
         return [*self.sources, *self.after]
+
+    @property
+    def list_sources(self) -> list["Node"]:
+        """The nodes whose tensor lists it reads. Such a list cannot cross a cut."""
+        makers = {tensor.op for tensor in self.inputs if tensor.dtype == tf.variant}
+        return [source for source in self.sources if source.op in makers]
 
     @property
     def arguments(self) -> Sequence[tf.Tensor]:
@@ -141,6 +148,19 @@ def reached(start: Iterable[Node], links: Callable[[Node], Iterable[Node]]) -> s
     return found
 
 
+def in_order_of_need(wanted: Iterable[T], needs: Callable[[T], Sequence[T]]) -> list[T]:
+    """Returns `wanted` in order, each just after whatever it needs that has not come yet."""
+    ordered: dict[T, None] = {}
+    for first in wanted:
+        path = [] if first in ordered else [(first, iter(needs(first)))]
+        while path:
+            if (one := next((one for one in path[-1][1] if one not in ordered), None)) is None:
+                ordered[path.pop()[0]] = None
+            else:
+                path.append((one, iter(needs(one))))
+    return list(ordered)
+
+
 class Edit:
     """Changes to a flow, which stays as it is. New operations are made in its graph."""
 
@@ -198,7 +218,7 @@ class Edit:
                 nodes[op] = node = Node(**vars(old))
                 node.inputs = list(map(self._current, old.inputs))
                 node.has_effect = op in self._effects
-                pending += [tensor.op for tensor in (*node.inputs, *self._awaited(node))]
+                pending += [tensor.op for tensor in node.inputs]
 
         last_check = None
         for node in sorted(nodes.values(), key=lambda node: node.position):
@@ -208,9 +228,6 @@ class Edit:
             after = [nodes[op] for op in node.controls if node.has_effect or not nodes[op].is_check]
             must_wait = node.writes or node.is_check or node.type.startswith(_TRUSTING)
             after += [last_check] if last_check and must_wait else []
-            if node.exchange and (awaited := self._awaited(node)):
-                node.mark = dataclasses.replace(node.exchange, not_before=awaited)
-                after += [nodes[tensor.op] for tensor in awaited if tensor.op in nodes]
             node.after, last_check = after, node if node.is_check else last_check
         ordered = _in_dependency_order(nodes.values(), positions)
         return Flow(self.flow.graph, self.flow.inputs, outputs, ordered, self._replaced)
@@ -219,9 +236,6 @@ class Edit:
         while id(tensor) in self._replaced:
             tensor = self._replaced[id(tensor)]
         return tensor
-
-    def _awaited(self, node: Node) -> tuple[tf.Tensor, ...]:
-        return tuple(map(self._current, node.exchange.not_before)) if node.exchange else ()
 
     def _live_controls(self, node: Node, live: Mapping[tf.Operation, Node]) -> list[tf.Operation]:
         """What has fallen away hands on what it would have waited for."""

@@ -66,7 +66,6 @@ class Exchange(Mark):
     cause: Cause | None = None
     parts: tuple[tf.Tensor, ...] = ()  # What was flattened into its buffers.
     in_ring_order: bool = False  # Whether a scatter's or stack's rows are, and not by replica.
-    not_before: tuple[tf.Tensor, ...] = ()  # It starts only once these are computed.
 
     @property
     def is_staged(self) -> bool:

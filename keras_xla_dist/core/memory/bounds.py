@@ -141,7 +141,7 @@ class Bounds:
 
 def at_most(size: Size) -> Size:
     """Drops what `size` subtracts of bounded sizes, since those may turn out to be zero."""
-    if isinstance(size, int):
+    if isinstance(size, int) or min(size.terms.values()) > 0:
         return size
     terms = (sizes.Formula({term: n}) * 1 for term, n in size.terms.items())
     return sum(one for one in terms if sizes.estimate(one) > 0 or tasks.are_exact([one]))

@@ -29,6 +29,7 @@ class Choice(NamedTuple):
 class Choices:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        self._is_staged = any(node.stage for node in draft.schedule.flow.nodes)
         self.tasks: Callable[[Choice], Sequence[Task]] = functools.lru_cache(2)(self._tasks)
         self.footprint: Callable[[Choice], Footprint] = functools.cache(self._footprint)
         self._in_micro_batches = functools.cache(self._micro_batched)
@@ -81,7 +82,10 @@ class Choices:
     @functools.cached_property
     def micro_batches(self) -> MicroBatches:
         draft = self._draft
-        return MicroBatches(draft.tasks, draft.inputs, draft.results, draft.lanes)
+        listed = draft.tasks
+        if self._is_staged:  # Or each stage's loop would keep all that the backward pass reads.
+            listed = Recomputing(listed, draft.results, draft.lanes).of(1)
+        return MicroBatches(listed, draft.inputs, draft.results, draft.lanes)
 
     @property
     def allow_micro_batches(self) -> bool:
@@ -94,7 +98,7 @@ class Choices:
         return [None, *halves] if halves and self._in_micro_batches(halves[0]) else [None]
 
     def _micro_batched(self, rows: int | None) -> Sequence[Task] | None:
-        return self._draft.tasks if rows is None else self.micro_batches.of(rows)
+        return self._draft.tasks if rows is None else self.micro_batches.of(rows, self._is_staged)
 
     def _with_tiles(self, rows: int | None, parts: int | None) -> list["_Scope"]:
         """Returns the step, and then the body of each loop over micro-batches."""
@@ -107,7 +111,8 @@ class Choices:
         return [_Scope(draft, own, results, tile_bytes) for own, results in scopes]
 
     def _tasks(self, choice: Choice) -> Sequence[Task]:
-        outer, *inner = (scope.of(choice.share) for scope in self._tiled(*choice[:2]))
+        share = 0 if self._is_staged and choice.rows else choice.share
+        outer, *inner = (scope.of(share) for scope in self._tiled(*choice[:2]))
         if not inner:
             return outer
         bodies = iter(inner)

@@ -10,6 +10,8 @@ from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.plan.placement import Lane
 
+_FEWEST_REDONE = 2**14  # Elements.
+
 
 class Lanes(NamedTuple):
     """Of the schedule's groups."""
@@ -51,12 +53,25 @@ class Footprint:
 def footprint(
     tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes, is_body: bool = False
 ) -> Footprint:
+    stages, costs = _simulated(tasks, results, lanes, is_body)
+    return Footprint(stages, sum(costs.values()))
+
+
+def kernels_of(tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes) -> dict[Task, float]:
+    """Returns the cost of each task that is not fused into its readers."""
+    return _simulated(tasks, results, lanes, is_body=False)[1]
+
+
+def _simulated(
+    tasks: Sequence[Task], results: Iterable[Item], lanes: Lanes, is_body: bool
+) -> tuple[dict[int, Stage], dict[Task, float]]:
     device = Gpu(tasks) if lanes.are_on_gpus else Cpu(tasks)
     tasks, per_byte, per_kernel = device.tasks, device.per_byte, device.per_kernel
     last_reads = _stored(device, results, lanes)
     stages: dict[int, Stage] = {}
     frees, large_frees, releases = ([0] * (len(tasks) + 1) for _ in range(3))
-    cost, held, released = 0.0, 0, 0
+    costs: dict[Task, float] = {}
+    held, released = 0, 0
     for group, pairs in itertools.groupby(enumerate(tasks), lambda pair: pair[1].group):
         own = list(pairs)
         made = [item for _, task in own for item in task.outputs if item in last_reads]
@@ -82,12 +97,12 @@ def footprint(
                 body = footprint(loop.body, kept, lanes, is_body=True)
                 inside += body.peak() - sum(item.bytes for item in loop.continued)
                 joined = sum(item.bytes for item in loop.results if item not in loop.continued)
-                cost += sizes.estimate(loop.count) * (
+                costs[task] = sizes.estimate(loop.count) * (
                     body.cost + 3 * per_byte * joined + per_kernel
                 )
             elif stored or (not task.outputs and task.inputs):
                 written = sum(item.bytes for item in stored) + 4 * inside
-                cost += device.cost(task, written, last_reads)
+                costs[task] = device.cost(task, written, last_reads)
             after = live - frees[index], large - large_frees[index]
             now, large_now = after if device.reuses(task) else (live, large)
             most = max(most, large_now + inside * (inside > room), now + inside - unwritten)
@@ -98,7 +113,16 @@ def footprint(
             largest = max((item.bytes for _, task in own for item in task.outputs), default=0)
             stages[group] = Stage(held, 0, min(total, max(total - released, 0) + largest))
         held, released = held + total - released, 0
-    return Footprint(stages, cost)
+    return stages, costs
+
+
+def is_redone_later(task: Task) -> bool:
+    """Returns whether a later region computes a fused task again, in place of being handed it."""
+    result = task.outputs[0]
+    # A weight, or a rounding that a comparison relies on, must not outlive its own region.
+    keeps_weight = any(not item.from_batch and item.count > result.count for item in task.inputs)
+    is_activation = task.is_free and result.from_batch and not result.is_compared
+    return is_activation and result.count >= _FEWEST_REDONE and not keeps_weight
 
 
 def _stored(device: Cpu, results: Iterable[Item], lanes: Lanes) -> dict[Item, int]:
@@ -118,8 +142,9 @@ def _stored(device: Cpu, results: Iterable[Item], lanes: Lanes) -> dict[Item, in
         else:
             first, last = min(known, default=(index,))[0], max((k[1] for k in known), default=index)
             is_needed = any(k[2] for k in known) or last == len(tasks)
+            is_needed |= any(item.is_compared for item in task.outputs)
             is_fused = fuses and task.type in device.fused and not is_needed
-            if is_fused and tasks[last].group == task.group:
+            if is_fused and (tasks[last].group == task.group or is_redone_later(task)):
                 is_needed = first != last and not device.repeats(task)
             else:
                 is_needed = True

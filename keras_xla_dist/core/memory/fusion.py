@@ -12,7 +12,8 @@ _FUSED = frozenset(
     [op_type for op_type, describe in SIGNATURES.items() if describe is elementwise]
     + """
     BiasAdd BroadcastTo ConcatV2 Fill Flags GatherV2 Mask OneHot Pack Pad Range Select Slice Split
-    SplitV StridedSlice StridedSliceGrad Tile TileOf Transpose Unpack
+    SplitV StridedSlice StridedSliceGrad Tile TileOf Transpose Unpack XlaDynamicSlice
+    XlaOptimizationBarrier
     """.split()
 )
 # ...and these only if that is one kernel.
@@ -25,7 +26,7 @@ _READ_FUSED = _FUSED | frozenset(
 )
 _CROSS_ENTROPIES = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 _IN_PLACE = "SelectV2", "TensorScatterUpdate"
-_PARTS = "GatherV2", "Slice", "Split", "SplitV", "StridedSlice", "TileOf"
+_PARTS = "GatherV2", "Slice", "Split", "SplitV", "StridedSlice", "TileOf", "XlaDynamicSlice"
 # A GPU's kernel computes a result again if that reads at most so many times the result's bytes.
 _REREAD, _MOST_OPERANDS = 1.25, 16
 _FEWEST_COUNTED = 4096  # Smaller tensors are fused away.
@@ -87,7 +88,7 @@ class Gpu(Cpu):
     per_byte, per_kernel = 240, 3_200_000_000
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self.tasks = _with_logs_first(tasks)
+        self.tasks = with_logs_first(tasks)
         self._makers = {item: task for task in tasks for item in task.outputs}
         self._read: dict[Item, frozenset[Item]] = {}  # What a kernel that computes each reads.
         self._of_entropies: set[Item] = set()
@@ -145,7 +146,7 @@ def _bytes(items: Iterable[Item]) -> int:
     return sum(item.bytes for item in items)
 
 
-def _with_logs_first(tasks: Sequence[Task]) -> Sequence[Task]:
+def with_logs_first(tasks: Sequence[Task]) -> Sequence[Task]:
     """Moves metrics ahead of the backward pass, as XLA does to free the logits."""
     first = next((index for index, task in enumerate(tasks) if task.is_backward), len(tasks))
     early, late, later = [], [], set[Item]()

@@ -1,4 +1,7 @@
-"""Runs the forward and the backward pass on a few rows at a time, within one step."""
+"""Runs the forward and the backward pass on a few rows at a time, within one step.
+
+With sharded weights, each stage has a loop of its own, so that no weight is gathered more often.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -38,17 +41,20 @@ class MicroBatches:
             and task.outputs[0].count >= _FEWEST_TO_REPEAT
         }
 
-    def of(self, most: int) -> list[Task] | None:
+    def of(self, most: int, by_stage: bool = False) -> list[Task] | None:
         """Returns the step with at most so many rows at a time, or None if rows meet too often."""
-        graph = self._graph
-        found = stages.looped(graph, self._lanes, self.members, self._feeders, self.rows, most)
-        if found is None:
-            return None
-        for task in found.loops:
-            assert task.loop is not None
-            task.loop = dataclasses.replace(task.loop, is_micro_batch=True)
-        listed = [*graph.tasks[: found.first], *found.tasks, *graph.tasks[found.last + 1 :]]
-        return tasks.pruned(listed, self._results)
+        graph, scopes = self._graph, [(self.members, self._feeders)]
+        if by_stage:
+            groups = sorted({task.group for task in self.members if task.operations}, reverse=True)
+            scopes = [(_within(self.members, g), _within(self._feeders, g)) for g in groups]
+        listed, has_loops = list(graph.tasks), False
+        for members, feeders in scopes:
+            if found := stages.looped(graph, self._lanes, members, feeders, self.rows, most):
+                for task in found.loops:
+                    assert task.loop is not None
+                    task.loop, has_loops = dataclasses.replace(task.loop, is_micro_batch=True), True
+                listed[found.first : found.last + 1] = found.tasks
+        return tasks.pruned(listed, self._results) if has_loops else None
 
     def _shrinking(self) -> Divisions:
         """Returns linear work that makes sums smaller, as LoRA's does of a kernel's gradient."""
@@ -76,3 +82,8 @@ class MicroBatches:
             ):
                 taken[task] = division
         return taken
+
+
+def _within(divisions: Divisions, group: int) -> Divisions:
+    """Leaves out the work on sums, whose terms may come from another stage's loop."""
+    return {t: own for t, own in divisions.items() if t.group == group and "sum" not in own.inputs}

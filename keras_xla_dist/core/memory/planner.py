@@ -13,17 +13,18 @@ import tensorflow as tf
 
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.memory import tasks, writing
+from keras_xla_dist.core.memory import blocks, tasks, writing
 from keras_xla_dist.core.memory.choices import Choice, Choices
-from keras_xla_dist.core.memory.footprint import footprint
+from keras_xla_dist.core.memory.footprint import footprint, is_redone_later
 from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.obstacles import Obstacles
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import folding, sizes
 from keras_xla_dist.core.partition.trace import Trace
+from keras_xla_dist.core.plan import parts
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Plan, Region, plan_of
+from keras_xla_dist.core.plan.plan import Plan, Region, last_uses, plan_of
 
 # Compiles a region for items like these. Returns XLA's bytes of scratch space, if it can tell.
 Measure = Callable[[Region, Sequence[Item]], int | None]
@@ -166,8 +167,6 @@ class Planner:
         lines = found.to_tiles(choices.tasks(choice), choices.footprint(choice).peak())
         if choice.rows is not None:
             return lines
-        if self._draft.target.config.shards_weights:
-            return [*lines, "Micro-batches cannot be used together with sharded weights."]
         return [*lines, *found.to_micro_batches(choices.micro_batches, choices.allow_micro_batches)]
 
     @functools.cached_property
@@ -244,44 +243,73 @@ class Planner:
 
     def _write(self, choice: Choice) -> tuple[Plan, Mapping[int, Item], dict[tf.Operation, int]]:
         draft, listed = self._draft, self._choices.tasks(choice)
-        plan, schedule, items = self._plain, draft.schedule, draft.items
-        if listed is not draft.tasks:
+        schedule, items = draft.schedule, draft.items
+        found = blocks.in_parts(listed, draft.results, draft.lanes, draft.target.updates_in_parts)
+        # A small step that is compiled in a few regions gains nothing from being cut anew.
+        is_cut = len(found) > len({own[0].group for own in found}) or self._hands_on(listed)
+        if listed is not draft.tasks or (is_cut and draft.measurements):
             schedule, items = writing.write(draft, listed)
-            plan = plan_of(schedule, draft.target)
         groups = {node.op: index for index, own in enumerate(schedule.groups) for node in own}
-        return plan, items, groups
+        if is_cut:
+            schedule = parts.cut(schedule, writing.numbered(found, schedule, items))
+        if schedule is draft.schedule:
+            return self._plain, items, groups
+        return parts.with_own_constants(plan_of(schedule, draft.target)), items, groups
+
+    def _hands_on(self, listed: Sequence[Task]) -> bool:
+        """Returns whether a large activation goes from one compiled group to another."""
+        makers, lanes = {i: task for task in listed for i in task.outputs}, self._draft.lanes.lanes
+        return any(
+            maker.group != task.group
+            and lanes[maker.group] is lanes[task.group] is Lane.XLA
+            and is_redone_later(maker)
+            for task in listed
+            for maker in filter(None, map(makers.get, task.inputs))
+        )
 
     def _measured(self, choice: Choice) -> Usage:
         """Compiles the regions that work on the batch, and any other that might be the peak."""
         plan, items, groups = self.written(choice)
         estimate, on_rows = self._choices.footprint(choice), self._draft.groups_on_rows
-        stages = dict(estimate.stages)
-        regions = [s for s in plan.steps if isinstance(s, Region) and s.lane is Lane.XLA]
-        by_group = {groups[region.nodes[-1].op]: region for region in regions}
+        stages, ends = dict(estimate.stages), last_uses(plan)
+        by_group: dict[int, list[Region]] = {}
+        for region in (step for step in plan.steps if isinstance(step, Region)):
+            by_group.setdefault(max(groups[n.op] for n in region.nodes), []).append(region)
         temporaries, scales = [], {}
         for group in sorted(by_group.keys() & stages.keys(), key=lambda one: one not in on_rows):
-            region, stage = by_group[group], stages[group]
+            regions, stage = by_group[group], stages[group]
             if group not in on_rows and _MARGIN * sum(stage) <= max(map(sum, stages.values())):
                 continue
-            made = (tensor for node in region.nodes for tensor in node.op.outputs)
-            if any(
-                t.shape.rank is None and t.dtype not in (tf.resource, tf.variant)
-                for t in (*region.inputs, *made)
-            ):
-                continue  # TensorFlow ends the process over some wrong guesses of a rank.
-            known = [argument_for(tensor, items) for tensor in region.inputs]
-            if (scratch := self._measure(region, known)) is None:
+            sized = [self._scratch(region, items) for region in regions]
+            if None in sized or all(region.lane is not Lane.XLA for region in regions):
                 continue
-            buffers = len(region.outputs) + len(region.writes) + 1
+            live: dict[int, Item] = {}  # What the group's parts have made, and is still needed.
+            most = 0
+            for region, scratch in zip(regions, sized, strict=True):
+                live |= {id(t): items[id(t)] for t in region.outputs if id(t) in items}
+                most = max(most, (scratch or 0) + sum(item.bytes for item in live.values()))
+                live = {key: item for key, item in live.items() if ends.get(key) is not region}
+            scratch = most - sum(item.bytes for item in live.values())
+            buffers = sum(len(region.outputs) + len(region.writes) + 1 for region in regions)
             padding = buffers * _GPU_ALIGNMENT if self._draft.lanes.are_on_gpus else 0
             stages[group] = stage._replace(scratch=scratch + padding)
             if group in on_rows:
-                outputs = filter(None, (items.get(id(tensor)) for tensor in region.outputs))
-                kept = (i for i in outputs if not all(isinstance(size, int) for size in i.dims))
+                kept = (i for i in live.values() if not all(isinstance(n, int) for n in i.dims))
                 temporaries.append(scratch + stage.held + sum(item.bytes for item in kept))
             scales[group] = scratch / max(stage.scratch, 1)
         peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
         return Usage(peak, max(temporaries, default=None), scales)
+
+    def _scratch(self, region: Region, items: Mapping[int, Item]) -> int | None:
+        if region.lane is not Lane.XLA:
+            return 0
+        made = (tensor for node in region.nodes for tensor in node.op.outputs)
+        if any(
+            t.shape.rank is None and t.dtype not in (tf.resource, tf.variant)
+            for t in (*region.inputs, *made)
+        ):
+            return None  # TensorFlow ends the process over some wrong guesses of a rank.
+        return self._measure(region, [argument_for(tensor, items) for tensor in region.inputs])
 
 
 def argument_for(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:

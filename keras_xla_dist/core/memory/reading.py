@@ -166,8 +166,7 @@ class _Reader:
         found = []
         for group, nodes in enumerate(groups):
             for node in nodes:
-                extra = node.exchange.not_before if node.exchange else ()
-                inputs = [self.item(tensor) for tensor in (*node.inputs, *extra)]
+                inputs = list(map(self.item, node.inputs))
                 is_free = node.is_pure and not node.after and node not in awaited
                 if not is_free or not self._needs_no_task(node, inputs):
                     found.append(task := Task(node.type, inputs, [], group, node, is_free=is_free))
@@ -238,7 +237,7 @@ class _Reader:
         inputs, count = task.inputs, self._target.replicas.count
         if mark := node.exchange:
             rows = {"scatter": 1, "stack": count}.get(mark.kind)
-            shapes = [list(item.dims) for item in inputs[: len(node.inputs)]]
+            shapes = [list(item.dims) for item in inputs]
             for dims in filter(None, shapes) if mark.kind != "sum" else ():
                 many = count if mark.kind == "gather" else 1
                 dims[0] = rows or many * _inexact(dims[0])

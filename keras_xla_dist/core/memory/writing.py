@@ -55,6 +55,21 @@ def write(draft: Draft, listed: Sequence[Task]) -> tuple[Schedule, dict[int, Ite
     return _scheduled(old, flow, groups), items
 
 
+def numbered(
+    parts: Sequence[Sequence[Task]], schedule: Schedule, items: Mapping[int, Item]
+) -> dict[tf.Operation, int]:
+    """Returns the number of the part for each operation that gives a task its results."""
+    makers: dict[Item, tf.Operation] = {}
+    for node in reversed(schedule.flow.nodes):  # Later ones only pass an item on.
+        makers |= {items[id(t)]: node.op for t in node.op.outputs if id(t) in items}
+    found: dict[tf.Operation, int] = {}
+    for number, part in enumerate(parts):
+        for task in part:
+            own = [task.node.op] if task.node and not task.make else map(makers.get, task.outputs)
+            found |= dict.fromkeys(filter(None, own), number)
+    return found
+
+
 def _scheduled(old: Schedule, flow: Flow, groups: Mapping[tf.Operation, int]) -> Schedule:
     known = {node.op: place for node, place in old.places.items()}
     members: list[list[Node]] = [[] for _ in old.groups]

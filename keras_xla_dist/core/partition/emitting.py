@@ -45,7 +45,9 @@ def describe(
     known: Known = None,
 ) -> Value:
     """Describes an emitted tensor, and gives it the static shape that the recorded one had."""
-    shape = recorded.shape if known is None else recorded.shape.with_rank(len(known))
+    shape = recorded.shape
+    if known is not None and shape.rank != len(known):
+        shape = shape.with_rank(len(known))
     if shape.rank:
         own = shape.as_list()
         if known is not None:

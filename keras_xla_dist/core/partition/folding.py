@@ -66,6 +66,14 @@ def tensor_of(numbers: np.ndarray, dtype: tf.DType, compute: Callable[..., Any])
     return tf.stack([tensor_of(row[0, ...], dtype, compute) for row in numbers[:, None]])
 
 
+def sizes_tensor(builder: Builder, numbers: Any, dtype: tf.DType) -> tf.Tensor:
+    """Returns sizes as the step sees them. Most reshapes of a model ask for the same few."""
+    known = as_entries(numbers)
+    key = known.shape, tuple(known.flat), dtype, builder.has_local_sizes
+    make = functools.partial(tensor_of, known, dtype, builder.size_tensor)
+    return builder.once(key, tf.compat.v1.get_default_graph(), make)
+
+
 def value_from(
     builder: Builder, numbers: Any, dtype: tf.DType, source: Source = Source.BATCH
 ) -> Value:
@@ -73,7 +81,7 @@ def value_from(
     known = as_entries(numbers)
     if not _has_formula(known) and not builder.fixes_rows:
         source = Source.CONSTANTS
-    make = sizes.deferred(lambda: tensor_of(known, dtype, builder.size_tensor))
+    make = sizes.deferred(lambda: sizes_tensor(builder, known, dtype))
     return Value(make, REPLICATED, known.shape, dtype, source, known)
 
 

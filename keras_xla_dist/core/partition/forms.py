@@ -89,9 +89,7 @@ def conform(builder: Builder, value: Value, form: Form) -> tf.Tensor:
     if isinstance(split := form.placement, Split):
         share = sizes.quotient(dims[split.axis], split.blocks.total) or 0
         dims[split.axis] = share * sizes.unknown(split.blocks.held)
-    return tf.zeros(
-        folding.tensor_of(folding.as_entries(dims), tf.int32, builder.size_tensor), value.dtype
-    )
+    return tf.zeros(folding.sizes_tensor(builder, dims, tf.int32), value.dtype)
 
 
 def value_with(

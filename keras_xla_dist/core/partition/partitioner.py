@@ -7,7 +7,7 @@ without a rule runs whole on every replica: a missing rule costs speed, and neve
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,7 +23,6 @@ from keras_xla_dist.core.partition import (
     on_shards,
     randomness,
     ranges,
-    repeats,
     sizes,
     state,
     uneven,
@@ -75,7 +74,6 @@ def _partition_body(builder: Builder, graph: Any, arguments: Sequence[Value]) ->
 def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[Value]:
     outer, recording = builder.at, builder.recording
     around = (outer.op, *outer.around) if outer.op else ()
-    known: dict[Hashable, Sequence[Value]] = {}
     try:
         for op in op_facts.live_operations(graph, builder.stand_ins):
             if op.outputs and id(op.outputs[0]) in values:
@@ -95,8 +93,10 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
                 inputs = on_shards.prepared(builder, op, inputs)
             if recording.scaled_ops:
                 inputs = [emitting.with_rows(builder, value) for value in inputs]
-            results = known.get(key := repeats.key_of(op, inputs))
-            repeats.note_writes(op, inputs)
+            for value in inputs if op.type not in op_facts.VARIABLE_READS else ():
+                if value.variable:
+                    value.variable.is_written = True
+            results: Sequence[Value] | None = None
             if op.type == "Equal":
                 results = extremes.compare(builder, op, lambda tensor: values[id(tensor)])
             results = results or _visit(builder, op, inputs)
@@ -105,8 +105,6 @@ def _visit_all(builder: Builder, graph: Any, values: dict[int, Value]) -> list[V
             if recording.scaled_ops:
                 results = [_noting_shares(builder, op, inputs, value) for value in results]
             values.update(zip(map(id, op.outputs), results, strict=True))
-            if key and not recording.scaled_ops:
-                known[key] = results
             builder.check_padding()
     finally:
         builder.at = outer

@@ -286,16 +286,13 @@ class _Use:
         return filler.to_mask(blocks, [(index, self._inputs[index]) for index in with_rows])
 
     def _emit(self, division: _Division, to_mask: Sequence[int] = ()) -> list[tf.Tensor]:
-        builder, tensors = self._builder, []
+        builder, tensors, own_share = self._builder, [], division.blocks.times_held
         pairs = zip(self._inputs, self._input_placements(division), strict=True)
         for index, (value, placement) in enumerate(pairs):
             if division.label in self._signature.size_inputs.get(index, ()):
-                held = sizes.unknown(division.blocks.held)
-                entries = folding.as_entries(self._local_entries(division, index, held.__mul__))
-                shape = value.integer_shape
-                tensors.append(
-                    folding.tensor_of(entries.reshape(shape), value.dtype, builder.size_tensor)
-                )
+                entries = folding.as_entries(self._local_entries(division, index, own_share))
+                shaped = entries.reshape(value.integer_shape)
+                tensors.append(folding.sizes_tensor(builder, shaped, value.dtype))
             elif index in to_mask:
                 own = moves.placed(builder, value, placement)
                 tensors.append(filler.masked(builder, own, self._signature.reduction or "sum"))

@@ -62,7 +62,7 @@ def use(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value] 
         _pool(builder, variable)
     elif variable.holding is not Holding.EQUAL:
         variable.has_diverged = True
-    if op.type == "ReadVariableOp" and variable.term is not None and not variable.version:
+    if op.type == "ReadVariableOp" and variable.term is not None and not variable.is_written:
         (value,) = emitting.run_whole(builder, op, inputs)
         value.forms[SUM] = variable.term  # What adds to the metric need not wait for the pooling.
         return [value]

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout, Lengths, NormChoice, StepConfig
 from keras_xla_dist.core.diagnostics import findings
-from keras_xla_dist.core.graph import bodies, faults, structures
+from keras_xla_dist.core.graph import bodies, faults, reuse, structures
 from keras_xla_dist.core.graph.structures import flat_tensors
 from keras_xla_dist.core.partition import inputs, norms, partitioner, ranges, state, uneven
 from keras_xla_dist.core.partition.builder import Assumptions, Builder
@@ -100,7 +100,7 @@ def _trace(recording: Recording, specs: Any, config: StepConfig, assumed: Assump
     made: list[Trace] = []
 
     def build(layout: Layout, placeholders: list[tf.Tensor]) -> None:
-        with solo.as_any_replica(config.replicas):
+        with solo.as_any_replica(config.replicas), reuse.of_constants():
             made.append(_build(Builder(config, recording, layout, assumed), specs, placeholders))
 
     signature = Layout(*[tf.TensorSpec((), tf.int32)] * len(Layout._fields)), flat_tensors(specs)

@@ -71,7 +71,7 @@ class Variable:
     holding: Holding
     has_diverged: bool = False
     term: tf.Tensor | None = None  # What this replica's copy held before it was pooled.
-    version: int = 0  # Grows with each operation that may write to it.
+    is_written: bool = False  # Whether an operation may have changed it.
     whole: "Value | None" = None  # Of a sharded one, gathered ahead of the current loop or branch.
 
     @property
@@ -111,6 +111,7 @@ class Blocks:
     padding: Padding | None = None
     width: int | None = None  # For blocks of sharded state: the length of all but the last.
     is_private: bool = False  # Each replica takes its own block for all that there is.
+    _held_in: dict[tf.Graph, Size] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def is_padded(self) -> bool:
@@ -130,7 +131,11 @@ class Blocks:
         """Returns this replica's share of a size that is a multiple of `total`."""
         share = sizes.quotient(size, self.total)
         assert share is not None
-        return share * sizes.unknown(self.held)
+        return self.times_held(share)
+
+    def times_held(self, share: Size) -> Size:
+        graph = tf.compat.v1.get_default_graph()
+        return share * self._held_in.setdefault(graph, sizes.unknown(self.held))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,11 +33,10 @@ def pack_exchanges(edit: Edit, target: Target) -> None:
         for (turn, nodes), kind in itertools.product(by_turn.items(), _PACKED):
             if alike := {node: members[node] for node in nodes if members[node].kind == kind}:
                 labels = dict.fromkeys(label for mark in alike.values() for label in mark.labels)
-                awaited = tuple(tensor for mark in alike.values() for tensor in mark.not_before)
                 with (
                     edit.flow.graph.as_default(),
                     tf.name_scope("exchange"),
-                    marks.exchanges_with(turn=turn, not_before=awaited),
+                    marks.exchanges_with(turn=turn),
                 ):
                     if kind == "sum":
                         results = _sums([t for n in alike for t in n.inputs], [*labels], target)

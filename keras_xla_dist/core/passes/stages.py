@@ -11,9 +11,9 @@ import itertools
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout, Target
-from keras_xla_dist.core.graph import marks, op_facts
-from keras_xla_dist.core.graph.flow import Flow, Node, reached
-from keras_xla_dist.core.passes import units, updates
+from keras_xla_dist.core.graph import marks, op_facts, runs
+from keras_xla_dist.core.graph.flow import Flow, Node, in_order_of_need, reached
+from keras_xla_dist.core.passes import units
 
 _FIRST = -1  # The stage that gathers the first two units.
 # A stage repeats these on an earlier one's activation, which would otherwise be kept twice.
@@ -57,7 +57,7 @@ class Stages:
         self._least: dict[Node, int] = {}  # The first stage that has all of a node's inputs.
         self._first_uses: dict[int, Node] = {}  # By stage.
         self.of: dict[Node, dict[int, Node]] = {}
-        self._place_the_work(self._cuts() - self._within_lists())
+        self._place_the_work(self._cuts() - runs.places_within_lists(self._nodes))
         self._place_the_update()
         self._place_the_rest()
 
@@ -118,17 +118,13 @@ class Stages:
             until = self._target.backward_end if waits_for_all else latest[node]
             return max(node.position, until), node.position
 
-        ordered: dict[Node, None] = {}
-        for node in sorted(self._nodes, key=turn):
-            pending = [node]
-            while pending:
-                if waiting := [one for one in pending[-1].earlier if one not in ordered]:
-                    pending += sorted(waiting, key=turn, reverse=True)
-                else:
-                    ordered[pending.pop()] = None
-            if turn(node)[0] < self._target.backward_end:
-                self._last_backward = len(ordered) - 1
-        self._nodes = list(ordered)
+        def earlier(node: Node) -> list[Node]:
+            return sorted(node.earlier, key=turn)
+
+        wanted = sorted(self._nodes, key=turn)
+        self._nodes = in_order_of_need(wanted, earlier)
+        passes = {node for node in wanted if turn(node)[0] < self._target.backward_end}
+        self._last_backward = max((i for i, n in enumerate(self._nodes) if n in passes), default=-1)
 
     def _cuts(self) -> set[int]:
         """Returns the places of the nodes that begin a stage."""
@@ -146,17 +142,6 @@ class Stages:
                     cuts.add(previous + 1 if unit > furthest else place)
                 previous, current, furthest = place, unit, max(furthest, unit)
         return cuts
-
-    def _within_lists(self) -> set[int]:
-        """Returns the places where a cut would take a tensor list, as an RNN's, out of XLA."""
-        places = {node.op: place for place, node in enumerate(self._nodes)}
-        spans = {
-            (places[tensor.op] + 1, places[node.op] + 1)
-            for node in self._nodes
-            for tensor in node.inputs
-            if tensor.dtype == tf.variant and tensor.op in places
-        }
-        return set().union(*itertools.starmap(range, spans))
 
     def _place_the_work(self, cuts: set[int]) -> None:
         scatters = list(filter(is_scatter, self._nodes))
@@ -202,13 +187,6 @@ class Stages:
                 self.of[node] = {last: node}
             else:
                 awaited.update(node.earlier)
-        if last in self._first_uses or not self._target.updates_in_parts:
-            return
-        sent_in = {node: min(self.of[node]) for node in self._nodes if is_scatter(node)}
-        nodes = [node for node in self._nodes if node in self.kinds or last in self.of[node]]
-        for node, part in updates.in_parts(nodes, sent_in).items():
-            if node not in self.kinds:
-                self.of[node] = {last + 2 * part: node}
 
     def _place_the_rest(self) -> None:
         wanted: dict[Node, dict[int, Node]] = collections.defaultdict(dict)

@@ -1,11 +1,12 @@
 """Divides a model's sharded weights into the units that are whole together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+from keras_xla_dist.core.graph.runs import Run, runs_in
 
 # A few units are whole at a time, so each is a small share of the model.
 _FEWEST_UNITS = 16
 _SMALLEST_UNIT = 2**20  # Bytes. Less is not worth a round.
-_LONGEST_PERIOD = 256  # Weights.
 _MOST_EXCESS = 4  # How many times the wanted size one period may be, before it is divided.
 
 
@@ -19,8 +20,10 @@ def units_of(sizes: Sequence[int], most: int) -> list[int]:
 
     Where the sizes repeat, as a transformer's do, the units repeat too, and can share their code.
     """
-    wanted, lengths = unit_size(sum(sizes), most), []
-    for start, period, count in _runs(sizes):
+    wanted = unit_size(sum(sizes), most)
+    lengths: list[int] = []
+    for start, period, count in [*runs_in(sizes), Run(len(sizes), 0, 0)]:
+        lengths += [1] * (start - sum(lengths))
         own = sizes[start : start + period]
         if sum(own) > _MOST_EXCESS * wanted:
             lengths += _filled(own, wanted) * count
@@ -45,19 +48,3 @@ def _filled(sizes: Sequence[int], wanted: int) -> list[int]:
             lengths, filled = [*lengths, 0], 0
         lengths[-1], filled = lengths[-1] + 1, filled + size
     return lengths
-
-
-def _runs(sizes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Yields the start of each run, the length of its period, and how often that repeats."""
-    start = 0
-    while start < len(sizes):
-        best = 1, 1
-        for period in range(1, min((len(sizes) - start) // 2, _LONGEST_PERIOD) + 1):
-            end = start + period
-            while end < len(sizes) and sizes[end] == sizes[end - period]:
-                end += 1
-            count = (end - start) // period
-            if count > 1 and period * count > best[0] * best[1]:
-                best = period, count
-        yield start, *best
-        start += best[0] * best[1]

@@ -1,7 +1,5 @@
 """Cuts the backward pass, so that its first gradients travel while it computes the others."""
 
-import tensorflow as tf
-
 from keras_xla_dist.core.graph.flow import Node, reached
 
 
@@ -17,11 +15,10 @@ def interleaved(work: list[Node], exchanges: list[Node]) -> list[list[Node]]:
     backward = reached(staged, lambda node: left.intersection(node.earlier))
     users_of_lists: dict[Node, list[Node]] = {}
     for node in work:
-        for source in node.sources:
-            if any(t.dtype == tf.variant and t.op is source.op for t in node.inputs):
-                users_of_lists.setdefault(source, []).append(node)
+        for source in node.list_sources:
+            users_of_lists.setdefault(source, []).append(node)
 
-    def tied_to(node: Node) -> set[Node]:  # A list cannot cross a cut.
+    def tied_to(node: Node) -> set[Node]:
         return left.intersection([*node.earlier, *users_of_lists.get(node, ())])
 
     for turn in sorted(stages)[:-1]:

@@ -1,7 +1,8 @@
 """Cuts a graph into regions, exchanges and control flow, to be run one after another."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -30,6 +31,11 @@ class Region:
     def writes(self) -> list[tf.Tensor]:
         """The resources among its inputs that it changes."""
         return list({id(t): t for node in self.nodes for t in node.writes}.values())
+
+    @property
+    def updates(self) -> bool:
+        """Whether XLA changes variables in it."""
+        return self.lane is Lane.XLA and any(node.writes for node in self.nodes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +67,7 @@ class Plan:
     inputs: tuple[tf.Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[tf.Tensor, ...]
+    has_parts: bool = False  # Whether a compiled group has been cut at its repeated blocks.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +77,7 @@ class Schedule:
     flow: Flow
     groups: list[list[Node]]
     places: Mapping[Node, Place]
+    parts: Collection[int] = ()  # The groups that are cut from a larger one, and stay compiled.
 
 
 def make_plan(flow: Flow, target: Target) -> Plan:
@@ -87,12 +95,12 @@ def make_schedule(flow: Flow, target: Target) -> Schedule:
 
 def plan_of(schedule: Schedule, target: Target) -> Plan:
     flow = schedule.flow
-    steps = _steps(list(filter(None, schedule.groups)), schedule.places, flow.outputs, target)
+    steps = _steps(schedule.groups, schedule.places, flow.outputs, target, schedule.parts)
     if target.overlaps and target.replicas.have_own_memory:
         steps = tuple(_paced(steps))
     if target.config.shards_weights:
         steps = tuple(_one_unit_ahead(steps))
-    return Plan(flow.inputs, steps, flow.outputs)
+    return Plan(flow.inputs, steps, flow.outputs, bool(schedule.parts))
 
 
 def last_uses(plan: Plan) -> dict[int, Step]:
@@ -103,12 +111,18 @@ def last_uses(plan: Plan) -> dict[int, Step]:
             tensors = [*step.inputs, *step.outputs, *step.not_before]
         else:
             nodes = step.nodes if isinstance(step, Round) else [step.node]
-            tensors = [tensor for node in nodes for tensor in (*_needs(node), *node.op.outputs)]
+            tensors = [tensor for node in nodes for tensor in (*node.inputs, *node.op.outputs)]
             tensors += step.not_before if isinstance(step, Round) else ()
         found.update(dict.fromkeys(map(id, tensors), step))
     for tensor in plan.outputs:
         found.pop(id(tensor), None)
     return found
+
+
+def unfinished_updates(plan: Plan) -> set[Step]:
+    """Returns the compiled regions that write variables, and are followed at once by another."""
+    pairs = itertools.pairwise(plan.steps)
+    return {pair[0] for pair in pairs if all(isinstance(s, Region) and s.updates for s in pair)}
 
 
 def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:
@@ -174,16 +188,15 @@ def _group(
 
 def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> dict[Node, Place]:
     """Returns the compiled nodes that pass a tensor list over a cut, with its other end's place."""
-    home = {node.op: (index, node) for index, group in enumerate(groups) for node in group}
+    homes = {node: index for index, group in enumerate(groups) for node in group}
     ends: dict[Node, Place] = {}
-    for index, node in home.values():
-        for tensor in node.inputs:
-            if tensor.dtype == tf.variant:
-                source_index, source = home.get(tensor.op, (-1, node))
-                if source_index != index:
-                    for end, other in (node, source), (source, node):
-                        if end not in ends or places[other].lane is Lane.PLAIN:
-                            ends[end] = places[other]
+    for node, index in homes.items():
+        for tensor in (tensor for tensor in node.inputs if tensor.dtype == tf.variant):
+            source = next((n for n in node.sources if n.op is tensor.op and n in homes), node)
+            if source is node or homes[source] != index:
+                for end, other in (node, source), (source, node):
+                    if end not in ends or places[other].lane is Lane.PLAIN:
+                        ends[end] = places[other]
     return {node: other for node, other in ends.items() if places[node].lane is Lane.XLA}
 
 
@@ -192,6 +205,7 @@ def _steps(
     places: Mapping[Node, Place],
     outputs: Sequence[tf.Tensor],
     around: Target,
+    parts: Container[int] = (),
 ) -> tuple[Step, ...]:
     merged: repeats.Groups = []
     is_far = around.replicas.have_own_memory
@@ -202,9 +216,9 @@ def _steps(
         is_launched = is_far and node not in sizes and node.type not in op_facts.VIEWS
         return is_launched or bool(node.writes) or placement.is_arithmetic(node)
 
-    for group in groups:
+    for index, group in (pair for pair in enumerate(groups) if pair[1]):
         lane = None if group[0].exchange else places[group[0]].lane
-        if lane is Lane.XLA and not any(map(pays_to_compile, group)):
+        if lane is Lane.XLA and index not in parts and not any(map(pays_to_compile, group)):
             lane = Lane.PLAIN
         if lane is Lane.PLAIN and merged and merged[-1][0] is Lane.PLAIN:
             merged[-1][1].extend(group)
@@ -223,7 +237,7 @@ def _steps(
     steps: list[Step] = []
     for lane, group in reversed(merged):
         ops = {node.op for node in group}
-        inputs = {id(t): t for node in group for t in _needs(node) if t.op not in ops}
+        inputs = {id(t): t for node in group for t in node.inputs if t.op not in ops}
         if lane is None:
             steps.append(Round(tuple(group)))
         elif lane is Lane.CONTROL:
@@ -251,7 +265,3 @@ def _can_share(nodes: list[Node], around: Target) -> bool:
 def _uses_own_copy(node: Node, around: Target) -> bool:
     handles = (around.resources[id(t)] for t in node.inputs if t.dtype == tf.resource)
     return any(id(handle) not in around.equal_variables for handle in handles)
-
-
-def _needs(node: Node) -> list[tf.Tensor]:
-    return [*node.inputs, *(node.exchange.not_before if node.exchange else ())]

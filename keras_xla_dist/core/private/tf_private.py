@@ -44,6 +44,8 @@ tf_private = PrivateNames(
     set_device=Member(f"{_OPS}:Operation._set_device"),
     uses_autograph=Field(f"{_FUNCTIONS}.polymorphic_function:Function._autograph"),
     # What a recording hooks
+    apply_op=Member(f"{_ROOT}.framework.op_def_library:_apply_op_helper"),
+    graph_constant=Member(f"{_OPS}:_create_graph_constant"),
     batch_indices=Member(f"{_ROOT}.ops.array_grad:_GetBatchIndices"),
     branch_stand_ins=Member(f"{_ROOT}.ops.cond_v2:_create_fakeparams"),
     batch_gather_gradient=Member(f"{_ROOT}.ops.array_grad:_BatchGatherGrad"),

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.config import StepConfig
-from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.diagnostics.progress import graph_phase
 from keras_xla_dist.core.graph import bodies, structures
 from keras_xla_dist.core.graph.structures import flat_tensors
 from keras_xla_dist.core.partition import picks
@@ -44,6 +44,6 @@ def record_once(
             return [tf.identity(tensor) for tensor in flat_tensors(recorder.result)]
 
     # In XLA's context, the gradients of branches and loops hide no tensors in optionals.
-    with phase("recording"), config.replicas.scope(), bodies.xla_context():
+    with graph_phase("recording"), config.replicas.scope(), bodies.xla_context():
         tf_private.graph_from_function("step", run, None, None, signature=[flat_tensors(specs)])
     return made[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph import reuse
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.record import (
@@ -85,11 +86,14 @@ def recording(recorder: Recorder) -> Iterator[None]:
         tf_private.graph_gradients.hooked(graph_gradient),
         tf_private.call_python.hooked(call_python),
         tf_private.batch_indices.hooked(batch_indices),
+        reuse.of_constants(),
         contextlib.ExitStack() as stack,
     ):
         if recorder.has_scaled_loss:
             stack.enter_context(hooked(tf.GradientTape, "__enter__", open_tape))
             stack.enter_context(hooked(tf.GradientTape, "__exit__", close_tape))
+        else:  # Under a scaled loss, one size has two meanings.
+            stack.enter_context(reuse.of_results())
         yield
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core import devices
 from keras_xla_dist.core.config import Layout, Lengths
-from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.diagnostics.progress import graph_phase
 from keras_xla_dist.core.memory import reading
 from keras_xla_dist.core.memory.planner import Decision, Planner, Room
 from keras_xla_dist.core.memory.samples import Sample
@@ -126,7 +126,7 @@ class Fitting:
 
     def _decided(self, sample: Sample, room: Room, asks_xla: bool = True) -> Fitted:
         plain = self._plain
-        with phase("fitting it into memory"):
+        with graph_phase("fitting it into memory"):
             planner = self._planner(plain, sample)
             if self._needs_masks(planner, room) and plain.masked:
                 planner = self._planner(plain := plain.masked, sample)

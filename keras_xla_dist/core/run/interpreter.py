@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,6 +54,8 @@ class Interpreter:
         self._transport = transport
         self._writes_shared = _has_lane(steps, Lane.ONCE)
         self.last_uses: Mapping[int, Step] = {}  # By the id of a tensor.
+        # The parts of an update but the last. The weights are of no one step until that has run.
+        self.unfinished: Container[Step] = ()
         self.parts_tried = 0
         self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
         self.has_acted = False  # In a way that a step must not do twice, as by calling Python.
@@ -78,6 +80,9 @@ class Interpreter:
             else:
                 for group in [frames] if step.place.lockstep else [[frame] for frame in frames]:
                     self._run_control(step, group)
+            for frame in frames if self._updates and step not in self.unfinished else ():
+                assert self._updates is not None
+                self._updates.end(frame.device, frame.previous)
             if self._writes_shared:  # No replica may read ahead of another's write, or behind it.
                 everything = [op for frame in frames for op in frame.previous]
                 for frame in frames:
@@ -103,7 +108,7 @@ class Interpreter:
                 tf.control_dependencies(frame.read(region.not_before)),
             ):
                 arguments = _arguments(region, frame, first)
-                if self._updates and region.lane is Lane.XLA and region.writes:
+                if self._updates and region.updates:
                     written = frame.read(region.writes)
                     results, op = self._updates.call(function, arguments, frame.device, written)
                 else:
@@ -160,7 +165,7 @@ class Interpreter:
             return [t for n in nodes for t in n.inputs], [t for n in nodes for t in n.op.outputs]
 
         def sent(frame: Frame, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            awaited = frame.read([*step.not_before, *(t for _, m in pairs for t in m.not_before)])
+            awaited = frame.read(step.not_before)
             if tf.executing_eagerly() or not (awaited or frame.checks):
                 return frame.read(tensors)
             with tf.device(frame.device), tf.control_dependencies([*awaited, *frame.checks]):

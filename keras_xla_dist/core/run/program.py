@@ -8,6 +8,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.transport import Transport
@@ -24,13 +25,14 @@ from keras_xla_dist.core.replicas import distributed_variable, is_variable
 from keras_xla_dist.core.run import running_out
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
-from keras_xla_dist.core.run.undoing import Undo, bytes_of
+from keras_xla_dist.core.run.undoing import Undo, bytes_of, uninterrupted
 from keras_xla_dist.core.variables import deferred_sums, torn
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
 
 _OF_DATA = tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError
+_LARGEST_KEPT_BLOCK = 2**25 - 2**16
 
 
 class Outcome(NamedTuple):
@@ -108,6 +110,16 @@ class Program:
         self._regions = Regions(self._refuse_if_strict)
         self._interpreter = Interpreter(self._regions, self.transport, list(self.steps()))
         self._interpreter.last_uses = planning.last_uses(plan)
+        self._interpreter.unfinished = planning.unfinished_updates(plan)
+        if plan.has_parts and not (
+            self.replicas.have_own_memory or self.trace.config.shards_weights
+        ):
+            # glibc keeps as much freed memory as the largest block that it has seen, up to 32 MB.
+            # A whole step's scratch space is such a block. Parts would fault their pages in anew.
+            np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
+        self._freed_after: dict[Step, list[int]] = {}
+        for key, step in self._interpreter.last_uses.items():
+            self._freed_after.setdefault(step, []).append(key)
         self._updates = running_out.RunningUpdates()
         self._counters: dict[int, tf.Tensor] = {}  # Before the first run, by the id of a handle.
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
@@ -128,6 +140,10 @@ class Program:
     def outermost(self, steps: Sequence[Step]) -> Iterator[Step]:
         """Yields `steps` as they run now, without those of their bodies."""
         return self._regions.current(steps)
+
+    def code_of(self, region: Region) -> str:
+        """Returns a name that regions have in common if XLA compiles them once for all."""
+        return self._regions.function(region).name
 
     def fallbacks(self) -> list[findings.Finding]:
         """Returns the arithmetic that was meant to be compiled and is not."""
@@ -185,11 +201,13 @@ class Program:
             torn.note(self._mirrored, [self._shares[key] for key in written])
             interrupted = self._updates.interrupted() if is_graph else []
             if is_graph and (lack := running_out.as_exhaustion(error)):
-                freed = [] if running_out.came_while_compiling(lack) else interrupted
+                is_intact = running_out.came_while_compiling(lack)
+                freed = [] if is_intact and not self._interpreter.unfinished else interrupted
                 self._lose(freed)
                 if freed or written:
                     raise _with_lost_variables(lack) from error
                 raise lack  # noqa: B904
+            self._lose(interrupted if is_graph and is_torn and self._interpreter.unfinished else [])
             raise
 
     def run(
@@ -221,11 +239,17 @@ class Program:
             )
             frames.append(frame)
         self._interpreter.start(self._updates if is_minded and not tf.executing_eagerly() else None)
-        with self._undoing(frames, spare):
+        with self._undoing(frames, spare), contextlib.ExitStack() as whole_update:
+            revision, measured = -1, set()
             for step in self.plan.steps:
+                if step in self._interpreter.unfinished and tf.executing_eagerly():
+                    whole_update.enter_context(uninterrupted())
                 self._interpreter.run([step], frames)
-                if tf.executing_eagerly():
-                    self._release(step, frames)
+                if step not in self._interpreter.unfinished:
+                    whole_update.close()
+                if revision != self.revision:
+                    revision, measured = self.revision, set(map(id, self._sized_on_host()))
+                self._release(step, frames, measured)
         # If XLA refused a region on some replicas only, the others did not run its parts.
         sized = [id(tensor) for tensor in self._sized_on_host()]
         shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
@@ -237,13 +261,11 @@ class Program:
         found = [tensor for own in outputs for tensor in own[width:]]
         return Outcome([own[:width] for own in outputs], shapes, branches, found, ends)
 
-    def _release(self, step: Step, frames: list[Frame]) -> None:
+    def _release(self, step: Step, frames: list[Frame], measured: set[int]) -> None:
         """Frees what no later step reads, so that a first run needs no more memory than a graph."""
-        measured = set(map(id, self._sized_on_host()))
-        for frame in frames:
-            for key in frame.values.keys() - measured:
-                if self._interpreter.last_uses.get(key) is step:
-                    del frame.values[key]
+        for key in set(self._freed_after.get(step, ())) - measured:
+            for frame in frames:
+                frame.values.pop(key, None)
 
     def _sized_on_host(self) -> list[tf.Tensor]:
         regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]

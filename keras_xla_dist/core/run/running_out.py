@@ -43,11 +43,12 @@ class RunningUpdates:
     """Says, after a graph has failed, which variables its compiled regions were updating.
 
     The error does not name every region that failed. So the graph raises a flag before each region
-    that writes variables, and lowers it afterwards.
+    that writes variables, and lowers it when the last part of that update has ended.
     """
 
     def __init__(self) -> None:
         self._flags: dict[tuple[RegionFunction, str], tuple[tf.Variable, Sequence[tf.Tensor]]] = {}
+        self._raised: dict[str, list[tf.Tensor]] = {}  # By device, in the graph being built.
 
     def call(
         self,
@@ -66,9 +67,14 @@ class RunningUpdates:
             raised = tf.raw_ops.AssignVariableOp(resource=handle, value=True)
         with tf.control_dependencies([raised]):
             results, op = function(arguments)
-        with tf.control_dependencies([op]):
-            tf.raw_ops.AssignVariableOp(resource=handle, value=False)
+        self._raised.setdefault(device, []).append(handle)
         return results, op
+
+    def end(self, device: str, after: Sequence[Any]) -> None:
+        """Lowers the flags of a whole update, once the operations `after` have run."""
+        for flag in self._raised.pop(device, ()):
+            with tf.device(device), tf.control_dependencies(after):
+                tf.raw_ops.AssignVariableOp(resource=flag, value=False)
 
     def interrupted(self) -> list[tf.Tensor]:
         """Returns the handles that unfinished regions were writing, and lowers their flags."""

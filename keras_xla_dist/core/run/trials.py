@@ -68,7 +68,9 @@ class Trial:
 
     def identity(self) -> Hashable:
         """Is equal for trials that XLA compiles alike."""
-        small = (t for t in self.arguments if t.dtype.is_integer and t.shape.rank < 2)
+        pairs = zip(self.region.inputs, self.arguments, strict=True)
+        given = (argument for tensor, argument in pairs if tensor.op.type != "Const")
+        small = (t for t in given if t.dtype.is_integer and t.shape.rank < 2)
         with tf.init_scope():
             shapes = tuple(
                 str(tf.raw_ops.VariableShape(input=t) if t.dtype == tf.resource else t.shape)
@@ -147,6 +149,8 @@ def _guess(tensor: tf.Tensor) -> tf.Tensor:
     def ones(shape: tf.TensorShape) -> list[int]:
         return [1 if size is None else size for size in shape]
 
+    if tensor.op.type == "Const":
+        return tf.constant(tf.get_static_value(tensor), tensor.dtype)
     if tensor.op.type in ("Shape", "ShapeN") and op_facts.is_static(tensor):
         return tf.constant(ones(tensor.op.inputs[tensor.value_index].shape), tensor.dtype)
     return tf.ones(ones(tensor.shape), tensor.dtype)

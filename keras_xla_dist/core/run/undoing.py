@@ -4,7 +4,10 @@ XLA does not update a variable in place while its value is held elsewhere on the
 variable also survives a region that runs out of memory. One that is copied to the host does not.
 """
 
-from collections.abc import Sequence
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -53,6 +56,22 @@ class Undo:
     def restore(self) -> None:
         for handle, value in self._kept:
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts Ctrl-C off until its end, so that no update stops with only some weights changed."""
+    if threading.current_thread() is not threading.main_thread():  # No signal reaches it.
+        yield
+        return
+    received: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 def bytes_of(handle: tf.Tensor) -> int:

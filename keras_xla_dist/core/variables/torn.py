@@ -73,8 +73,8 @@ def _refuse_lost(handles: Iterable[tf.Tensor]) -> None:
     for handle in (one for one in handles if id(one) in _lost) if _lost else ():
         if in_own_thread(functools.partial(_is_lost, handle)):
             raise RuntimeError(
-                "An earlier step ran out of memory while it updated the variables, and not all of "
-                f"them have been given new values since. {CURE}"
+                "An earlier step ran out of memory or failed while it updated the variables, and "
+                f"not all of them have been given new values since. {CURE}"
             )
         del _lost[id(handle)]
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import slices
+from keras_xla_dist.core.graph import reuse, slices
 from keras_xla_dist.core.partition import gradient_sums
 from keras_xla_dist.core.partition.builder import Rule
 from keras_xla_dist.core.partition.gradient_sums import Origin
@@ -107,7 +107,8 @@ class OptimizerWatch:
             grads = list(map(self._as_dense, grads, variables))
         self._depth += 1
         try:
-            return original(optimizer, grads, trainable_variables)
+            with contextlib.nullcontext() if takes_slices(optimizer) else reuse.of_scalars():
+                return original(optimizer, grads, trainable_variables)
         finally:
             self._depth -= 1
             self._already_clipped &= not is_outermost

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import copying
@@ -181,4 +180,4 @@ def _own_shape(
         raise NeedsWholeLists
     own = [-1 if size is None else size for size in asked]
     own[placement.axis] = -1 if is_known else placement.blocks.own_size(size)
-    return folding.tensor_of(np.array(own, object), shape.dtype, builder.size_tensor)
+    return folding.sizes_tensor(builder, own, shape.dtype)

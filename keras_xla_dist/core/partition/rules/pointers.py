@@ -50,7 +50,7 @@ def own_sizes(builder: Builder, value: Value, pointer: Pointer) -> tf.Tensor:
     """Returns a shape whose first entry is this replica's share of it."""
     entries = folding.entries(builder, value).copy()
     entries.flat[0] = pointer.blocks.own_size(pointer.size)
-    return folding.tensor_of(entries, value.dtype, builder.size_tensor)
+    return folding.sizes_tensor(builder, entries, value.dtype)
 
 
 def carried(old: Value, new: Value) -> Pointer | None:

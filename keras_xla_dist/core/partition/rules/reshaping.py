@@ -38,7 +38,7 @@ def _reshape(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
         assert size is not None
         own = [-1 if size is None else size for size in shape]
         own[target.axis] = target.blocks.own_size(size)
-        argument = folding.tensor_of(folding.as_entries(own), inputs[1].dtype, builder.size_tensor)
+        argument = folding.sizes_tensor(builder, own, inputs[1].dtype)
         tensors = [moves.move(builder, data, source), argument]
         return emitting.emit(op, tensors, target, data.source, [shape])[0]
 

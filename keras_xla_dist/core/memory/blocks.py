@@ -1,0 +1,87 @@
+"""Chooses where to cut a step, so that XLA compiles each repeated block only once.
+
+The kernels of each compiled group are put in the order in which they will run, and searched for
+runs. Each cut costs a launch, so small blocks are joined, and a small model stays whole.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from keras_xla_dist.core.graph import runs
+from keras_xla_dist.core.graph.flow import in_order_of_need
+from keras_xla_dist.core.memory.footprint import Lanes, kernels_of
+from keras_xla_dist.core.memory.fusion import with_logs_first
+from keras_xla_dist.core.memory.tasks import Graph, Item, Task
+from keras_xla_dist.core.plan.placement import Lane
+
+# What one more launch costs, in the units of `fusion`, and the share of a step that all may take.
+_CPU_LAUNCH, _GPU_LAUNCH = 2e6, 2e10
+_LAUNCHES_SHARE = 0.03
+_FEWEST_KERNELS = 16  # Of a part. Less compiles in no time.
+_FEWEST_SAVED = 4  # A run is cut if it is at least so many such parts long.
+
+Parts = list[list[Task]]
+
+
+def in_parts(
+    listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, cuts_updates: bool
+) -> Parts:
+    """Returns the tasks that must run just once, in parts. The others go wherever they are read.
+
+    Args:
+        cuts_updates: Whether variables may be written before a group's last part.
+    """
+    costs = kernels_of(listed, results, lanes)
+    groups = itertools.groupby(listed, lambda task: task.group)
+    orders = [
+        [task for task in _in_order(list(own)) if task in costs or not task.is_free]
+        for group, own in groups
+        if lanes.lanes[group] is Lane.XLA
+    ]
+    found = [runs.runs_in(list(map(_outline, order))) for order in orders]
+    launch = _GPU_LAUNCH if lanes.are_on_gpus else _CPU_LAUNCH
+    launches = _LAUNCHES_SHARE * sum(costs.values()) / launch
+    # Compiling takes time by the kernel, so all parts get about as many of them.
+    repeated = sum(run.length * run.times for own in found for run in own if run.times > 2)
+    size = max(repeated / max(launches, 1), _FEWEST_KERNELS)
+    parts = []
+    for order, own in zip(orders, found, strict=True):
+        cuts = {cut for run in own for cut in _cuts(run, size)}
+        cuts -= runs.places_within_lists([task.node for task in order])
+        if not cuts_updates:
+            writes = (i for i, task in enumerate(order) if task.node and task.node.writes)
+            cuts -= set(range(next(writes, len(order)) + 1, len(order)))
+        parts += [order[a:b] for a, b in itertools.pairwise(sorted({0, *cuts, len(order)}))]
+    return parts
+
+
+def _outline(task: Task) -> tuple[object, ...]:
+    return task.type, *((item.count, item.dtype) for item in task.outputs)
+
+
+def _cuts(run: runs.Run, size: float) -> range:
+    """Returns the ends of equal parts of about `size` kernels."""
+    if run.length * run.times < _FEWEST_SAVED * _FEWEST_KERNELS:
+        return range(0)
+    fewest = max(round(size / run.length), 1)
+    # The blocks that are left over are compiled too.
+    joined = min(range(fewest, 2 * fewest), key=lambda count: count + run.times % count)
+    step, count = joined * run.length, run.times // joined
+    return range(run.start, run.start + step * count + 1, step) if count > 1 else range(0)
+
+
+def _in_order(group: Sequence[Task]) -> list[Task]:
+    """Keeps the order of the two passes. After them, each variable's work is brought together."""
+    graph = Graph(group := with_logs_first(group), ())
+    by_node = {task.node: task for task in group if task.node and not task.make}
+
+    def earlier(task: Task) -> list[Task]:
+        awaited = task.node.after if task.node in by_node and task.node else ()
+        found = [*map(graph.maker.get, task.inputs), *map(by_node.get, awaited)]
+        return sorted(filter(None, found), key=graph.place.__getitem__)
+
+    needs = {task: earlier(task) for task in group}
+    needed = set(itertools.chain.from_iterable(needs.values()))
+    passes = max((place + 1 for task, place in graph.place.items() if task.is_backward), default=0)
+    last = (task for task in group[passes:] if task not in needed)
+    return in_order_of_need([*group[:passes], *last], needs.__getitem__)

@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from keras_xla_dist.core.memory import micro_batches, planner, recomputing
+from keras_xla_dist.core.memory import blocks as repeated
+from keras_xla_dist.core.memory import footprint, micro_batches, planner, recomputing
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.passes import units
 from keras_xla_dist.core.variables import blocks
@@ -18,6 +19,18 @@ def finely_sharded():
     with (
         mock.patch.object(blocks, "FEWEST_ELEMENTS", 2),
         mock.patch.object(units, "_SMALLEST_UNIT", 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def in_parts():
+    """Has a step cut at whatever repeats, and no cut keep what can be computed again."""
+    with (
+        mock.patch.multiple(
+            repeated, _CPU_LAUNCH=1e-9, _GPU_LAUNCH=1e-9, _FEWEST_KERNELS=3, _FEWEST_SAVED=2
+        ),
+        mock.patch.object(footprint, "_FEWEST_REDONE", 1),
     ):
         yield
 

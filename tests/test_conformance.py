@@ -25,6 +25,7 @@ SETUPS = {
     "no strategy": (0, "auto", None),
     "2 replicas, micro-batches": (2, "auto", None),
     "2 replicas, recomputed": (2, "auto", None),
+    "2 replicas, in parts": (2, "auto", None),
     "2 replicas, sharded": (2, "auto", None),
     "3 GPUs, sharded": (3, "auto", "nccl"),
 }
@@ -116,7 +117,7 @@ def setups_for(name):
     if os.environ.get("KXD_TEST_SETUPS") == "all":
         return set(SETUPS)
     if name in CROSS_SECTION:
-        unlike = set() if name in ON_LEAN_PLANS else set(PLANS)
+        unlike = set() if name in ON_LEAN_PLANS else {*PLANS, "2 replicas, in parts"}
         unlike |= set() if name in ON_LEAN_PLANS else {"3 GPUs, ring", "3 replicas, no XLA"}
         unlike |= SHARDED - {"2 replicas, sharded"} if name in ON_SHARDS else SHARDED
         return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"} - unlike
@@ -154,6 +155,7 @@ def test_replicas_train_as_one_device(name, setup):
         dry_run.gpus(collective) if collective else contextlib.nullcontext(),
         dry_run.steady_steps() if collective else contextlib.nullcontext() as steps,
         lean.planned(PLANS[setup]) if setup in PLANS else contextlib.nullcontext(),
+        lean.in_parts() if setup.endswith("in parts") else contextlib.nullcontext(),
         lean.finely_sharded() if is_sharded else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):

@@ -17,8 +17,10 @@ import tensorflow as tf
 import keras_xla_dist as kxd
 from benchmarks.gpu_compiler import programs
 from keras_xla_dist.core import devices
+from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory.choices import Choice
-from keras_xla_dist.core.memory.planner import MemoryPlan, Planner, Room, argument_for
+from keras_xla_dist.core.memory.measuring import argument_for
+from keras_xla_dist.core.memory.planner import MemoryPlan, Planner, Room
 from keras_xla_dist.core.plan import plan as planning
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.run import fitting, trials
@@ -107,12 +109,16 @@ class Step:
         return self.planner.decide(Room(self.resident, limit)).choice
 
     def _figures(self, choice: Choice) -> Figures:
-        """Walks through the plan, and holds each tensor until its last reader has ended."""
         plan, items, _ = self.planner.written(choice)
-        last_uses, found = planning.last_uses(plan), []
-        held = {id(tensor): argument_for(tensor, items).bytes for tensor in plan.inputs}
-        batch, peak = sum(held.values()), 0
-        held.clear()
+        batch, found = sum(argument_for(tensor, items).bytes for tensor in plan.inputs), []
+        peak = self._peak(plan, {}, items, found, 1, self.describe(choice).micro_batches)
+        return Figures(self.resident + batch + peak, found)
+
+    def _peak(
+        self, plan: planning.Plan, held: dict, items: Any, found: list, times: int, trips: int
+    ) -> int:
+        """Walks through a plan, and holds each tensor until its last reader has ended."""
+        last_uses, peak = planning.last_uses(plan), 0
         for step in plan.steps:
             before, made, extra = sum(held.values()), self._results(step), 0
             sizes = {id(tensor): argument_for(tensor, items).bytes for tensor in made}
@@ -120,15 +126,25 @@ class Step:
                 # Collectives run one at a time, and each frees its input when it ends.
                 freed = sum(held.get(id(t), 0) for node in step.nodes for t in node.inputs)
                 extra = max(sum(sizes.values()) - freed, 0) + max(sizes.values())
-            for region in _compiled_regions(step):
-                known = [argument_for(tensor, items) for tensor in region.inputs]
-                trial = trials.on_items(region, self._device, known)
-                found.append(program := programs.compiled(trial.lowered("hlo_serialized")))
-                extra = max(extra, program.scratch + program.results)
+            elif isinstance(step, planning.Control):
+                is_loop = step.node.type in op_facts.LOOPS
+                for body in step.bodies:
+                    pairs = zip(body.inputs, step.node.arguments, strict=True)
+                    given = {id(a): held.get(id(b), 0) * is_loop for a, b in pairs}
+                    carried, count = sum(given.values()), trips if is_loop else 1
+                    extra = max(extra, self._peak(body, given, items, found, count, 1) - carried)
+            elif step.lane is Lane.XLA:
+                known = [argument_for(tensor, items) for tensor in step.inputs]
+                trial = trials.on_items(step, self._device, known)
+                program = programs.compiled(trial.lowered("hlo_serialized"))
+                found += [program] * times
+                extra = program.scratch + program.results
+            elif all(node.type in op_facts.VIEWS for node in step.nodes):
+                extra = 1
             held |= sizes
             peak = max(peak, before + (extra or sum(sizes.values())))
             held = {key: size for key, size in held.items() if last_uses.get(key) is not step}
-        return Figures(self.resident + batch + peak, found)
+        return peak
 
     @staticmethod
     def _results(step: planning.Step) -> list[tf.Tensor]:
@@ -138,14 +154,6 @@ class Step:
             return [t for t in step.outputs if is_own or t.op.type != "ReadVariableOp"]
         nodes = step.nodes if isinstance(step, planning.Round) else [step.node]
         return [tensor for node in nodes for tensor in node.op.outputs]
-
-
-def _compiled_regions(step: planning.Step) -> Iterator[planning.Region]:
-    if isinstance(step, planning.Region) and step.lane is Lane.XLA:
-        yield step
-    for body in step.bodies if isinstance(step, planning.Control) else ():
-        for inner in body.steps:
-            yield from _compiled_regions(inner)
 
 
 @contextlib.contextmanager

@@ -5,14 +5,20 @@ runs. Each cut costs a launch, so small blocks are joined, and a small model sta
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
 
 from keras_xla_dist.core.graph import runs
 from keras_xla_dist.core.graph.flow import in_order_of_need
-from keras_xla_dist.core.memory.footprint import Lanes, kernels_of
+from keras_xla_dist.core.memory import writing
+from keras_xla_dist.core.memory.footprint import Lanes, is_redone_later, kernels_of
 from keras_xla_dist.core.memory.fusion import with_logs_first
+from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Graph, Item, Task
+from keras_xla_dist.core.plan import parts as cutting
 from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.plan.plan import Plan, plan_of
 
 # What one more launch costs, in the units of `fusion`, and the share of a step that all may take.
 _CPU_LAUNCH, _GPU_LAUNCH = 2e6, 2e10
@@ -23,8 +29,40 @@ _FEWEST_SAVED = 4  # A run is cut if it is at least so many such parts long.
 Parts = list[list[Task]]
 
 
+def planned(
+    draft: Draft, listed: Sequence[Task], plain: Plan
+) -> tuple[Plan, Mapping[int, Item], dict[tf.Operation, int]]:
+    """Returns the plan for some tasks, each tensor's item by its id, and each operation's group."""
+    found = in_parts(listed, draft.results, draft.lanes, draft.target.updates_in_parts)
+    loops = ((t, t.loop) for t in listed if t.loop and t.loop.is_micro_batch)
+    bodies = {task: in_parts(loop.body, loop.results, draft.lanes) for task, loop in loops}
+    bodies = {task: own for task, own in bodies.items() if len(own) > 1}
+    for task in (task for own in bodies for task in (own.loop.body if own.loop else ())):
+        task.has_any_start = True
+    has_cuts = len(found) > len({own[0].group for own in found})
+    is_cut = has_cuts or bodies or _hands_on(listed, draft.lanes)
+    written = writing.Written(draft.schedule, draft.items, {})
+    if listed is not draft.tasks or (is_cut and draft.measurements):
+        written = writing.write(draft, listed)
+    schedule, items, made = written
+    groups = {node.op: index for index, own in enumerate(schedule.groups) for node in own}
+
+    def numbered(parts: Parts) -> dict[tf.Operation, int]:
+        return {
+            op: number
+            for number, part in enumerate(parts)
+            for task in part
+            for op in made.get(task, [task.node.op] if task.node else ())
+        }
+
+    if is_cut:
+        inner = {made[task][0]: numbered(own) for task, own in bodies.items()}
+        schedule = cutting.cut(cutting.around_loops(schedule, inner), numbered(found))
+    return plain if schedule is draft.schedule else plan_of(schedule, draft.target), items, groups
+
+
 def in_parts(
-    listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, cuts_updates: bool
+    listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, cuts_updates: bool = False
 ) -> Parts:
     """Returns the tasks that must run just once, in parts. The others go wherever they are read.
 
@@ -40,7 +78,7 @@ def in_parts(
     ]
     found = [runs.runs_in(list(map(_outline, order))) for order in orders]
     launch = _GPU_LAUNCH if lanes.are_on_gpus else _CPU_LAUNCH
-    launches = _LAUNCHES_SHARE * sum(costs.values()) / launch
+    launches = _LAUNCHES_SHARE * max(sum(costs.values()), 1) / launch
     # Compiling takes time by the kernel, so all parts get about as many of them.
     repeated = sum(run.length * run.times for own in found for run in own if run.times > 2)
     size = max(repeated / max(launches, 1), _FEWEST_KERNELS)
@@ -53,6 +91,13 @@ def in_parts(
             cuts -= set(range(next(writes, len(order)) + 1, len(order)))
         parts += [order[a:b] for a, b in itertools.pairwise(sorted({0, *cuts, len(order)}))]
     return parts
+
+
+def _hands_on(listed: Sequence[Task], lanes: Lanes) -> bool:
+    """Returns whether a large activation goes from one compiled group to another."""
+    graph = Graph([task for task in listed if lanes.lanes[task.group] is Lane.XLA], ())
+    pairs = ((graph.maker.get(item), task) for task in graph.tasks for item in task.inputs)
+    return any(one and one.group != task.group and is_redone_later(one) for one, task in pairs)
 
 
 def _outline(task: Task) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import copying
+from keras_xla_dist.core.graph import copying, op_facts
 from keras_xla_dist.core.memory import cuts, tasks
 from keras_xla_dist.core.memory.cuts import Cut, Division, Form
 from keras_xla_dist.core.memory.tasks import Item, Loop, Sizer, Task
@@ -157,7 +157,8 @@ class _Body:
         return self._flags[cut, dims]
 
 
-def write_loop(task: Task, scope: Scope) -> list[tf.Tensor]:
+def write_loop(task: Task, scope: Scope) -> tuple[list[tf.Tensor], tf.Operation]:
+    """Returns the results, and the loop's own operation."""
     loop = task.loop
     assert loop is not None
     plans = list(zip(task.outputs, loop.results, loop.forms, strict=True))
@@ -190,13 +191,13 @@ def write_loop(task: Task, scope: Scope) -> list[tf.Tensor]:
         for item, _, form in plans
     ]
     count = scope.sizer(loop.count)
-    _, totals = tf.while_loop(
+    last, totals = tf.while_loop(
         lambda index, _: index < count, step, (0, first), parallel_iterations=1, name="tiles"
     )
     return [
         total if item in scope.begun else _finished(total, item, form, loop, scope.sizer)
         for (item, _, form), total in zip(plans, totals, strict=True)
-    ]
+    ], op_facts.behind_identities(last).op
 
 
 def _blank(item: Item, form: Any, loop: Loop, is_due: tf.Tensor, sizer: Sizer) -> tf.Tensor:
@@ -236,7 +237,10 @@ def _take(
         whole = tf.broadcast_to(whole, _vector(dims, sizer))
     before, after = _around(dims, cut, extent)
     whole = tf.reshape(whole, _vector([before, extent, after], sizer))
-    tile = tf.slice(whole, tf.stack([0, start, 0]), _vector([before, size, after], sizer))
+    if task.has_any_start:  # XLA would compile a slice for each start that it is handed.
+        tile = tf.gather(whole, start + tf.range(sizer(size)), axis=1)
+    else:
+        tile = tf.slice(whole, tf.stack([0, start, 0]), _vector([before, size, after], sizer))
     return [tf.reshape(tile, _vector(task.outputs[0].dims, sizer))]
 
 

@@ -13,21 +13,18 @@ import tensorflow as tf
 
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.memory import blocks, tasks, writing
+from keras_xla_dist.core.memory import blocks, measuring, tasks
 from keras_xla_dist.core.memory.choices import Choice, Choices
-from keras_xla_dist.core.memory.footprint import footprint, is_redone_later
+from keras_xla_dist.core.memory.footprint import footprint
 from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.obstacles import Obstacles
 from keras_xla_dist.core.memory.reading import Draft
 from keras_xla_dist.core.memory.tasks import Item, Task
-from keras_xla_dist.core.partition import folding, sizes
+from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.partition.trace import Trace
-from keras_xla_dist.core.plan import parts
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Plan, Region, last_uses, plan_of
+from keras_xla_dist.core.plan.plan import Control, Plan, Region, last_uses
 
-# Compiles a region for items like these. Returns XLA's bytes of scratch space, if it can tell.
-Measure = Callable[[Region, Sequence[Item]], int | None]
 # An estimate that fits so many times is trusted. One cannot size what a loop keeps in its lists.
 _MARGIN, _MARGIN_WITH_LOOPS = 2, 64
 _MARGIN_ON_DEVICES = 1.5  # There, a first step that runs out moves to a leaner plan.
@@ -104,7 +101,7 @@ class Decision:
 class Planner:
     """Plans one step for one size of batch."""
 
-    def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: Measure) -> None:
+    def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: measuring.Measure) -> None:
         self._draft, self._trace, self._plain, self._measure = draft, trace, plain, measure
         self._choices = Choices(draft)
         self.written = functools.cache(self._write)
@@ -242,56 +239,32 @@ class Planner:
         return best
 
     def _write(self, choice: Choice) -> tuple[Plan, Mapping[int, Item], dict[tf.Operation, int]]:
-        draft, listed = self._draft, self._choices.tasks(choice)
-        schedule, items = draft.schedule, draft.items
-        found = blocks.in_parts(listed, draft.results, draft.lanes, draft.target.updates_in_parts)
-        # A small step that is compiled in a few regions gains nothing from being cut anew.
-        is_cut = len(found) > len({own[0].group for own in found}) or self._hands_on(listed)
-        if listed is not draft.tasks or (is_cut and draft.measurements):
-            schedule, items = writing.write(draft, listed)
-        groups = {node.op: index for index, own in enumerate(schedule.groups) for node in own}
-        if is_cut:
-            schedule = parts.cut(schedule, writing.numbered(found, schedule, items))
-        if schedule is draft.schedule:
-            return self._plain, items, groups
-        return parts.with_own_constants(plan_of(schedule, draft.target)), items, groups
-
-    def _hands_on(self, listed: Sequence[Task]) -> bool:
-        """Returns whether a large activation goes from one compiled group to another."""
-        makers, lanes = {i: task for task in listed for i in task.outputs}, self._draft.lanes.lanes
-        return any(
-            maker.group != task.group
-            and lanes[maker.group] is lanes[task.group] is Lane.XLA
-            and is_redone_later(maker)
-            for task in listed
-            for maker in filter(None, map(makers.get, task.inputs))
-        )
+        return blocks.planned(self._draft, self._choices.tasks(choice), self._plain)
 
     def _measured(self, choice: Choice) -> Usage:
         """Compiles the regions that work on the batch, and any other that might be the peak."""
         plan, items, groups = self.written(choice)
-        estimate, on_rows = self._choices.footprint(choice), self._draft.groups_on_rows
-        stages, ends = dict(estimate.stages), last_uses(plan)
-        by_group: dict[int, list[Region]] = {}
-        for region in (step for step in plan.steps if isinstance(step, Region)):
-            by_group.setdefault(max(groups[n.op] for n in region.nodes), []).append(region)
+        estimate, draft = self._choices.footprint(choice), self._draft
+        stages, ends, on_rows = dict(estimate.stages), last_uses(plan), draft.groups_on_rows
+        by_group: dict[int, list[Region | Control]] = {}
+        for step in (step for step in plan.steps if isinstance(step, Region | Control)):
+            nodes = step.nodes if isinstance(step, Region) else [step.node]
+            by_group.setdefault(max(groups[node.op] for node in nodes), []).append(step)
         temporaries, scales = [], {}
         for group in sorted(by_group.keys() & stages.keys(), key=lambda one: one not in on_rows):
-            regions, stage = by_group[group], stages[group]
-            if group not in on_rows and _MARGIN * sum(stage) <= max(map(sum, stages.values())):
+            steps, stage = by_group[group], stages[group]
+            regions = [s for s in steps if isinstance(s, Region) and s.lane is Lane.XLA]
+            is_small = _MARGIN * sum(stage) <= max(map(sum, stages.values()))
+            if not regions or (group not in on_rows and is_small):
                 continue
-            sized = [self._scratch(region, items) for region in regions]
-            if None in sized or all(region.lane is not Lane.XLA for region in regions):
+            live: dict[int, Item] = {}
+            try:
+                most = measuring.peak_of(steps, ends, live, items, self._measure)
+            except measuring.Unmeasurable:
                 continue
-            live: dict[int, Item] = {}  # What the group's parts have made, and is still needed.
-            most = 0
-            for region, scratch in zip(regions, sized, strict=True):
-                live |= {id(t): items[id(t)] for t in region.outputs if id(t) in items}
-                most = max(most, (scratch or 0) + sum(item.bytes for item in live.values()))
-                live = {key: item for key, item in live.items() if ends.get(key) is not region}
             scratch = most - sum(item.bytes for item in live.values())
             buffers = sum(len(region.outputs) + len(region.writes) + 1 for region in regions)
-            padding = buffers * _GPU_ALIGNMENT if self._draft.lanes.are_on_gpus else 0
+            padding = buffers * _GPU_ALIGNMENT if draft.lanes.are_on_gpus else 0
             stages[group] = stage._replace(scratch=scratch + padding)
             if group in on_rows:
                 kept = (i for i in live.values() if not all(isinstance(n, int) for n in i.dims))
@@ -299,27 +272,6 @@ class Planner:
             scales[group] = scratch / max(stage.scratch, 1)
         peak = max(map(sum, stages.values()), default=0) + self._batch_bytes
         return Usage(peak, max(temporaries, default=None), scales)
-
-    def _scratch(self, region: Region, items: Mapping[int, Item]) -> int | None:
-        if region.lane is not Lane.XLA:
-            return 0
-        made = (tensor for node in region.nodes for tensor in node.op.outputs)
-        if any(
-            t.shape.rank is None and t.dtype not in (tf.resource, tf.variant)
-            for t in (*region.inputs, *made)
-        ):
-            return None  # TensorFlow ends the process over some wrong guesses of a rank.
-        return self._measure(region, [argument_for(tensor, items) for tensor in region.inputs])
-
-
-def argument_for(tensor: tf.Tensor, items: Mapping[int, Item]) -> Item:
-    """Returns the item that describes a region's input, with its entries if it is a shape."""
-    if tensor.op.type in ("Shape", "ShapeN"):
-        measured = items.get(id(tensor.op.inputs[tensor.value_index]))
-        if measured:
-            entries = folding.as_entries(list(measured.dims))
-            return Item(entries.shape, tensor.dtype, tensor, entries)
-    return items.get(id(tensor)) or Item(tuple(n or 1 for n in tensor.shape), tensor.dtype, tensor)
 
 
 def _work(task: Task) -> int:

@@ -109,6 +109,7 @@ class Task:
     is_backward: bool = False
     block: int | None = None  # Of the step's own `recompute_grad`.
     is_recomputed: bool = False
+    has_any_start: bool = False  # Of a tile whose start may come from outside its region.
     operations: int = 0  # Of a product. Other arithmetic takes the time of its bytes.
     scratch: int = 0  # Bytes that it needs inside, as a branch does.
     loop: "Loop | None" = None

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -18,18 +19,24 @@ from keras_xla_dist.core.plan.placement import Place
 from keras_xla_dist.core.plan.plan import Schedule
 
 
-def write(draft: Draft, listed: Sequence[Task]) -> tuple[Schedule, dict[int, Item]]:
-    """Also returns the item of each tensor, by its id. The groups keep their numbers."""
+class Written(NamedTuple):
+    schedule: Schedule  # Its groups keep their numbers.
+    items: Mapping[int, Item]  # By the id of a tensor, in the bodies of new loops too.
+    operations: Mapping[Task, Sequence[tf.Operation]]  # That give a new task its results.
+
+
+def write(draft: Draft, listed: Sequence[Task]) -> Written:
     old, items = draft.schedule, dict(draft.items)
     graph, edit = old.flow.graph, Edit(old.flow)
+    results: dict[Task, Sequence[tf.Operation]] = {}
     groups = {node.op: index for index, group in enumerate(old.groups) for node in group}
     values: dict[Item, tf.Tensor] = {}
     marks = [graph.num_operations()]  # After each task, and then after each measurement.
     with tf.init_scope(), graph.as_default(), bodies.xla_context():
         for task in listed:
             if task.make or task.loop:
-                for item, tensor in zip(task.outputs, _Scope(values).run(task), strict=True):
-                    items[id(tensor)] = item
+                outputs = _Scope(values, items, results).run(task)
+                for item, tensor in zip(task.outputs, outputs, strict=True):
                     if item.tensor is not None:
                         edit.replace(item.tensor, tensor)
             elif node := task.node:
@@ -40,7 +47,7 @@ def write(draft: Draft, listed: Sequence[Task]) -> tuple[Schedule, dict[int, Ite
             marks.append(graph.num_operations())
         for node in draft.measurements:  # Or a shape would keep the whole tensor alive.
             for tensor in node.op.outputs:
-                edit.replace(tensor, size := _Scope({}).listed(items[id(tensor)]))
+                edit.replace(tensor, size := _Scope({}, {}, {}).listed(items[id(tensor)]))
                 items[id(size)] = items[id(tensor)]
             marks.append(graph.num_operations())
     operations = graph.get_operations()
@@ -48,26 +55,17 @@ def write(draft: Draft, listed: Sequence[Task]) -> tuple[Schedule, dict[int, Ite
     of_tasks = {task.node.op: task.group for task in listed if task.node and not task.make}
     of_tasks |= {op: task.group for task in listed for op in next(made)}
     groups |= {op: groups[node.op] for node in draft.measurements for op in next(made)} | of_tasks
-    flow = edit.linked()
+    flow, known = edit.linked(), {node.op for node in old.flow.all_nodes()}
     for node in reversed(flow.nodes):  # What has no task follows its readers, if they have moved.
         for source in (source for source in node.sources if source.op not in of_tasks):
             groups[source.op] = min(groups[source.op], groups[node.op])
-    return _scheduled(old, flow, groups), items
-
-
-def numbered(
-    parts: Sequence[Sequence[Task]], schedule: Schedule, items: Mapping[int, Item]
-) -> dict[tf.Operation, int]:
-    """Returns the number of the part for each operation that gives a task its results."""
-    makers: dict[Item, tf.Operation] = {}
-    for node in reversed(schedule.flow.nodes):  # Later ones only pass an item on.
-        makers |= {items[id(t)]: node.op for t in node.op.outputs if id(t) in items}
-    found: dict[tf.Operation, int] = {}
-    for number, part in enumerate(parts):
-        for task in part:
-            own = [task.node.op] if task.node and not task.make else map(makers.get, task.outputs)
-            found |= dict.fromkeys(filter(None, own), number)
-    return found
+    for node in flow.all_nodes():  # A new loop's body knows what it is given by the same items.
+        for body in node.bodies if node.op not in known else ():
+            pairs = zip(body.inputs, node.arguments, strict=True)
+            items |= {
+                id(a): items[id(b)] for a, b in pairs if id(b) in items and id(a) not in items
+            }
+    return Written(_scheduled(old, flow, groups), items, results)
 
 
 def _scheduled(old: Schedule, flow: Flow, groups: Mapping[tf.Operation, int]) -> Schedule:
@@ -88,23 +86,28 @@ class _Scope:
     def __init__(
         self,
         values: MutableMapping[Item, tf.Tensor],
+        items: dict[int, Item],
+        results: dict[Task, Sequence[tf.Operation]],
         begun: Mapping[Item, tf.Tensor] | None = None,
     ) -> None:
+        self._items, self._results = items, results
         self._values, self._is_body = values, begun is not None
         self.begun: Mapping[Item, tf.Tensor] = begun or {}
         self.sizer: Sizer = functools.cache(self._size)
 
     def inside(self, begun: Mapping[Item, tf.Tensor]) -> "_Scope":
-        return _Scope(collections.ChainMap({}, self._values), begun)
+        return _Scope(collections.ChainMap({}, self._values), self._items, self._results, begun)
 
     def give(self, item: Item, tensor: tf.Tensor) -> None:
-        self._values[item] = tensor
+        self._values[item], self._items[id(tensor)] = tensor, item
 
     def run(self, task: Task) -> Sequence[tf.Tensor]:
         if task.make:
             outputs = task.make(task, list(map(self.tensor, task.inputs)), self.sizer)
+            self._results[task] = [tensor.op for tensor in outputs]
         else:
-            outputs = loops.write_loop(task, self)
+            outputs, loop = loops.write_loop(task, self)
+            self._results[task] = [loop, *(t.op for t in outputs if t.op.type != "Identity")]
         for item, tensor in zip(task.outputs, outputs, strict=True):
             if tensor.shape.rank in (None, len(item.dims)) and tasks.are_exact(item.dims):
                 tensor.set_shape([size if isinstance(size, int) else None for size in item.dims])

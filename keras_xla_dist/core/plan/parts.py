@@ -5,18 +5,18 @@ two layers share code only if they compute exactly the same function of their ar
 """
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 
 import tensorflow as tf
 
-from keras_xla_dist.core.graph import op_facts
+from keras_xla_dist.core.graph import levels, op_facts
 from keras_xla_dist.core.graph.flow import Node, in_order_of_need
-from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Plan, Region, Schedule
+from keras_xla_dist.core.plan.placement import Lane, Place
+from keras_xla_dist.core.plan.plan import Schedule
 
 _Part = tuple[int, int]  # A group of the schedule, and a number within it.
+_BESIDE = Place(Lane.PLAIN, is_cause=False)
 
 
 def cut(schedule: Schedule, fixed: Mapping[tf.Operation, int]) -> Schedule:
@@ -59,31 +59,29 @@ def cut(schedule: Schedule, fixed: Mapping[tf.Operation, int]) -> Schedule:
         members[part] = in_order_of_need(ranked, functools.partial(needs, part))
     counts = collections.Counter(group for group, _ in order)
     parts = {index for index, (group, _) in enumerate(order) if counts[group] > 1}
-    return Schedule(flow, [members[part] for part in order], places, parts)
+    return Schedule(flow, [members[part] for part in order], places, parts, schedule.bodies)
 
 
-def with_own_constants(plan: Plan) -> Plan:
-    """Makes arguments of the constants in which regions differ that are otherwise alike."""
-    alike: dict[Hashable, list[Region]] = collections.defaultdict(list)
-    for step in plan.steps:
-        if isinstance(step, Region) and step.lane is Lane.XLA:
-            constants = tuple((str(t.shape), t.dtype) for t in _constants(step))
-            shapes = tuple(str(tensor.shape) for tensor in step.inputs)
-            alike[tuple(node.type for node in step.nodes), shapes, constants].append(step)
-    changed: dict[object, Region] = {}
-    for regions in (regions for regions in alike.values() if len(regions) > 1):
-        uses = zip(*map(_constants, regions), strict=True)
-        differing = [use for use in uses if len(set(map(_content, use))) > 1]
-        for region, own in zip(regions, zip(*differing, strict=True), strict=False):
-            inputs = *region.inputs, *{id(tensor): tensor for tensor in own}.values()
-            changed[region] = dataclasses.replace(region, inputs=inputs)
-    steps = tuple(changed.get(step, step) for step in plan.steps)
-    return dataclasses.replace(plan, steps=steps) if changed else plan
-
-
-def _constants(region: Region) -> Sequence[tf.Tensor]:
-    return [t for node in region.nodes for t in node.inputs if t.op.type == "Const"]
-
-
-def _content(constant: tf.Tensor) -> bytes:
-    return constant.op.get_attr("value").SerializeToString()
+def around_loops(
+    schedule: Schedule, loops: Mapping[tf.Operation, Mapping[tf.Operation, int]]
+) -> Schedule:
+    """Takes loops out of XLA, and cuts their bodies. Each comes with what `cut` takes for that."""
+    places, groups, bodies = dict(schedule.places), [], {}
+    results: set[Node] = set()
+    for node in schedule.flow.nodes:
+        if node.op in loops:
+            body = node.bodies[1]
+            whole = Schedule(body, [list(body.nodes)], dict.fromkeys(body.nodes, places[node]))
+            bodies[body] = cut(whole, loops[node.op])
+            places[node] = Place(Lane.CONTROL, "it runs each micro-batch through the blocks")
+            results.add(node)
+            # A region would return a copy of each weight, and later one of each sum.
+            places |= {one: _BESIDE for one in node.sources if one.type == "ReadVariableOp"}
+        elif node.type in op_facts.VIEWS and results.intersection(node.sources[:1]):
+            places[node] = _BESIDE if places[node].lane is Lane.XLA else places[node]
+            results.add(node)
+    for nodes in schedule.groups:
+        lanes = {node: places[node].lane for node in nodes}
+        is_mixed = _BESIDE in map(places.get, nodes) or any(node.op in loops for node in nodes)
+        groups += levels.group_by_level(nodes, lanes, len(Lane)) if is_mixed else [nodes]
+    return Schedule(schedule.flow, groups, places, bodies=bodies) if loops else schedule

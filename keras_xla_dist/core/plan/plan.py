@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from keras_xla_dist.core.config import Target
 from keras_xla_dist.core.graph import levels, marks, op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
-from keras_xla_dist.core.plan import overlap, placement, repeats
+from keras_xla_dist.core.plan import arguments, overlap, placement, repeats
 from keras_xla_dist.core.plan.placement import Lane, Place
 
 
@@ -78,6 +78,7 @@ class Schedule:
     groups: list[list[Node]]
     places: Mapping[Node, Place]
     parts: Collection[int] = ()  # The groups that are cut from a larger one, and stay compiled.
+    bodies: Mapping[Flow, "Schedule"] = dataclasses.field(default_factory=dict)  # If they are cut.
 
 
 def make_plan(flow: Flow, target: Target) -> Plan:
@@ -95,12 +96,12 @@ def make_schedule(flow: Flow, target: Target) -> Schedule:
 
 def plan_of(schedule: Schedule, target: Target) -> Plan:
     flow = schedule.flow
-    steps = _steps(schedule.groups, schedule.places, flow.outputs, target, schedule.parts)
+    steps = _steps(schedule, flow.outputs, target)
     if target.overlaps and target.replicas.have_own_memory:
         steps = tuple(_paced(steps))
     if target.config.shards_weights:
         steps = tuple(_one_unit_ahead(steps))
-    return Plan(flow.inputs, steps, flow.outputs, bool(schedule.parts))
+    return Plan(flow.inputs, steps, flow.outputs, bool(schedule.parts or schedule.bodies))
 
 
 def last_uses(plan: Plan) -> dict[int, Step]:
@@ -119,6 +120,14 @@ def last_uses(plan: Plan) -> dict[int, Step]:
     return found
 
 
+def freed_after(plan: Plan) -> dict[Step, list[int]]:
+    """Returns the ids of the tensors that no later step needs, for each step."""
+    found: dict[Step, list[int]] = {step: [] for step in plan.steps}
+    for key, step in last_uses(plan).items():
+        found[step].append(key)
+    return found
+
+
 def unfinished_updates(plan: Plan) -> set[Step]:
     """Returns the compiled regions that write variables, and are followed at once by another."""
     pairs = itertools.pairwise(plan.steps)
@@ -128,7 +137,7 @@ def unfinished_updates(plan: Plan) -> set[Step]:
 def split_region(region: Region, refused: Mapping[Node, str]) -> tuple[Step, ...]:
     """Returns steps that do what `region` does, with the refused nodes outside XLA."""
     groups, places = _group(region.nodes, [list(region.nodes)], region.around, refused)
-    return _steps(groups, places, region.outputs, region.around)
+    return _steps(Schedule(Flow(None, (), ()), groups, places), region.outputs, region.around)
 
 
 def _paced(steps: Sequence[Step]) -> Iterator[Step]:
@@ -200,13 +209,8 @@ def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> d
     return {node: other for node, other in ends.items() if places[node].lane is Lane.XLA}
 
 
-def _steps(
-    groups: list[list[Node]],
-    places: Mapping[Node, Place],
-    outputs: Sequence[tf.Tensor],
-    around: Target,
-    parts: Container[int] = (),
-) -> tuple[Step, ...]:
+def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> tuple[Step, ...]:
+    groups, places, parts = schedule.groups, schedule.places, schedule.parts
     merged: repeats.Groups = []
     is_far = around.replicas.have_own_memory
     sizes = repeats.size_nodes([node for group in groups for node in group]) if is_far else set()
@@ -233,6 +237,7 @@ def _steps(
             group[:] = [node for node in group if node not in own_reads]
             merged.insert([g is group for _, g in merged].index(True), (Lane.PLAIN, own_reads))
 
+    constants = arguments.differing_constants([g for lane, g in merged if lane is Lane.XLA])
     wanted = {id(tensor) for tensor in outputs}
     steps: list[Step] = []
     for lane, group in reversed(merged):
@@ -242,14 +247,17 @@ def _steps(
             steps.append(Round(tuple(group)))
         elif lane is Lane.CONTROL:
             for node in reversed(group):
-                bodies = tuple(make_plan(body, around.inside_a_body) for body in node.bodies)
+                inside = around.inside_a_body
+                own = (schedule.bodies.get(b) or make_schedule(b, inside) for b in node.bodies)
+                bodies = tuple(plan_of(body, inside) for body in own)
                 steps.append(Control(node, places[node], bodies))
         else:
             results = tuple(t for node in group for t in node.op.outputs if id(t) in wanted)
             wanted -= set(map(id, results))
-            arguments = tuple(t for t in inputs.values() if t.op.type != "Const")
+            lifted = set(map(id, constants.get(id(group), ())))
+            given = tuple(t for key, t in inputs.items() if t.op.type != "Const" or key in lifted)
             is_shared = any(group is one for one in shared)
-            steps.append(Region(lane, tuple(group), places, arguments, results, around, is_shared))
+            steps.append(Region(lane, tuple(group), places, given, results, around, is_shared))
         wanted.update(inputs)
     return tuple(reversed(steps))
 

@@ -1,10 +1,11 @@
 """Carries out a plan's steps for the local replicas, eagerly or by building a graph."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step
+from keras_xla_dist.core.plan.plan import Control, Plan, Region, Round, Step, freed_after
 from keras_xla_dist.core.run import running_out
 from keras_xla_dist.core.run.regions import Regions
 
@@ -39,7 +40,7 @@ class Frame:
     def read(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return list(map(self.value, tensors))
 
-    def write(self, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
+    def write(self, tensors: Sequence[tf.Tensor], values: Iterable[tf.Tensor]) -> None:
         self.values.update(zip(map(id, tensors), values, strict=True))
 
 
@@ -196,7 +197,11 @@ class Interpreter:
         arguments = [frame.read(node.inputs) for frame in frames]
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             if node.op.type in op_facts.LOOPS:
-                results, done, taken = self._loop(control, frames, arguments)
+                for frame, tensor in itertools.product(frames, node.inputs):
+                    if self.last_uses.get(id(tensor)) is control:
+                        frame.values.pop(id(tensor), None)
+                with tf.device(frames[0].device) if len(frames) == 1 else contextlib.nullcontext():
+                    results, done, taken = self._loop(control, frames, arguments)
             elif node.op.type in op_facts.BRANCHES:
                 operands = [values[1:] for values in arguments]
                 branches = [
@@ -219,6 +224,13 @@ class Interpreter:
 
     def _loop(self, control: Control, frames: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
         condition, body = control.bodies
+        if tf.executing_eagerly():  # Each trip frees the last one's values as it replaces them.
+            bits = tf.constant(0)
+            while self._call(condition, frames, arguments)[0][0][0]:
+                given = [_popped(own) for own in arguments]
+                arguments[:], _, taken = self._call(body, frames, given)
+                bits = together([bits, taken])
+            return arguments, None, bits
         carried = [i for i, t in enumerate(control.node.inputs) if t.dtype != tf.resource]
 
         def state(values: list[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
@@ -244,16 +256,24 @@ class Interpreter:
         states, *rest = tf.while_loop(goes_on, iterate, start, any_shape, parallel_iterations=1)
         return with_resources(states), *rest
 
-    def _call(self, plan: Plan, callers: list[Frame], arguments: list[list[tf.Tensor]]) -> Any:
+    def _call(self, plan: Plan, callers: list[Frame], arguments: Sequence[Iterable[Any]]) -> Any:
         """Returns each replica's results, a tensor that is ready with them, and the bits."""
         frames = [Frame(caller.device, {}) for caller in callers]
         for frame, values in zip(frames, arguments, strict=True):
             frame.write(plan.inputs, values)
-        self.run(plan.steps, frames)
+        for step, unneeded in freed_after(plan).items():
+            self.run([step], frames)
+            for frame, key in itertools.product(frames, unneeded):
+                frame.values.pop(key, None)
         with tf.control_dependencies([op for frame in frames for op in frame.previous]):
             done = tf.identity(True)
         taken = together([tf.constant(self.branch_bits.get(plan, 0)), *frames[0].branches])
         return [frame.read(plan.outputs) for frame in frames], done, taken
+
+
+def _popped(values: list[tf.Tensor]) -> Iterator[tf.Tensor]:
+    while values:
+        yield values.pop(0)
 
 
 def _arguments(region: Region, own: Frame, first: Frame) -> list[tf.Tensor]:

@@ -117,9 +117,7 @@ class Program:
             # glibc keeps as much freed memory as the largest block that it has seen, up to 32 MB.
             # A whole step's scratch space is such a block. Parts would fault their pages in anew.
             np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
-        self._freed_after: dict[Step, list[int]] = {}
-        for key, step in self._interpreter.last_uses.items():
-            self._freed_after.setdefault(step, []).append(key)
+        self._freed_after = planning.freed_after(plan)
         self._updates = running_out.RunningUpdates()
         self._counters: dict[int, tf.Tensor] = {}  # Before the first run, by the id of a handle.
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
@@ -263,7 +261,7 @@ class Program:
 
     def _release(self, step: Step, frames: list[Frame], measured: set[int]) -> None:
         """Frees what no later step reads, so that a first run needs no more memory than a graph."""
-        for key in set(self._freed_after.get(step, ())) - measured:
+        for key in set(self._freed_after[step]) - measured:
             for frame in frames:
                 frame.values.pop(key, None)
 

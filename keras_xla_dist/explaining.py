@@ -26,7 +26,7 @@ def explain(
     sample_weight: Any = None,
     batch_size: int | None = None,
     step: Literal["train", "test", "predict"] = "train",
-    analyze_memory: bool = True,
+    analyze_memory: bool | None = None,
     memory_limit: int | None = None,
 ) -> Report:
     """Traces and plans a step for the first batch of the data, without running it.
@@ -38,7 +38,8 @@ def explain(
         model: A `DistributedXLAModel`, or a model given to `accelerate`.
         x, y, sample_weight, batch_size: As in `fit`. A generator loses its first batches.
         step: The step of `fit`, of `evaluate` or of `predict`.
-        analyze_memory: Whether to have XLA size the temporaries, which takes a compilation.
+        analyze_memory: Whether to have XLA size the temporaries, which takes a compilation. By
+            default it does so, unless the step has already run on such a batch.
         memory_limit: Bytes on each device to plan for, in place of the model's own limit. The
             report's `memory.fits` says whether the step would fit.
     """
@@ -61,7 +62,9 @@ def explain(
     trains = step == "train"
     if trains and model.built and engine.has_stock_train_step:
         room.build_optimizer(engine, engine.notices)
-    with rehearsed(engine, step, batch, limit=memory_limit, asks_xla=analyze_memory) as found:
+    with rehearsed(
+        engine, step, batch, limit=memory_limit, asks_xla=analyze_memory is not False
+    ) as found:
         view, fitted = found
         memory = memory_of(view, trains, fitted, analyze_memory)
         return report_on(fitted.program, f"{step} step of '{model.name}'", memory)

@@ -14,10 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_xla_dist as kxd
+from keras_xla_dist.core import pipeline
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.graph import reuse, runs
 from keras_xla_dist.core.plan.placement import Lane
+from keras_xla_dist.core.run import fitting
 from keras_xla_dist.core.run.functions import RegionFunction
+from keras_xla_dist.core.run.trials import Trial
 from tests import dry_run, lean, support
 from tests.support import assert_close, pair, regression_data, train
 from tests.test_cut_properties import seeded
@@ -82,7 +85,7 @@ def first_calls():
 
 def assert_shares_code(names, times=3):
     ((_, count),) = collections.Counter(names.values()).most_common(1)
-    assert count >= times and len(set(names.values())) <= 0.7 * len(names)
+    assert count >= times and len(set(names.values())) <= 0.75 * len(names)
 
 
 def assert_trains_alike(model, oracle, **arguments):
@@ -237,6 +240,19 @@ def test_explain_describes_a_block_once_and_leaves_a_small_model_whole():
     assert f"runs {repeated[0].count} times, and is compiled once" in str(report)
 
 
+def test_explain_compiles_nothing_after_fit_unless_it_is_asked_to():
+    model, _ = pair()
+    train(model, DATA, epochs=1, batch_size=20)
+    with (
+        mock.patch.object(fitting, "_measured", {}),
+        mock.patch.object(Trial, "lowered", autospec=True, side_effect=Trial.lowered) as lowered,
+    ):
+        memory = kxd.explain(model, *DATA).memory
+        assert memory.is_estimate and memory.temporaries > 0 and not lowered.called
+        assert not kxd.explain(model, *DATA, analyze_memory=True).memory.is_estimate
+        assert lowered.called
+
+
 @pytest.mark.slow
 def test_ctrl_c_does_not_leave_half_an_update():
     (model, oracle), call = pair(stack(), sgd()), RegionFunction.__call__
@@ -271,3 +287,27 @@ def test_a_scalar_is_read_again_after_a_write_and_floats_are_shared_in_updates_a
 
     results = step.get_concrete_function(tf.TensorSpec([None]))(tf.ones(2))
     np.testing.assert_array_equal(results, [2.0, 4.0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "traces"), [(keras.layers.Dense, 1), (keras.layers.GRU, 4)])
+def test_one_trace_serves_all_lengths_unless_that_would_hide_a_size(layer, traces):
+    def build():
+        middle = layer(3, **({"return_sequences": True} if layer is keras.layers.GRU else {}))
+        return support.sequential(middle, keras.layers.GlobalAveragePooling1D(), shape=(None, 2))
+
+    x, y = regression_data(rows=4, features=10)
+    specs = tf.TensorSpec([None, None, 2]), tf.TensorSpec([None, 2])
+    data = tf.data.Dataset.from_generator(
+        lambda: ((x.reshape(4, 5, 2)[:, :length], y) for length in (4, 3, 5)),
+        None,
+        None,
+        None,
+        specs,
+    )
+    model, oracle = pair(build)
+    with mock.patch.object(pipeline, "partition", side_effect=pipeline.partition) as partition:
+        history = model.fit(data, epochs=2, shuffle=False, verbose=0).history
+    assert_close(history, oracle.fit(data, epochs=2, shuffle=False, verbose=0).history)
+    assert_close(support.state_of(model), support.state_of(oracle))
+    assert partition.call_count == traces

@@ -6,6 +6,7 @@ down each step's figures in place of comparing them.
 
 import functools
 import json
+import math
 import os
 from pathlib import Path
 from unittest import mock
@@ -17,7 +18,7 @@ import tensorflow as tf
 
 from benchmarks.gpu_compiler import programs, steps
 from benchmarks.gpu_compiler.jobs import Bert, Cnn, Llama, Table
-from keras_xla_dist.core.memory import footprint, fusion, planner
+from keras_xla_dist.core.memory import blocks, footprint, fusion, planner
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.engine import Sharding
@@ -171,6 +172,23 @@ def test_one_replica_needs_no_more_than_stock_keras(job):
     stock = steps.of_stock_keras(job.build, job.data(1))
     assert ours.total("seconds") <= 1.03 * stock.total("seconds")
     assert ours.memory <= 1.03 * stock.memory
+
+
+def test_parts_cost_a_deep_model_little_time_and_memory():
+    with planned(Llama(2, layers=4, width=1024, heads=16, inner_width=4096)) as step:
+        parts = step.figures(Choice())
+        step.planner.written.cache_clear()
+        with mock.patch.object(blocks, "_GPU_LAUNCH", math.inf):
+            whole = step._figures(Choice())
+    assert len(set(map(id, parts.programs))) < len(parts.programs) > len(whole.programs)
+    assert parts.total("seconds") <= 1.03 * whole.total("seconds")
+    assert parts.memory <= 1.05 * whole.memory
+
+
+def test_sharded_weights_save_memory_where_activations_take_the_most():
+    job = Llama(8, layers=1)
+    with planned(job) as whole, planned(job, sharding=Sharding.WEIGHTS) as sharded:
+        assert sharded.figures(Choice()).memory < whole.figures(Choice()).memory
 
 
 def test_it_finds_an_estimate_that_is_made_for_cpus():

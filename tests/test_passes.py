@@ -18,7 +18,7 @@ from keras_xla_dist.core.passes.packing import pack_exchanges
 from keras_xla_dist.core.passes.respelling import respell_for_xla
 from keras_xla_dist.core.passes.row_updates import update_by_rows
 from keras_xla_dist.core.plan.placement import Lane
-from keras_xla_dist.core.plan.plan import Region, make_plan
+from keras_xla_dist.core.plan.plan import Region, make_schedule, plan_of
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
@@ -44,7 +44,7 @@ class Passed:
         self.target = Target(config, resources=resources)
         for run_pass in passes:
             self.flow = run_pass(self.flow, self.target)
-        self.plan = make_plan(self.flow, self.target)
+        self.plan = plan_of(make_schedule(self.flow, self.target), self.target)
 
     def count(self, op_type):
         return sum(node.type == op_type for node in self.flow.all_nodes())

@@ -65,6 +65,15 @@ class _H100s(devices.Hardware):
         return 0
 
 
+_programs: dict[Any, programs.Program] = {}  # By a trial's identity.
+
+
+def _compiled(trial: trials.Trial) -> programs.Program:
+    if (key := trial.identity()) not in _programs:
+        _programs[key] = programs.compiled(trial.lowered("hlo_serialized"))
+    return _programs[key]
+
+
 @contextlib.contextmanager
 def played_gpus() -> Iterator[None]:
     """Has the package plan for H100s, and ask their compiler where it would ask a real card's."""
@@ -73,7 +82,7 @@ def played_gpus() -> Iterator[None]:
         original(variable, lambda shape, dtype: tf.raw_ops.Empty(shape=shape, dtype=dtype))
 
     def scratch_bytes(trial: trials.Trial) -> int:
-        return programs.compiled(trial.lowered("hlo_serialized")).scratch
+        return _compiled(trial).scratch
 
     with (
         mock.patch.object(devices, "hardware", _H100s()),
@@ -136,7 +145,7 @@ class Step:
             elif step.lane is Lane.XLA:
                 known = [argument_for(tensor, items) for tensor in step.inputs]
                 trial = trials.on_items(step, self._device, known)
-                program = programs.compiled(trial.lowered("hlo_serialized"))
+                program = _compiled(trial)
                 found += [program] * times
                 extra = program.scratch + program.results
             elif all(node.type in op_facts.VIEWS for node in step.nodes):

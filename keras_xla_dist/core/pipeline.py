@@ -9,6 +9,7 @@ from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.config import StepConfig, Target
 from keras_xla_dist.core.diagnostics.progress import graph_phase
 from keras_xla_dist.core.graph import flow as flows
+from keras_xla_dist.core.graph import reuse
 from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.partition.trace import Trace, partition
 from keras_xla_dist.core.passes.agreeing import agree_on_rounding
@@ -38,7 +39,7 @@ def plan_step(
     """`specs` describes one replica's arguments. A strict step raises if XLA refuses a part."""
     with graph_phase("dividing it among the replicas"):
         trace = partition(recording, specs, config)
-    with graph_phase("planning"):
+    with graph_phase("planning"), reuse.of_constants():
         flow = flows.read(trace.graph, trace.inputs, trace.all_outputs)
         target = Target(
             trace.config,

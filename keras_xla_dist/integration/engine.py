@@ -167,8 +167,9 @@ class Engine:
     @property
     def device_memory(self) -> int | None:
         """What the GPUs leave to this model, beside all else that the process holds there."""
-        own = self.replicas.devices
-        return self.fixed_memory or devices.memory_of(own, resident_bytes(self.model))
+        if self.fixed_memory or not self.replicas.have_own_memory:
+            return self.fixed_memory
+        return devices.memory_of(self.replicas.devices, resident_bytes(self.model))
 
     def agree_on_memory(self) -> None:
         """Has all workers plan for the GPU with the least room."""

@@ -38,9 +38,13 @@ def through(
     buckets: list[list[int]],
     parts: Sequence[tf.Tensor],
     move: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]],
-    for_xla_on_cpus: bool = False,
+    compiled_for: str | None = None,
 ) -> list[tf.Tensor]:
-    """Packs `parts` into buffers, passes those through `move`, and unpacks the results."""
+    """Packs `parts` into buffers, passes those through `move`, and unpacks the results.
+
+    Args:
+        compiled_for: The type of the device, if XLA will unpack them.
+    """
     buffers = [
         tf.concat([tf.reshape(parts[index], [-1]) for index in bucket], 0)
         if len(bucket) > 1
@@ -50,20 +54,20 @@ def through(
     results: dict[int, tf.Tensor] = {}
     for bucket, buffer in zip(buckets, move(buffers), strict=True):
         shapes = [parts[index].shape for index in bucket]
-        pieces = _unpacked(buffer, shapes, for_xla_on_cpus) if len(bucket) > 1 else [buffer]
+        pieces = _unpacked(buffer, shapes, compiled_for) if len(bucket) > 1 else [buffer]
         results.update(zip(bucket, pieces, strict=True))
     return [results[index] for index in range(len(parts))]
 
 
 def _unpacked(
-    buffer: tf.Tensor, shapes: list[tf.TensorShape], for_xla_on_cpus: bool
+    buffer: tf.Tensor, shapes: list[tf.TensorShape], compiled_for: str | None
 ) -> list[tf.Tensor]:
     sizes = [shape.num_elements() for shape in shapes]
-    if for_xla_on_cpus and len(shapes) >= _MANY_PARTS:
-        # XLA compiles equal kernels once. Offsets that it could see would make every variable's
-        # update differ, and be most of the time that a deep model takes to start.
-        offsets = itertools.accumulate(sizes[:-1], initial=0)
-        starts = [tf_private.xla.optimization_barrier(tf.constant([n]))[0] for n in offsets]
+    if compiled_for and len(shapes) >= _MANY_PARTS:
+        # With its offset as an argument, each block's update is the same code.
+        starts = [tf.constant([n]) for n in itertools.accumulate(sizes[:-1], initial=0)]
+        if compiled_for == "CPU":  # There, XLA also compiles equal kernels of one region once.
+            starts = [tf_private.xla.optimization_barrier(start)[0] for start in starts]
         spans = zip(starts, sizes, strict=True)
         pieces = [tf_private.xla.dynamic_slice(buffer, start, [size]) for start, size in spans]
     else:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,7 +17,6 @@ from keras_xla_dist.core.config import Target
 from keras_xla_dist.core.graph import bodies, marks, op_facts
 from keras_xla_dist.core.private.tf_private import tf_private
 
-T = TypeVar("T")
 _NUMERIC_CHECKS = "CheckNumerics", "CheckNumericsV2"
 _OPAQUE = tf.resource, tf.variant, tf.string
 _TRUSTING = "CudnnRNN"  # These read memory by lengths that only an assertion has checked.
@@ -135,30 +134,6 @@ def in_every_body(run: Callable[["Edit", Target], None]) -> Pass:
         return edit.done()
 
     return whole_pass
-
-
-def reached(start: Iterable[Node], links: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """Returns `start`, and all that `links` lead to."""
-    found = set(start)
-    pending = list(found)
-    while pending:
-        new = set(links(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
-
-
-def in_order_of_need(wanted: Iterable[T], needs: Callable[[T], Sequence[T]]) -> list[T]:
-    """Returns `wanted` in order, each just after whatever it needs that has not come yet."""
-    ordered: dict[T, None] = {}
-    for first in wanted:
-        path = [] if first in ordered else [(first, iter(needs(first)))]
-        while path:
-            if (one := next((one for one in path[-1][1] if one not in ordered), None)) is None:
-                ordered[path.pop()[0]] = None
-            else:
-                path.append((one, iter(needs(one))))
-    return list(ordered)
 
 
 class Edit:

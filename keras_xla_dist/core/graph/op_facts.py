@@ -1,11 +1,12 @@
 """What tracing and planning both need to know about TensorFlow's operations."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_dist.core.graph.walks import in_order_of_need, reached
 from keras_xla_dist.core.private.tf_private import tf_private
 
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -17,15 +18,11 @@ VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 )
 VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
-MEASUREMENTS = frozenset(
-    {"Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListElementShape"}
-)
-# They pass on a tensor's own memory.
-VIEWS = frozenset(
-    """
-    EnsureShape ExpandDims Identity IdentityN PlaceholderWithDefault ReadVariableOp Reshape Squeeze
-    """.split()
-)
+MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+MEASUREMENTS = MEASURES | {"VariableShape", "TensorListElementShape"}
+# These give their inputs back unchanged, and views pass on a tensor's own memory.
+ALIASES = frozenset("EnsureShape Identity IdentityN PlaceholderWithDefault StopGradient".split())
+VIEWS = ALIASES - {"StopGradient"} | {"ExpandDims", "ReadVariableOp", "Reshape", "Squeeze"}
 # The inputs of an operation whose values decide the size of its result.
 SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     op_type: inputs
@@ -94,21 +91,15 @@ def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
 
 def ancestors(
     tensors: Iterable[tf.Tensor], follows: Callable[[tf.Tensor], bool]
-) -> Iterator[tf.Tensor]:
-    """Yields `tensors`, and what they are computed from by way of those that `follows` takes."""
-    pending = list(tensors)
-    seen = set(map(id, pending))
-    while pending:
-        yield (tensor := pending.pop())
-        sources = [one for one in tensor.op.inputs if id(one) not in seen and follows(one)]
-        seen.update(map(id, sources))
-        pending += sources
+) -> list[tf.Tensor]:
+    """Returns `tensors`, and what they are computed from by way of those that `follows` takes."""
+    return in_order_of_need(tensors, lambda tensor: filter(follows, tensor.op.inputs))
 
 
 def live_operations(
     graph: Any, stand_ins: Mapping[int, tf.Tensor] | None = None
-) -> Iterator[tf.Operation]:
-    """Yields the operations that run, in the order they were made, each after its inputs.
+) -> list[tf.Operation]:
+    """Returns the operations that run, in the order they were made, each after its inputs.
 
     Args:
         stand_ins: Tensors that take the place of others, by the ids of those. An operation whose
@@ -120,22 +111,11 @@ def live_operations(
             return [stand_ins[id(tensor)].op for tensor in op.outputs]
         return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
-    live: dict[tf.Operation, list[tf.Operation]] = {}
-    pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
-    while pending:
-        if (op := pending.pop()) not in live:
-            live[op] = sources(op)
-            pending += live[op]
-    for op in graph.get_operations():
-        pending = [op]
-        while pending:
-            if pending[-1] not in live:
-                pending.pop()
-            elif waiting := [source for source in live[pending[-1]] if source in live]:
-                pending += waiting  # A gradient gives a loop new inputs, long after it was made.
-            else:
-                del live[pending[-1]]
-                yield pending.pop()
+    needs = functools.cache(sources)
+    live = reached([*graph.control_outputs, *(tensor.op for tensor in graph.outputs)], needs)
+    # A gradient gives a loop new inputs, long after it was made.
+    recorded = (op for op in graph.get_operations() if op in live)
+    return in_order_of_need(recorded, lambda op: reversed(needs(op)))
 
 
 def scales_by(op: tf.Operation, factor: float) -> bool:

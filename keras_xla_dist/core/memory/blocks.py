@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import runs
-from keras_xla_dist.core.graph.flow import in_order_of_need
+from keras_xla_dist.core.graph.walks import in_order_of_need
 from keras_xla_dist.core.memory import writing
 from keras_xla_dist.core.memory.footprint import Lanes, is_redone_later, kernels_of
 from keras_xla_dist.core.memory.fusion import with_logs_first
@@ -129,4 +129,6 @@ def _in_order(group: Sequence[Task]) -> list[Task]:
     needed = set(itertools.chain.from_iterable(needs.values()))
     passes = max((place + 1 for task, place in graph.place.items() if task.is_backward), default=0)
     last = (task for task in group[passes:] if task not in needed)
-    return in_order_of_need([*group[:passes], *last], needs.__getitem__)
+    ordered = in_order_of_need([*group[:passes], *last], needs.__getitem__)
+    # A later group reads its variables for itself.
+    return [task for task in ordered if task.type != "ReadVariableOp" or task in needed]

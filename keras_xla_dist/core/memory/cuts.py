@@ -114,15 +114,11 @@ def tile_entries(
 
 def _reshaped(cut: Cut, old: Shape, new: Shape, extent: Size) -> Cut:
     """Returns the cut of the same elements in another shape."""
-    outer: Size | None = sizes.product(old[: cut.axis]) * cut.outer
-    for axis, size in enumerate(new):
-        if outer is None:
-            break
+    for axis, size, outer in sizes.divided_among(sizes.product(old[: cut.axis]) * cut.outer, new):
         spans = range(1, len(new) - axis + 1) if outer == 1 and size != 1 else [1]
         for found in (Cut(axis, span, outer) for span in spans):
             if found.inner(new, extent):
                 return found
-        outer = sizes.quotient(outer, size)
     raise NoRule
 
 

@@ -104,14 +104,22 @@ class Planner:
     def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: measuring.Measure) -> None:
         self._draft, self._trace, self._plain, self._measure = draft, trace, plain, measure
         self._choices = Choices(draft)
+        self.saves = functools.cache(lambda choice: self._choices.tasks(choice) is not draft.tasks)
         self.written = functools.cache(self._write)
         self.measured: Callable[[Choice], Usage] = functools.cache(self._measured)
 
     def plan(self, choice: Choice) -> Plan:
         return self.written(choice)[0]
 
-    def estimated(self, choice: Choice) -> Usage:
-        return Usage(self._choices.footprint(choice).peak() + self._batch_bytes, None, {})
+    def estimated(self, choice: Choice, with_temporaries: bool = False) -> Usage:
+        found = self._choices.footprint(choice)
+        on_rows = (
+            own for group, own in found.stages.items() if group in self._draft.groups_on_rows
+        )
+        temporaries = max((stage.held + stage.scratch for stage in on_rows), default=None)
+        return Usage(
+            found.peak() + self._batch_bytes, temporaries if with_temporaries else None, {}
+        )
 
     def decide(self, room: Room, asks_xla: bool = True) -> Decision:
         """Returns at once if a saving is needed, since the step must then be traced again."""
@@ -157,6 +165,12 @@ class Planner:
         if _WORTH_A_TRY * after < before and (usage := self.measured(faster)).peak <= spare:
             return Decision(faster, 0, usage)
         return known
+
+    @property
+    def knows_all_sizes(self) -> bool:
+        on_rows = (task for task in self._draft.tasks if task.group in self._draft.groups_on_rows)
+        made = (item for task in on_rows for item in task.outputs if item.from_batch)
+        return all(tasks.are_exact(item.dims) for item in made)
 
     def obstacles(self, choice: Choice) -> list[str]:
         """Says which savings the step does not allow, given its leanest choice."""

@@ -25,9 +25,6 @@ from keras_xla_dist.core.plan.plan import Schedule
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 
-_ALIASES = frozenset(
-    {"EnsureShape", "Identity", "IdentityN", "PlaceholderWithDefault", "StopGradient"}
-)
 _COMPARISONS = "Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"
 _Known = Sequence[Size | None] | None
 
@@ -175,13 +172,13 @@ class _Reader:
 
     def _needs_no_task(self, node: Node, inputs: list[Item]) -> bool:
         outputs = node.op.outputs
-        if node.type in _ALIASES:
+        if node.type in op_facts.ALIASES:
             for tensor, item in zip(outputs, inputs, strict=True):
                 self.items[id(tensor)] = item
             return True
         if not folding.may_fold(node.op):
             return False
-        if is_measurement := node.type in folding.MEASURES:
+        if is_measurement := node.type in op_facts.MEASURES:
             if not all(tasks.are_exact(item.dims) for item in inputs):
                 return False
         elif any(item.entries is None for item in inputs):
@@ -242,7 +239,7 @@ class _Reader:
                 many = count if mark.kind == "gather" else 1
                 dims[0] = rows or many * _inexact(dims[0])
             return shapes
-        if node.type in _ALIASES:
+        if node.type in op_facts.ALIASES:
             return [item.dims for item in inputs]
         if node.type == "ReadVariableOp":
             handle = self._target.resources.get(id(node.inputs[0]))
@@ -255,13 +252,22 @@ class _Reader:
             missing = sizes.quotient(sizes.product(inputs[0].dims), rest)
             missing = missing or tasks.guessed(inputs[0].count // max(sizes.estimate(rest), 1))
             return [[missing if size == -1 else size for size in asked]]
-        numbers = [item.entries for item in inputs if item.entries is not None]
-        if node.type == "Range" and len(numbers) == len(inputs):
-            start, limit, step = (entries.item() for entries in numbers)
-            return (
-                [[limit - start]] if step == 1 and sizes.is_never_negative(limit - start) else None
-            )
+        if node.type == "Range":
+            start, limit, step = map(self._integer, node.inputs)
+            if start is not None and limit is not None and step == 1:
+                return [[limit - start]] if sizes.is_never_negative(limit - start) else None
         return _by_labels(task)
+
+    def _integer(self, tensor: tf.Tensor) -> Size | None:
+        """Returns a scalar's value if it is a known size, also as a float, as positions are."""
+        if (entries := self.item(tensor).entries) is not None:
+            return entries.item()
+        if tensor.op.type == "Const":
+            return (
+                int(value) if (value := float(tf.get_static_value(tensor))).is_integer() else None
+            )
+        is_cast = tensor.op.type == "Cast" and tensor.dtype in (tf.float32, tf.float64)
+        return self._integer(tensor.op.inputs[0]) if is_cast else None
 
     def _dims(
         self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item], cause: Node | None = None

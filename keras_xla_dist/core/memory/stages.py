@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from keras_xla_dist.core.graph.walks import reached
 from keras_xla_dist.core.memory import cuts, loops
 from keras_xla_dist.core.memory.cuts import Cut, Division, Form
 from keras_xla_dist.core.memory.footprint import Lanes
@@ -171,12 +172,9 @@ def _turns(
 def _needed_for(
     graph: Graph, outputs: list[Item], is_inside: Callable[[Task, int], bool], whole: set[Item]
 ) -> list[Task]:
-    pending = [graph.maker[item] for item in outputs]
-    found = set(pending)
-    while pending:
-        task = pending.pop()
-        for index, item in enumerate(task.inputs):
-            if is_inside(task, index) and item not in whole and graph.maker[item] not in found:
-                found.add(graph.maker[item])
-                pending.append(graph.maker[item])
+    def sources(task: Task) -> Iterable[Task]:
+        inside = (item for index, item in enumerate(task.inputs) if is_inside(task, index))
+        return (graph.maker[item] for item in inside if item not in whole)
+
+    found = reached((graph.maker[item] for item in outputs), sources)
     return sorted(found, key=graph.place.__getitem__)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_dist.core.graph.op_facts import MEASURES
 from keras_xla_dist.core.partition import moves, sizes
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.sizes import Formula, Size
 from keras_xla_dist.core.partition.values import LOCAL, REPLICATED, NoRule, Source, Value
 from keras_xla_dist.core.private.tf_private import tf_private
 
-MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _MOST_ENTRIES = 32
 
 

@@ -34,7 +34,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 
-_ALIASES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
+_ALIASES = op_facts.ALIASES - {"EnsureShape"}  # That one is a check.
 
 
 def partition(builder: Builder, arguments: Sequence[Value]) -> list[Value]:

@@ -27,7 +27,7 @@ from keras_xla_dist.core.partition.signatures import Signature
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import LOCAL, NoRule, Shape, Value
 
-_ALIASES = frozenset({"EnsureShape", "Identity", "PlaceholderWithDefault", "StopGradient"})
+_ALIASES = op_facts.ALIASES - {"IdentityN"}
 _REARRANGING = frozenset({"ExpandDims", "Reshape", "Squeeze", "StridedSlice", "Unpack"})
 _GATHERS, _SCATTERS = ("GatherNd", "GatherV2"), ("ScatterNd", "UnsortedSegmentSum")
 # These could raise for a value at a position that the step has not picked.

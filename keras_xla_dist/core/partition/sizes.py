@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -125,6 +125,19 @@ def quotient(size: Size, divisor: Size) -> Size | None:
             return None
         results.append((tuple(rest.elements()), coefficient // count))
     return _collect(results)
+
+
+def divided_among(outer: Size, shape: Iterable[Size | None]) -> Iterator[tuple[int, Size, Size]]:
+    """Yields each axis of a reshaped tensor, its size, and what the axes before leave of `outer`.
+
+    An axis that had `outer` elements before it can begin only at these.
+    """
+    left: Size | None = outer
+    for axis, size in enumerate(shape):
+        if size is None or left is None:
+            return
+        yield axis, size, left
+        left = quotient(left, size)
 
 
 def as_tensor(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import bodies, marks, op_facts
+from keras_xla_dist.core.graph.walks import in_order_of_need
 from keras_xla_dist.core.partition import emitting, moves
 from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import SUM, NeedsEqualLengths, Value, highest_source
@@ -58,15 +59,10 @@ def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:
         for tensor in (op.inputs if op.type in op_facts.LOOPS else op.inputs[:1])
         if tensor.shape.rank == 0 and (tensor.dtype.is_integer or tensor.dtype.is_bool)
     ]
-    own, seen = set(map(id, batch)), set()
+    own = set(map(id, batch))
     for tensor, op in (*builder.must_agree, *paths):
-        pending = [tensor]
-        while pending:
-            if id(tensor := pending.pop()) in own:
-                raise NeedsEqualLengths(op)
-            if id(tensor) not in seen:
-                seen.add(id(tensor))
-                pending += _sources(builder, tensor)
+        if own.intersection(map(id, in_order_of_need([tensor], lambda t: _sources(builder, t)))):
+            raise NeedsEqualLengths(op)
 
 
 def _sources(builder: Builder, tensor: tf.Tensor) -> list[tf.Tensor]:

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import Target
 from keras_xla_dist.core.graph import faults, marks, op_facts
-from keras_xla_dist.core.graph.flow import Edit, Flow, Node, reached
+from keras_xla_dist.core.graph.flow import Edit, Flow, Node
+from keras_xla_dist.core.graph.walks import reached
 from keras_xla_dist.core.replicas import distributed_variable, held_by, is_variable
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 

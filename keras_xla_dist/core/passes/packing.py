@@ -89,7 +89,8 @@ def _sums(parts: list[tf.Tensor], labels: list[str], target: Target) -> list[tf.
         with marks.exchanges_with(parts=flattened):
             return marks.exchange(buffers, "sum", *labels)
 
-    return buckets.through(filled, parts, add_up, target.compiles_for_cpus)
+    compiled_for = target.replicas.device_type if config.for_xla else None
+    return buckets.through(filled, parts, add_up, compiled_for)
 
 
 def packed_rows(

@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from keras_xla_dist.core.config import Layout, Target
 from keras_xla_dist.core.graph import marks, op_facts, runs
-from keras_xla_dist.core.graph.flow import Flow, Node, in_order_of_need, reached
+from keras_xla_dist.core.graph.flow import Flow, Node
+from keras_xla_dist.core.graph.walks import in_order_of_need, reached
 from keras_xla_dist.core.passes import units
 
 _FIRST = -1  # The stage that gathers the first two units.

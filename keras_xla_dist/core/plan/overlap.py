@@ -1,6 +1,7 @@
 """Cuts the backward pass, so that its first gradients travel while it computes the others."""
 
-from keras_xla_dist.core.graph.flow import Node, reached
+from keras_xla_dist.core.graph.flow import Node
+from keras_xla_dist.core.graph.walks import reached
 
 
 def interleaved(work: list[Node], exchanges: list[Node]) -> list[list[Node]]:

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import levels, op_facts
-from keras_xla_dist.core.graph.flow import Node, in_order_of_need
+from keras_xla_dist.core.graph.flow import Node
+from keras_xla_dist.core.graph.walks import in_order_of_need
 from keras_xla_dist.core.plan.placement import Lane, Place
 from keras_xla_dist.core.plan.plan import Schedule
 

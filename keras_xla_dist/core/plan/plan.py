@@ -81,10 +81,6 @@ class Schedule:
     bodies: Mapping[Flow, "Schedule"] = dataclasses.field(default_factory=dict)  # If they are cut.
 
 
-def make_plan(flow: Flow, target: Target) -> Plan:
-    return plan_of(make_schedule(flow, target), target)
-
-
 def make_schedule(flow: Flow, target: Target) -> Schedule:
     rounds = levels.group_by_exchange(flow.nodes)
     for index in reversed(range(1, len(rounds))) if target.overlaps else ():
@@ -225,7 +221,7 @@ def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> 
         if lane is Lane.XLA and index not in parts and not any(map(pays_to_compile, group)):
             lane = Lane.PLAIN
         if lane is Lane.PLAIN and merged and merged[-1][0] is Lane.PLAIN:
-            merged[-1][1].extend(group)
+            merged[-1][1][:] = dict.fromkeys([*merged[-1][1], *group])  # Both may have a node.
         else:
             merged.append((lane, list(group)))
     repeats.repeat_reads(merged)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_dist.core.graph import op_facts
-from keras_xla_dist.core.graph.flow import Node, reached
+from keras_xla_dist.core.graph.flow import Node
+from keras_xla_dist.core.graph.walks import reached
 from keras_xla_dist.core.plan.placement import Lane
 
 Groups = list[tuple[Lane | None, list[Node]]]  # In their order. Exchanges have no lane.

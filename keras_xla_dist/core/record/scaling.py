@@ -12,7 +12,7 @@ _DIVISIONS = "RealDiv", "DivNoNan"
 def check(recorder: Recorder, loss: tf.Tensor) -> None:
     count = recorder.replicas.count
     if recorder.config.written_for is WrittenFor.SCALED_LOSS:
-        scalars = list(op_facts.ancestors([loss], lambda tensor: tensor.shape.rank == 0))
+        scalars = op_facts.ancestors([loss], lambda tensor: tensor.shape.rank == 0)
         is_divided = any(op_facts.scales_by(scalar.op, 1 / count) for scalar in scalars)
         has_mean = any(
             scalar.op.type == "Mean" and not op_facts.is_static(scalar.op.inputs[0])

@@ -15,6 +15,7 @@ from keras_xla_dist.core.memory.obstacles import without_a_bound
 from keras_xla_dist.core.memory.planner import Room
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.run.fitting import Fitted, Fitting
+from keras_xla_dist.core.run.gathers import gathers_in
 from keras_xla_dist.core.run.interpreter import together
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
@@ -74,6 +75,16 @@ class Driver:
     def fit(self, tensors: list[tf.Tensor], room: Callable[[], Room]) -> None:
         """Plans the memory for a call, as its first run would."""
         self._fitting.fitted(self._fitting.sample(*self._spread(tensors)), room)
+
+    def suits_any_length(self, tensors: list[tf.Tensor]) -> bool:
+        """Returns whether lengths that were unknown to the trace have cost it nothing."""
+        program, steps = self.program, list(self.program.steps())
+        can_pad = program.trace.pads_rows or not program.trace.config.may_pad_rows
+        if program.fallbacks() or program.sized_on_host() or gathers_in(steps, program.trace):
+            return False
+        return can_pad and self._fitting.knows_all_sizes(
+            self._fitting.sample(*self._spread(tensors))
+        )
 
     def preview(self, tensors: list[tf.Tensor], room: Room, asks_xla: bool) -> Fitted:
         """Returns how a call would run in `room`, and changes no later one."""

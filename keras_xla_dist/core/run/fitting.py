@@ -1,5 +1,6 @@
 """Finds, for each size of batch, the program that fits a device's memory."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Fitted(NamedTuple):
     room: Room
     planner: Planner
     decision: Decision
+    is_in_use: bool = False  # Whether a step has run by it.
 
     @property
     def spare(self) -> int:
@@ -83,17 +85,25 @@ class Fitting:
     def __init__(self, plain: Program) -> None:
         self._plain = plain
         self._fitted: list[Fitted] = []
+        self._planner = functools.lru_cache(1)(self._new_planner)
         self._ceiling: int | None = None  # Learned by running out.
 
     def sample(self, layouts: Sequence[Layout], inputs: Sequence[Sequence[tf.Tensor]]) -> Sample:
         placeholders = self._plain.trace.inputs[len(Layout._fields) :]
         return Sample.of(placeholders, layouts, inputs, self._plain.replicas.count)
 
+    def knows_all_sizes(self, sample: Sample) -> bool:
+        """Returns whether each size follows from the batch's, as tiles and micro-batches need."""
+        return self._planner(self._plain, sample).knows_all_sizes
+
     def fitted(self, sample: Sample, room: Callable[[], Room] | None) -> Fitted:
         """Raises if nothing fits."""
         for known in self._fitted:
             # A smaller batch may have a faster plan. Without XLA, sizes are too many to look.
-            may_serve = known.program is self._plain or not self._plain.jit_compile
+            is_as_written = known.plain is self._plain and not known.planner.saves(
+                known.decision.choice
+            )
+            may_serve = is_as_written or not self._plain.jit_compile
             if known.sample == sample or (may_serve and known.sample.covers(sample)):
                 return known
         found = self._decided(sample, room() if room else self._own_room())
@@ -108,7 +118,7 @@ class Fitting:
         """Is like `fitted`, but changes no later step, and returns a plan even if none fits."""
         for known in self._fitted:  # It knows what XLA has refused, and what has run out.
             if (known.sample, known.room.limit) == (sample, room.limit):
-                return known._replace(room=room)
+                return known._replace(room=room, is_in_use=True)
         return self._decided(sample, room, asks_xla=asks_xla)
 
     def leaner(self, failed: Fitted) -> Fitted | None:
@@ -136,7 +146,7 @@ class Fitting:
             program = plain if decision.saving else plain.with_plan(planner.plan(decision.choice))
         return Fitted(program, plain, sample, room, planner, decision)
 
-    def _planner(self, plain: Program, sample: Sample) -> Planner:
+    def _new_planner(self, plain: Program, sample: Sample) -> Planner:
         draft = reading.read(plain.schedule, plain.target, sample, plain.trace)
         return Planner(draft, plain.trace, plain.plan, self._measure)
 

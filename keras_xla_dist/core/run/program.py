@@ -246,10 +246,10 @@ class Program:
                 if step not in self._interpreter.unfinished:
                     whole_update.close()
                 if revision != self.revision:
-                    revision, measured = self.revision, set(map(id, self._sized_on_host()))
+                    revision, measured = self.revision, set(map(id, self.sized_on_host()))
                 self._release(step, frames, measured)
         # If XLA refused a region on some replicas only, the others did not run its parts.
-        sized = [id(tensor) for tensor in self._sized_on_host()]
+        sized = [id(tensor) for tensor in self.sized_on_host()]
         shapes = [tf.shape(f.values[key]) for f in frames for key in sized if key in f.values]
         branches = [bits for frame in frames for bits in frame.branches]
         width = len(self.trace.outputs)
@@ -265,7 +265,8 @@ class Program:
             for frame in frames:
                 frame.values.pop(key, None)
 
-    def _sized_on_host(self) -> list[tf.Tensor]:
+    def sized_on_host(self) -> list[tf.Tensor]:
+        """Returns the tensors of varying size that compiled regions get from outside XLA."""
         regions = [s for s in self._regions.current(self.plan.steps) if isinstance(s, Region)]
         from_host = {
             id(t) for region in regions if region.lane is Lane.PLAIN for t in region.outputs

@@ -37,13 +37,14 @@ class Memory:
     replicated: dict[str, list[str]]
     sharded: tuple[str, ...] = ()  # The weights of which each replica has a block.
     advice: tuple[str, ...] = ()
-    temporaries: int | None = None  # By XLA's analysis, if it has one.
+    temporaries: int | None = None  # By XLA's analysis, or estimated after the step has run.
     total: int | None = None  # The most at any time, with the batch and the exchanges' buffers.
     limit: int | None = None
     fits: bool = True  # If not, the figures are the leanest plan's, and `total` is the least limit.
     plan: MemoryPlan | None = None
     obstacles: tuple[str, ...] = ()  # If nothing fits: the savings that the step does not allow.
     unbounded: tuple[str, ...] = ()  # The operations whose results may be larger than was counted.
+    is_estimate: bool = False  # Whether XLA was not asked.
 
     def lines(self) -> list[str]:
         parts = {"weights": self.weights, "gradients": self.gradients}
@@ -53,7 +54,7 @@ class Memory:
             sizes.append(f"temporaries {size_in_words(self.temporaries)}")
         lines = [", ".join(sizes)]
         if self.total is not None:
-            bound = "About" if self.unbounded else "At most"
+            bound = "About" if self.unbounded or self.is_estimate else "At most"
             lines.append(f"{bound} {size_in_words(self.total)} at a time{self._verdict()}.")
         lines += [without_a_bound(self.unbounded)] if self.unbounded else []
         lines += self.obstacles
@@ -71,10 +72,14 @@ class Memory:
         return f". That does NOT fit {size_in_words(self.limit)}: the least limit is {self.total}"
 
 
-def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> Memory:
+def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool | None) -> Memory:
+    """If `asks_xla` is None, a step that has run is not compiled again for its figures."""
     memory, decision = _of_variables(engine, trains, fitted.program), fitted.decision
     planner = fitted.planner
-    usage = (planner.measured if asks_xla else planner.estimated)(decision.choice)
+    if asks_xla is None and fitted.is_in_use:
+        usage = decision.usage or planner.estimated(decision.choice, with_temporaries=True)
+    else:
+        usage = (planner.estimated if asks_xla is False else planner.measured)(decision.choice)
     level = engine.sharding if sharding.is_wanted(engine) else Sharding.NONE
     total = fitted.room.resident + usage.peak
     least, advice = max(_LARGE_SHARE * total, _WORTH_ADVICE), []
@@ -90,6 +95,7 @@ def memory_of(engine: Engine, trains: bool, fitted: Fitted, asks_xla: bool) -> M
         advice=tuple(advice),
         temporaries=usage.temporaries,
         total=total,
+        is_estimate=not usage.scales,
         limit=fitted.room.limit,
         fits=decision.fits,
         obstacles=() if decision.fits else tuple(fitted.obstacles()),

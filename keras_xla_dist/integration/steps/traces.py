@@ -1,10 +1,12 @@
 """Finds the program for a batch, and makes one when there is none."""
 
 import functools
+import weakref
 from collections.abc import Hashable
 
 from keras_xla_dist.core.diagnostics.progress import phase
 from keras_xla_dist.core.graph.structures import flat_tensors
+from keras_xla_dist.core.partition.recording import Recording
 from keras_xla_dist.core.run.cache import ProgramCache
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.program import Program
@@ -93,6 +95,7 @@ class Traces:
         self._recordings = Recordings(self._engine, self._kind, self._variant)
         self.cache = ProgramCache(self._engine.options.max_shapes)
         self._by_batch: dict[Hashable, Driver] = {}  # The short way to those within the limit.
+        self._need_lengths: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._short = ShortBatches(self._engine.replicas)
 
     def _hidden_axes(self, batch: Batch, keeps: bool = True) -> Axes:
@@ -108,22 +111,35 @@ class Traces:
             jit_compile, why_not = False, cache.too_many_shapes(self.past_the_limit.lower())
         config = config_for(engine, self._kind, batch, bool(jit_compile))
 
-        def make() -> Driver:
-            spread = functools.partial(
-                batches.spread,
-                specs=specs,
-                splits=batch.is_global and engine.replicas.count > 1,
-                whole=config.whole_inputs,
-                local_count=len(engine.replicas.devices),
-            )
-            collect = flat_tensors if self._kind == "predict" else lambda outputs: outputs[0]
-            return Driver(Program(recording, specs, config, jit_compile, why_not), spread, collect)
+        def driver_for(axes: Axes) -> Driver:
+            def make() -> Driver:
+                spread = functools.partial(
+                    batches.spread,
+                    specs=specs,
+                    splits=batch.is_global and engine.replicas.count > 1,
+                    whole=config.whole_inputs,
+                    local_count=len(engine.replicas.devices),
+                )
+                collect = flat_tensors if self._kind == "predict" else lambda outputs: outputs[0]
+                program = Program(recording, specs, config, jit_compile, why_not)
+                return Driver(program, spread, collect)
 
-        with phase(f"{self._kind} step"):
-            recording, unknown = made.of(batch, hidden, config)
-            # XLA compiles for each length anyway. Without it, one program serves them all.
-            specs = batch.specs(batch.uneven_axes if jit_compile else unknown)
+            specs = batch.specs(axes)
             traits = batch.is_global, batch.odd_leaves, config.some_idle, config.lengths
             has_few_rows = recording.has_batch_norm and config.has_few_rows
             key = recording, *batches.leaves(specs), traits, has_few_rows, jit_compile, why_not
             return cache.driver(key, sum(batch.rows), make)
+
+        with phase(f"{self._kind} step"):
+            recording, unknown = made.of(batch, hidden, config)
+            if not jit_compile or not unknown - batch.row_axes - batch.uneven_axes:
+                return driver_for(unknown)
+            # One trace serves all lengths, unless the step is better off with each as a number.
+            if recording not in self._need_lengths and not batch.uneven_axes:
+                driver = driver_for(unknown)
+                if driver.proven or driver.suits_any_length(
+                    batches.step_tensors(batch, engine.replicas)
+                ):
+                    return driver
+                self._need_lengths.add(recording)
+            return driver_for(batch.uneven_axes)

@@ -69,13 +69,10 @@ def _reshape(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
 def _matching(split: Split, old: Dims, new: Dims) -> Split:
     """Returns the split of the same elements in another shape."""
     before = [size for size in old[: split.axis] if size is not None]
-    outer: Size | None = sizes.product(before) * split.outer
-    for axis, size in enumerate(new if len(before) == split.axis else ()):
-        if size is None or outer is None:
-            break
+    start = sizes.product(before) * split.outer
+    for axis, size, outer in sizes.divided_among(start, new if len(before) == split.axis else ()):
         if sizes.quotient(size, outer * split.blocks.total):
             return Split(axis, split.blocks, outer)
-        outer = sizes.quotient(outer, size)
     raise NoRule
 
 

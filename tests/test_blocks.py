@@ -247,9 +247,9 @@ def test_explain_compiles_nothing_after_fit_unless_it_is_asked_to():
         mock.patch.object(fitting, "_measured", {}),
         mock.patch.object(Trial, "lowered", autospec=True, side_effect=Trial.lowered) as lowered,
     ):
-        memory = kxd.explain(model, *DATA).memory
+        memory = kxd.explain(model, *DATA, batch_size=20).memory
         assert memory.is_estimate and memory.temporaries > 0 and not lowered.called
-        assert not kxd.explain(model, *DATA, analyze_memory=True).memory.is_estimate
+        assert not kxd.explain(model, *DATA, batch_size=20, analyze_memory=True).memory.is_estimate
         assert lowered.called
 
 
@@ -298,13 +298,9 @@ def test_one_trace_serves_all_lengths_unless_that_would_hide_a_size(layer, trace
 
     x, y = regression_data(rows=4, features=10)
     specs = tf.TensorSpec([None, None, 2]), tf.TensorSpec([None, 2])
-    data = tf.data.Dataset.from_generator(
-        lambda: ((x.reshape(4, 5, 2)[:, :length], y) for length in (4, 3, 5)),
-        None,
-        None,
-        None,
-        specs,
-    )
+    batches = [(x.reshape(4, 5, 2)[:, :length], y) for length in (4, 3, 5)]
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    data = data.apply(tf.data.experimental.assert_cardinality(3))
     model, oracle = pair(build)
     with mock.patch.object(pipeline, "partition", side_effect=pipeline.partition) as partition:
         history = model.fit(data, epochs=2, shuffle=False, verbose=0).history

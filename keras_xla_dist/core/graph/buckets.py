@@ -65,11 +65,15 @@ def _unpacked(
     sizes = [shape.num_elements() for shape in shapes]
     if compiled_for and len(shapes) >= _MANY_PARTS:
         # With its offset as an argument, each block's update is the same code.
-        starts = [tf.constant([n]) for n in itertools.accumulate(sizes[:-1], initial=0)]
+        offsets = itertools.accumulate(sizes[:-1], initial=0)
+        starts = [tf.constant([offset], tf.int64) for offset in offsets]  # int32 is on the host.
         if compiled_for == "CPU":  # There, XLA also compiles equal kernels of one region once.
             starts = [tf_private.xla.optimization_barrier(start)[0] for start in starts]
         spans = zip(starts, sizes, strict=True)
-        pieces = [tf_private.xla.dynamic_slice(buffer, start, [size]) for start, size in spans]
+        pieces = [
+            tf_private.xla.dynamic_slice(buffer, start, tf.constant([size], tf.int64))
+            for start, size in spans
+        ]
     else:
         pieces = tf.split(buffer, sizes)
     return list(map(tf.reshape, pieces, shapes))

@@ -28,7 +28,7 @@ def in_parts():
     """Has a step cut at whatever repeats, and no cut keep what can be computed again."""
     with (
         mock.patch.multiple(
-            repeated, _CPU_LAUNCH=1e-9, _GPU_LAUNCH=1e-9, _FEWEST_KERNELS=3, _FEWEST_SAVED=2
+            repeated, _CPU_LAUNCH=1e-9, _GPU_LAUNCH=1e-9, _FEWEST_KERNELS=3, _FEWEST_TIMES=2
         ),
         mock.patch.object(footprint, "_FEWEST_REDONE", 1),
     ):

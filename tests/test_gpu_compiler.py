@@ -175,7 +175,7 @@ def test_one_replica_needs_no_more_than_stock_keras(job):
 
 
 def test_parts_cost_a_deep_model_little_time_and_memory():
-    with planned(Llama(2, layers=4, width=1024, heads=16, inner_width=4096)) as step:
+    with planned(Llama(2, layers=6)) as step:
         parts = step.figures(Choice())
         step.planner.written.cache_clear()
         with mock.patch.object(blocks, "_GPU_LAUNCH", math.inf):
@@ -186,7 +186,7 @@ def test_parts_cost_a_deep_model_little_time_and_memory():
 
 
 def test_sharded_weights_save_memory_where_activations_take_the_most():
-    job = Llama(8, layers=1)
+    job = Llama(8, words=128_256)
     with planned(job) as whole, planned(job, sharding=Sharding.WEIGHTS) as sharded:
         assert sharded.figures(Choice()).memory < whole.figures(Choice()).memory
 

@@ -20,11 +20,11 @@ from keras_xla_dist.core.plan import parts as cutting
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Plan, plan_of
 
-# What one more launch costs, in the units of `fusion`, and the share of a step that all may take.
-_CPU_LAUNCH, _GPU_LAUNCH = 2e6, 2e10
+# What one more part costs, in the units of `fusion`, and the share of a step that all may take.
+_CPU_LAUNCH, _GPU_LAUNCH = 2e6, 6e10
 _LAUNCHES_SHARE = 0.03
 _FEWEST_KERNELS = 16  # Of a part. Less compiles in no time.
-_FEWEST_SAVED = 4  # A run is cut if it is at least so many such parts long.
+_FEWEST_TIMES = 4  # That a block comes. A part cannot reuse its arguments' memory, as a whole can.
 
 Parts = list[list[Task]]
 
@@ -80,7 +80,9 @@ def in_parts(
     launch = _GPU_LAUNCH if lanes.are_on_gpus else _CPU_LAUNCH
     launches = _LAUNCHES_SHARE * max(sum(costs.values()), 1) / launch
     # Compiling takes time by the kernel, so all parts get about as many of them.
-    repeated = sum(run.length * run.times for own in found for run in own if run.times > 2)
+    repeated = sum(
+        run.length * run.times for own in found for run in own if run.times >= _FEWEST_TIMES
+    )
     size = max(repeated / max(launches, 1), _FEWEST_KERNELS)
     parts = []
     for order, own in zip(orders, found, strict=True):
@@ -101,12 +103,12 @@ def _hands_on(listed: Sequence[Task], lanes: Lanes) -> bool:
 
 
 def _outline(task: Task) -> tuple[object, ...]:
-    return task.type, *((item.count, item.dtype) for item in task.outputs)
+    return task.type, *((item.count, item.dtype) for item in task.outputs or task.inputs)
 
 
 def _cuts(run: runs.Run, size: float) -> range:
     """Returns the ends of equal parts of about `size` kernels."""
-    if run.length * run.times < _FEWEST_SAVED * _FEWEST_KERNELS:
+    if run.times < _FEWEST_TIMES or run.length * run.times < _FEWEST_TIMES * _FEWEST_KERNELS:
         return range(0)
     fewest = max(round(size / run.length), 1)
     # The blocks that are left over are compiled too.

@@ -13,7 +13,6 @@ _FUSED = frozenset(
     + """
     BiasAdd BroadcastTo ConcatV2 Fill Flags GatherV2 Mask OneHot Pack Pad Range Select Slice Split
     SplitV StridedSlice StridedSliceGrad Tile TileOf Transpose Unpack XlaDynamicSlice
-    XlaOptimizationBarrier
     """.split()
 )
 # ...and these only if that is one kernel.

@@ -180,6 +180,7 @@ def write_loop(task: Task, scope: Scope) -> tuple[list[tf.Tensor], tf.Operation]
             elif result not in loop.continued:
                 new = _JOINS[form](old, tf.cast(new, old.dtype))
             new.set_shape(old.shape)
+            body.give(_carried(item, form, loop, new), new)
             joined.append(new)
         return index + 1, joined
 
@@ -194,10 +195,19 @@ def write_loop(task: Task, scope: Scope) -> tuple[list[tf.Tensor], tf.Operation]
     last, totals = tf.while_loop(
         lambda index, _: index < count, step, (0, first), parallel_iterations=1, name="tiles"
     )
+    for (item, _, form), *ends in zip(plans, first, totals, strict=True):
+        for tensor in ends if item not in scope.begun else ():
+            scope.give(_carried(item, form, loop, tensor), tensor)
     return [
         total if item in scope.begun else _finished(total, item, form, loop, scope.sizer)
         for (item, _, form), total in zip(plans, totals, strict=True)
     ], op_facts.behind_identities(last).op
+
+
+def _carried(item: Item, form: Form, loop: Loop, tensor: tf.Tensor) -> Item:
+    """Describes what the loop carries from one trip to the next, on its way to `item`."""
+    dims = (loop.count, *_folded(item, form, loop)) if isinstance(form, Cut) else item.dims
+    return Item(dims, tensor.dtype)
 
 
 def _blank(item: Item, form: Any, loop: Loop, is_due: tf.Tensor, sizer: Sizer) -> tf.Tensor:

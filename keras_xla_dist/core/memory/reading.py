@@ -172,7 +172,8 @@ class _Reader:
 
     def _needs_no_task(self, node: Node, inputs: list[Item]) -> bool:
         outputs = node.op.outputs
-        if node.type in op_facts.ALIASES:
+        hides_offset = node.type == "XlaOptimizationBarrier" and node.inputs[0].op.type == "Const"
+        if node.type in op_facts.ALIASES or hides_offset:
             for tensor, item in zip(outputs, inputs, strict=True):
                 self.items[id(tensor)] = item
             return True

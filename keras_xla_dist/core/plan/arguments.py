@@ -11,7 +11,7 @@ from keras_xla_dist.core.graph.flow import Node
 def differing_constants(groups: Sequence[Sequence[Node]]) -> Mapping[int, Sequence[tf.Tensor]]:
     """Returns the constants in which each group differs from its like, by the group's id."""
     alike: dict[Hashable, dict[int, list[tf.Tensor]]] = collections.defaultdict(dict)
-    for nodes in groups if len(groups) > 2 else ():
+    for nodes in groups:
         constants = [t for node in nodes for t in node.inputs if t.op.type == "Const"]
         outline = tuple((n.type, *(tensor.shape for tensor in n.op.outputs)) for n in nodes)
         alike[outline, tuple((t.shape, t.dtype) for t in constants)][id(nodes)] = constants

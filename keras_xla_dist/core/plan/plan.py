@@ -25,6 +25,7 @@ class Region:
     around: Target
     # Whether the first replica's device and variables can serve all replicas, in one compilation.
     is_shared: bool = False
+    is_part: bool = False  # Whether other layers' regions may have the same code.
     not_before: tuple[tf.Tensor, ...] = ()  # It is launched only once these have arrived.
 
     @property
@@ -233,7 +234,9 @@ def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> 
             group[:] = [node for node in group if node not in own_reads]
             merged.insert([g is group for _, g in merged].index(True), (Lane.PLAIN, own_reads))
 
-    constants = arguments.differing_constants([g for lane, g in merged if lane is Lane.XLA])
+    is_part = bool(parts) or around.config.shards_weights
+    compiled = [group for lane, group in merged if lane is Lane.XLA and is_part]
+    constants = arguments.differing_constants(compiled)
     wanted = {id(tensor) for tensor in outputs}
     steps: list[Step] = []
     for lane, group in reversed(merged):
@@ -253,7 +256,9 @@ def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> 
             lifted = set(map(id, constants.get(id(group), ())))
             given = tuple(t for key, t in inputs.items() if t.op.type != "Const" or key in lifted)
             is_shared = any(group is one for one in shared)
-            steps.append(Region(lane, tuple(group), places, given, results, around, is_shared))
+            steps.append(
+                Region(lane, tuple(group), places, given, results, around, is_shared, is_part)
+            )
         wanted.update(inputs)
     return tuple(reversed(steps))
 

@@ -85,7 +85,7 @@ def _function_of(
     for index, tensor in enumerate(inputs):
         names[id(tensor)] = f"kxd_input_{index}"
         signature.input_arg.add(name=names[id(tensor)], type=tensor.dtype.as_datatype_enum)
-    renames = region.lane is Lane.XLA  # Blocks that differ only in names then share their code.
+    renames = region.lane is Lane.XLA and region.is_part
     add = functools.partial(_add, definition, renames)
     for tensor in (*(tensor for node in nodes for tensor in node.inputs), *outputs):
         if id(tensor) not in names and tensor.op.type == "Const":

@@ -182,6 +182,8 @@ def test_few_weights_are_whole_at_a_time_and_like_stages_compile_once(plan):
     with (
         mock.patch.object(Transport, "exchange", watched),
         mock.patch.object(RegionFunction, "__call__", counted),
+        # Or so small an update would stay whole.
+        mock.patch.multiple(lean.repeated, _CPU_LAUNCH=1, _FEWEST_KERNELS=6),
         lean.planned(plan) if plan else contextlib.nullcontext([]) as plans,
     ):
         assert_trains_alike(model, oracle, (X[:8], Y[:8]), epochs=1)

@@ -254,21 +254,21 @@ class _Reader:
             missing = missing or tasks.guessed(inputs[0].count // max(sizes.estimate(rest), 1))
             return [[missing if size == -1 else size for size in asked]]
         if node.type == "Range":
-            start, limit, step = map(self._integer, node.inputs)
+            start, limit, step = map(self._integer, node.inputs, inputs)
             if start is not None and limit is not None and step == 1:
                 return [[limit - start]] if sizes.is_never_negative(limit - start) else None
         return _by_labels(task)
 
-    def _integer(self, tensor: tf.Tensor) -> Size | None:
+    def _integer(self, tensor: tf.Tensor, item: Item) -> Size | None:
         """Returns a scalar's value if it is a known size, also as a float, as positions are."""
-        if (entries := self.item(tensor).entries) is not None:
-            return entries.item()
+        if item.entries is not None:
+            return item.entries.item()
         if tensor.op.type == "Const":
             return (
                 int(value) if (value := float(tf.get_static_value(tensor))).is_integer() else None
             )
         is_cast = tensor.op.type == "Cast" and tensor.dtype in (tf.float32, tf.float64)
-        return self._integer(tensor.op.inputs[0]) if is_cast else None
+        return self._integer(whole := tensor.op.inputs[0], self.item(whole)) if is_cast else None
 
     def _dims(
         self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item], cause: Node | None = None

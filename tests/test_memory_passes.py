@@ -1,5 +1,6 @@
 """Tiling, recomputing and micro-batches: each gives what the step as written gives."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -243,12 +244,13 @@ def test_no_draw_update_exchange_or_python_call_happens_twice(way):
 
 
 def megabytes_of_a_step(run):
-    """By the operating system's count. Buffers this large are returned to it when they are free."""
+    """By the operating system's count, of the pages that it touches."""
 
     def resident(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
     run(), run()
+    ctypes.CDLL(None).malloc_trim(0)  # Or a step would reuse, unseen, what the last one freed.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     run()

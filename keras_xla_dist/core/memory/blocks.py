@@ -24,7 +24,7 @@ from keras_xla_dist.core.plan.plan import Plan, plan_of
 _CPU_LAUNCH, _GPU_LAUNCH = 2e6, 6e10
 _LAUNCHES_SHARE = 0.03
 _FEWEST_KERNELS = 16  # Of a part. Less compiles in no time.
-_FEWEST_TIMES = 4  # That a block comes. A part cannot reuse its arguments' memory, as a whole can.
+_FEWEST_TIMES = 5  # That a block comes. The first and the last are often compiled apart anyway.
 
 Parts = list[list[Task]]
 

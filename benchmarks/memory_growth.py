@@ -33,7 +33,8 @@ def measure(strategy: Any, **sizes: int) -> None:
     limit, whole, compiles = 4 * model.count_params() + TIGHT_BYTES, [], []
     with timed(Fitting, "preview", whole), timed(Trial, "scratch_bytes", compiles):
         memory = kxd.explain(model, *job.data(), batch_size=job.rows, memory_limit=limit).memory
-    ((seconds, fitted),), in_xla = whole, sum(seconds for seconds, _ in compiles)
+    seconds, in_xla = (sum(seconds for seconds, _ in calls) for calls in (whole, compiles))
+    fitted = whole[-1][1]  # A step that needs sharding is planned again.
     estimate = fitted.room.resident + fitted.planner.estimated(fitted.decision.choice).peak
     print(
         f"{job.layers} layers, {job.rows} rows: limit {limit / 1e6:.0f} MB, XLA's total "

@@ -88,7 +88,7 @@ def conform(builder: Builder, value: Value, form: Form) -> tf.Tensor:
     dims = [0 if size is None else size for size in form.dims]
     if isinstance(split := form.placement, Split):
         share = sizes.quotient(dims[split.axis], split.blocks.total) or 0
-        dims[split.axis] = share * sizes.unknown(split.blocks.held)
+        dims[split.axis] = split.blocks.times_held(share)
     return tf.zeros(folding.sizes_tensor(builder, dims, tf.int32), value.dtype)
 
 

@@ -59,9 +59,14 @@ def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:
         for tensor in (op.inputs if op.type in op_facts.LOOPS else op.inputs[:1])
         if tensor.shape.rank == 0 and (tensor.dtype.is_integer or tensor.dtype.is_bool)
     ]
-    own = set(map(id, batch))
+    own, cleared = set(map(id, batch)), set[int]()
+
+    def sources(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [] if id(tensor) in cleared else _sources(builder, tensor)
+
     for tensor, op in (*builder.must_agree, *paths):
-        if own.intersection(map(id, in_order_of_need([tensor], lambda t: _sources(builder, t)))):
+        cleared.update(map(id, found := in_order_of_need([tensor], sources)))
+        if own.intersection(map(id, found)):
             raise NeedsEqualLengths(op)
 
 

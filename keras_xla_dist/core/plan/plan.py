@@ -194,15 +194,16 @@ def _group(
 
 def _stranded_lists(groups: list[list[Node]], places: Mapping[Node, Place]) -> dict[Node, Place]:
     """Returns the compiled nodes that pass a tensor list over a cut, with its other end's place."""
-    homes = {node: index for index, group in enumerate(groups) for node in group}
+    home = {node.op: (index, node) for index, group in enumerate(groups) for node in group}
     ends: dict[Node, Place] = {}
-    for node, index in homes.items():
-        for tensor in (tensor for tensor in node.inputs if tensor.dtype == tf.variant):
-            source = next((n for n in node.sources if n.op is tensor.op and n in homes), node)
-            if source is node or homes[source] != index:
-                for end, other in (node, source), (source, node):
-                    if end not in ends or places[other].lane is Lane.PLAIN:
-                        ends[end] = places[other]
+    for index, node in home.values():
+        for tensor in node.inputs:
+            if tensor.dtype == tf.variant:
+                source_index, source = home.get(tensor.op, (-1, node))
+                if source_index != index:
+                    for end, other in (node, source), (source, node):
+                        if end not in ends or places[other].lane is Lane.PLAIN:
+                            ends[end] = places[other]
     return {node: other for node, other in ends.items() if places[node].lane is Lane.XLA}
 
 

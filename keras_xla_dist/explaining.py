@@ -1,5 +1,6 @@
 """`explain`: how a model's step would run on a batch."""
 
+import math
 from typing import Any, Literal
 
 import keras
@@ -56,37 +57,45 @@ def explain(
         raise ValueError('Call `model.compile(...)` first, or use `step="predict"`.')
     checks.check_trainable_setup(model)
     sharding.arrange(engine)
-    data, declare = _first_batch(model, x, y, sample_weight, batch_size)
+    data, declare, steps = _first_batch(model, x, y, sample_weight, batch_size)
     batch = batches.make_batch(data, engine.replicas)
     batch = batch if step == "predict" else declare(batch)
     trains = step == "train"
     if trains and model.built and engine.has_stock_train_step:
         room.build_optimizer(engine, engine.notices)
-    with rehearsed(
-        engine, step, batch, limit=memory_limit, asks_xla=analyze_memory is not False
-    ) as found:
-        view, fitted = found
+    asks_xla = analyze_memory is not False
+    with rehearsed(engine, step, batch, None, None, memory_limit, asks_xla, steps) as found:
+        view, fitted, padding = found
         memory = memory_of(view, trains, fitted, analyze_memory)
-        return report_on(fitted.program, f"{step} step of '{model.name}'", memory)
+        return report_on(fitted.program, f"{step} step of '{model.name}'", memory, padding)
 
 
 def _first_batch(
     model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None
-) -> tuple[Any, declared.Declare]:
+) -> tuple[Any, declared.Declare, int]:
+    """Also returns the number of batches, or 1 if the data does not tell it."""
     preprocess = getattr(model, "preprocess_samples", None)  # keras-hub's tasks have it.
     if preprocess is None or isinstance(x, tf.data.Dataset):
         adapter = keras_private.data_adapter(x, y, sample_weight, batch_size)
         dataset, declare = adapter.get_tf_dataset(), declared.by_adapter(adapter)
+        count = adapter.num_batches
     else:
         size = batch_size or _DEFAULT_BATCH_SIZE
         data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
         dataset = tf.data.Dataset.from_tensor_slices(_first_rows(data, size)).batch(size)
+        count = math.ceil(_count_rows(x) / size)
     if preprocess is not None:
         dataset = dataset.map(preprocess)
         declare = declared.by_specs(dataset.element_spec)
     for data in dataset:
-        return data, declare
+        return data, declare, count or 1
     raise ValueError("`explain` needs at least one batch, but the data is empty.")
+
+
+def _count_rows(data: Any) -> int:
+    if isinstance(data, tuple | dict):
+        return _count_rows(next(iter(data.values() if isinstance(data, dict) else data)))
+    return data.shape[0] if tf.is_tensor(data) else len(data)
 
 
 def _first_rows(data: Any, count: int) -> Any:

@@ -20,6 +20,7 @@ _CHOICES = {
     "batch_norm": ("auto", "replica", "global"),
     "collective": ("auto", "nccl", "ring"),
     "overlap": ("auto", True, False),
+    "skip_padding": ("auto", True, False),
     "shard": (None, "optimizer", "weights"),
 }
 
@@ -55,6 +56,9 @@ class Options:
             `"weights"` divides the large weights and their gradients too.
         memory_limit: The bytes that weights, optimizer state and a step may take on each device.
             The fastest plan that fits is taken. `None` is a GPU's own memory, and no limit on CPUs.
+        skip_padding: Whether to leave out the trailing positions of each row that cannot affect the
+            results. `"auto"` does so where that can be proved and saves time. `True` does so from
+            the first step, and raises if it cannot be proved.
     """
 
     sparse: Literal["auto", "dense", "gather"] = "auto"
@@ -69,6 +73,7 @@ class Options:
     overlap: bool | Literal["auto"] = "auto"
     shard: Literal["optimizer", "weights"] | None = None
     memory_limit: int | None = None
+    skip_padding: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

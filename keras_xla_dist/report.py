@@ -18,6 +18,7 @@ from keras_xla_dist.core.run import gathers
 from keras_xla_dist.core.run.gathers import Gather
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.integration.state.memory import Memory
+from keras_xla_dist.integration.steps.padding import Padding
 from keras_xla_dist.words import size_in_words as _size
 
 _WIDTH = 100
@@ -70,6 +71,7 @@ class Report:
     # The part of `bytes_per_step` that is of fixed size, by what travels. Has no sparse gradients.
     traffic: dict[str, int] = dataclasses.field(default_factory=dict)
     batch_norm: NormChoice | None = None  # If the step trains a layer that is not `synchronized`.
+    padding: Padding | None = None  # Of a model's step.
 
     @property
     def headline(self) -> str:
@@ -145,7 +147,7 @@ class Report:
 
     def _remarks(self) -> list[str]:
         rewrites = [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
-        return [str(self.batch_norm), *rewrites] if self.batch_norm else rewrites
+        return [*map(str, filter(None, (self.padding, self.batch_norm))), *rewrites]
 
     def _routes(self) -> list[str]:
         dense = [route for route in self.gradients if not route.sparse]
@@ -164,7 +166,9 @@ class Report:
         ]
 
 
-def report_on(program: Program, name: str, memory: Memory | None = None) -> Report:
+def report_on(
+    program: Program, name: str, memory: Memory | None = None, padding: Padding | None = None
+) -> Report:
     replicas = program.replicas
     parts = tuple(_parts(program, program.plan.steps, 0))
     regions = (step for step in program.steps() if isinstance(step, Region))
@@ -184,6 +188,7 @@ def report_on(program: Program, name: str, memory: Memory | None = None) -> Repo
         memory=memory,
         traffic=_traffic(program),
         batch_norm=program.trace.norm,
+        padding=padding,
     )
 
 

@@ -36,7 +36,8 @@ def planned(
     found = in_parts(listed, draft.results, draft.lanes, draft.target.updates_in_parts)
     loops = ((t, t.loop) for t in listed if t.loop and t.loop.is_micro_batch)
     bodies = {task: in_parts(loop.body, loop.results, draft.lanes) for task, loop in loops}
-    bodies = {task: own for task, own in bodies.items() if len(own) > 1}
+    # XLA compiles a piece for each shape, so its loop stays outside even if the body is one part.
+    bodies = {t: own for t, own in bodies.items() if len(own) > (t.loop and t.loop.walk.is_even)}
     for task in (task for own in bodies for task in (own.loop.body if own.loop else ())):
         task.has_any_start = True
     has_cuts = len(found) > len({own[0].group for own in found})

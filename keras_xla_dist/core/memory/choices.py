@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from keras_xla_dist.core.memory import tiling
 from keras_xla_dist.core.memory.footprint import Footprint, footprint
@@ -26,10 +26,18 @@ class Choice(NamedTuple):
     share: float = 0  # Of the activations, that is recomputed.
 
 
+class Pieces(Protocol):
+    """Takes the place of micro-batches in a step that skips padding."""
+
+    rows: int  # Of full length, in the piece that is fastest.
+
+    def of(self, rows: int | None) -> Sequence[Task] | None: ...
+
+
 class Choices:
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._is_staged = any(node.stage for node in draft.schedule.flow.nodes)
+    def __init__(self, draft: Draft, pieces: Pieces | None = None) -> None:
+        self._draft, self._pieces = draft, pieces
+        self.first = Choice(pieces.rows if pieces else None)  # The one to take if it fits.
         self.tasks: Callable[[Choice], Sequence[Task]] = functools.lru_cache(2)(self._tasks)
         self.footprint: Callable[[Choice], Footprint] = functools.cache(self._footprint)
         self._in_micro_batches = functools.cache(self._micro_batched)
@@ -81,24 +89,23 @@ class Choices:
 
     @functools.cached_property
     def micro_batches(self) -> MicroBatches:
-        draft = self._draft
-        listed = draft.tasks
-        if self._is_staged:  # Or each stage's loop would keep all that the backward pass reads.
-            listed = Recomputing(listed, draft.results, draft.lanes).of(1)
-        return MicroBatches(listed, draft.inputs, draft.results, draft.lanes)
+        return MicroBatches(self._draft, self._draft.tasks)
 
     @property
     def allow_micro_batches(self) -> bool:
-        return len(self._rows) > 1
+        return self._rows != [None]
 
     @functools.cached_property
     def _rows(self) -> list[int | None]:
-        total = sizes.estimate(self.micro_batches.rows)
+        total = self.first.rows or sizes.estimate(self.micro_batches.rows)
         halves = [-(-total // 2**power) for power in range(1, max(total - 1, 0).bit_length() + 1)]
-        return [None, *halves] if halves and self._in_micro_batches(halves[0]) else [None]
+        can_divide = halves and (self._pieces or self._in_micro_batches(halves[0]))
+        return [self.first.rows, *halves] if can_divide else [self.first.rows]
 
     def _micro_batched(self, rows: int | None) -> Sequence[Task] | None:
-        return self._draft.tasks if rows is None else self.micro_batches.of(rows, self._is_staged)
+        if self._pieces:
+            return self._pieces.of(rows)
+        return self._draft.tasks if rows is None else self.micro_batches.of(rows)
 
     def _with_tiles(self, rows: int | None, parts: int | None) -> list["_Scope"]:
         """Returns the step, and then the body of each loop over micro-batches."""
@@ -111,7 +118,7 @@ class Choices:
         return [_Scope(draft, own, results, tile_bytes) for own, results in scopes]
 
     def _tasks(self, choice: Choice) -> Sequence[Task]:
-        share = 0 if self._is_staged and choice.rows else choice.share
+        share = 0 if self._draft.is_staged and choice.rows else choice.share
         outer, *inner = (scope.of(share) for scope in self._tiled(*choice[:2]))
         if not inner:
             return outer

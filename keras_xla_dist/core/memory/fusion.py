@@ -25,7 +25,7 @@ _READ_FUSED = _FUSED | frozenset(
 )
 _CROSS_ENTROPIES = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 _IN_PLACE = "SelectV2", "TensorScatterUpdate"
-_PARTS = "GatherV2", "Slice", "Split", "SplitV", "StridedSlice", "TileOf", "XlaDynamicSlice"
+PARTS = "GatherV2", "Slice", "Split", "SplitV", "StridedSlice", "TileOf", "XlaDynamicSlice"
 # A GPU's kernel computes a result again if that reads at most so many times the result's bytes.
 _REREAD, _MOST_OPERANDS = 1.25, 16
 _FEWEST_COUNTED = 4096  # Smaller tensors are fused away.
@@ -129,7 +129,7 @@ class Gpu(Cpu):
         while pending:  # Back through all that is fused into this kernel.
             item = pending.pop()
             maker = self._makers.get(item)
-            if maker is None or item in stored or maker.type in ("ReadVariableOp", *_PARTS):
+            if maker is None or item in stored or maker.type in ("ReadVariableOp", *PARTS):
                 read += item.bytes
             else:
                 pending += [one for one in maker.inputs if one not in seen]

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_xla_dist.core.diagnostics import findings
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory import blocks, measuring, tasks
-from keras_xla_dist.core.memory.choices import Choice, Choices
+from keras_xla_dist.core.memory.choices import Choice, Choices, Pieces
 from keras_xla_dist.core.memory.footprint import footprint
 from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.obstacles import Obstacles
@@ -101,9 +101,16 @@ class Decision:
 class Planner:
     """Plans one step for one size of batch."""
 
-    def __init__(self, draft: Draft, trace: Trace, plain: Plan, measure: measuring.Measure) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        trace: Trace,
+        plain: Plan,
+        measure: measuring.Measure,
+        pieces: Pieces | None = None,
+    ) -> None:
         self._draft, self._trace, self._plain, self._measure = draft, trace, plain, measure
-        self._choices = Choices(draft)
+        self._choices = Choices(draft, pieces)
         self.saves = functools.cache(lambda choice: self._choices.tasks(choice) is not draft.tasks)
         self.written = functools.cache(self._write)
         self.measured: Callable[[Choice], Usage] = functools.cache(self._measured)
@@ -123,16 +130,17 @@ class Planner:
 
     def decide(self, room: Room, asks_xla: bool = True) -> Decision:
         """Returns at once if a saving is needed, since the step must then be traced again."""
+        first = self._choices.first
         if room.limit is None:
-            return Decision(Choice())
+            return Decision(first)
         spare = [room.limit - room.resident + s.bytes for s in (Saving(0, 1), *room.savings)]
         usage_of = self.measured if asks_xla else self.estimated
         refused: set[tuple[Choice, int]] = set()
         scales = self._draft.on_rows(1) if asks_xla else {}
         for attempt in range(_MOST_TRIES):
-            found: tuple[Choice, int] | None = Choice(), 0
+            found: tuple[Choice, int] | None = first, 0
             hopes = self._draft.on_rows(_HOPEFUL) if asks_xla else {}
-            if attempt or self._excess(Choice(), spare[0], hopes) > 0:
+            if attempt or self._excess(first, spare[0], hopes) > 0:
                 found = self._fastest(room, spare, scales, refused)
             if found is None:
                 break

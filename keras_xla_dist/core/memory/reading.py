@@ -43,16 +43,25 @@ class Draft:
     measurements: Sequence[Node]  # Of shapes that are known without the tensor.
     groups_on_rows: frozenset[int]  # The others only exchange and update.
 
+    @functools.cached_property
+    def is_staged(self) -> bool:
+        """Whether the step gathers sharded weights, in one stage after another."""
+        return any(node.stage for node in self.schedule.flow.nodes)
+
     def on_rows(self, scale: float) -> dict[int, float]:
         """Returns scales for `Footprint.peak` that leave out what no plan can change."""
         return {g: scale * (g in self.groups_on_rows) for g in range(len(self.lanes.lanes))}
 
 
-def read(schedule: Schedule, target: Target, sample: Sample, trace: Trace) -> Draft:
+def read(
+    schedule: Schedule, target: Target, sample: Sample, trace: Trace, fixes_lengths: bool = False
+) -> Draft:
+    """Describes a step for batches no larger than `sample` or, if asked, of just its lengths."""
     flow, reader, fields = schedule.flow, _Reader(target, schedule.places), len(Layout._fields)
     # A single replica's step then has the number of rows written into its shapes.
     has_fixed_rows = trace.fixed_rows is not None and target.replicas.count == 1
-    inputs = reader.start(flow.inputs[:fields], flow.inputs[fields:], sample, has_fixed_rows)
+    layout, own = flow.inputs[:fields], flow.inputs[fields:]
+    inputs = reader.start(layout, own, sample, has_fixed_rows, fixes_lengths)
     found = reader.run(flow, schedule.groups)
     blocks = _block_numbers(trace.recording.recomputed_blocks)
     for task in found:
@@ -119,6 +128,7 @@ class _Reader:
         inputs: Sequence[tf.Tensor],
         sample: Sample,
         has_fixed_rows: bool,
+        fixes_lengths: bool,
     ) -> list[Item]:
         known: dict[tuple[int, int], Size] = {}
         self._rows = 1 if sample.rows is None else sample.sizes[sample.rows]
@@ -133,6 +143,8 @@ class _Reader:
                 make = functools.partial(_scalar, Layout(*layout).held)
                 size = typical if has_fixed_rows else tasks.measured(make, typical, 1)
                 scalars["held"] = size
+            elif fixes_lengths:
+                size = typical
             else:
                 place, axis = min(axes)
                 make = functools.partial(_length, inputs[place], axis)

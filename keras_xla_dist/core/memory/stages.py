@@ -72,7 +72,13 @@ def forms_of(divisions: Divisions) -> dict[Item, Form]:
 
 
 def looped(
-    graph: Graph, lanes: Lanes, members: Divisions, feeders: Divisions, extent: Size, most: int
+    graph: Graph,
+    lanes: Lanes,
+    members: Divisions,
+    feeders: Divisions,
+    extent: Size,
+    most: int,
+    loop_of: Callable[..., Task] = loops.loop_of,
 ) -> Looped | None:
     """Moves `members` into loops. Those copy what they need of `feeders`, which stay."""
     groups = [task.group for task in members if task.operations] or [t.group for t in members]
@@ -120,7 +126,7 @@ def looped(
             return None
         repeated += sum(task.operations for task in body if task in done)
         divisions = {task: everyone[task] for task in body}
-        placed.append((turn, loops.loop_of(divisions, outputs, extent, most, turn[0])))
+        placed.append((turn, loop_of(divisions, outputs, extent, most, turn[0])))
         whole.update(item for item in outputs if isinstance(forms[item], Cut))
         done.update(body)
     ordered = [task for _, task in sorted(placed, key=lambda pair: pair[0])]

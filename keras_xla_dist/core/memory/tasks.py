@@ -126,7 +126,7 @@ class Task:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs `body` on one tile after another. The last tile ends with the axis, and may overlap."""
+    """Runs `body` on one part of an axis after another."""
 
     extent: Size
     size: Size  # Of a tile.
@@ -136,6 +136,7 @@ class Loop:
     body: Sequence[Task]
     results: Sequence[Item]  # Of the body, for each output of the loop's task.
     forms: Sequence[Any]  # How each of those is joined to the other tiles'.
+    walk: Any  # A `loops.Walk`.
     is_micro_batch: bool = False
 
     @functools.cached_property

@@ -94,6 +94,7 @@ class Builder:
         self.variables: list[Variable] = []
         self.guard = Guard()
         self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
+        self.row_numberings: set[tf.Operation] = set()  # They tell a random draw its rows.
         # Each of the step's own operations, after how many the graph had when its turn came.
         self.visits: list[tuple[int, tf.Operation | None]] = []
         # What batch norm has made of each replica's own rows, and the gradients of that.

@@ -167,7 +167,8 @@ def _block(builder: Builder, seed: tf.Tensor, shape: list[Size], split: Split) -
     own = tf.range(blocks.held())
     if blocks.padding:  # Filler stays a copy of the last real row.
         own = tf.minimum(own, tf.maximum(blocks.padding.real - 1, 0))
-    own += blocks.start()
+    own = tf.add(own, blocks.start())
+    builder.row_numberings.update([own.op] if blocks is builder.rows else [])
     if outer != 1:
         own = tf.range(tensor(outer))[:, None] * sizes.as_tensor(blocks.total) + own
     if inner != 1:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -108,6 +108,15 @@ def estimate(size: Size) -> int:
         coefficient * math.prod(one.typical for one in factors)
         for factors, coefficient in _terms(size).items()
     )
+
+
+def evaluated(size: Size, values: Mapping[Unknown, int]) -> int:
+    return sum(n * math.prod(values[one] for one in term) for term, n in _terms(size).items())
+
+
+def factors(size: Size) -> tuple[Unknown, ...]:
+    """Returns the unknowns of the highest term, each as often as it is multiplied."""
+    return max(_terms(size), key=len)
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

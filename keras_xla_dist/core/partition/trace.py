@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +46,7 @@ class Trace:
     arithmetic: tuple[tuple[int, bool, tf.Operation], ...]
     norm: NormChoice | None  # If the step has batch norm to decide about.
     visits: Sequence[tuple[int, tf.Operation | None]]  # As in `Builder`.
+    row_numberings: Container[tf.Operation]  # Likewise.
 
     def recorded_at(self, position: int) -> tf.Operation | None:
         """Returns the recorded operation for which the one at `position` was made."""
@@ -147,6 +148,7 @@ def _build(builder: Builder, specs: Any, placeholders: list[tf.Tensor]) -> Trace
         arithmetic=tuple(builder.arithmetic),
         norm=builder.assumed.norm if recording.has_batch_norm else None,
         visits=builder.visits,
+        row_numberings=builder.row_numberings,
     )
 
 

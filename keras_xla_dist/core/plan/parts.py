@@ -74,7 +74,7 @@ def around_loops(
             body = node.bodies[1]
             whole = Schedule(body, [list(body.nodes)], dict.fromkeys(body.nodes, places[node]))
             bodies[body] = cut(whole, loops[node.op])
-            places[node] = Place(Lane.CONTROL, "it runs each micro-batch through the blocks")
+            places[node] = Place(Lane.CONTROL, "it runs the batch a few rows at a time")
             results.add(node)
             # A region would return a copy of each weight, and later one of each sum.
             places |= {one: _BESIDE for one in node.sources if one.type == "ReadVariableOp"}

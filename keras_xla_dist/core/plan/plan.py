@@ -58,6 +58,8 @@ class Control:
     node: Node
     place: Place
     bodies: tuple["Plan", ...]
+    is_over_rows: bool = False  # It is the loop over micro-batches or pieces, which always runs.
+    is_shared: bool = False  # As a region may be.
 
 
 Step = Region | Round | Control
@@ -250,7 +252,9 @@ def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> 
                 inside = around.inside_a_body
                 own = (schedule.bodies.get(b) or make_schedule(b, inside) for b in node.bodies)
                 bodies = tuple(plan_of(body, inside) for body in own)
-                steps.append(Control(node, places[node], bodies))
+                is_over_rows = any(body in schedule.bodies for body in node.bodies)
+                is_shared = is_over_rows and _can_share([node], around)
+                steps.append(Control(node, places[node], bodies, is_over_rows, is_shared))
         else:
             results = tuple(t for node in group for t in node.op.outputs if id(t) in wanted)
             wanted -= set(map(id, results))

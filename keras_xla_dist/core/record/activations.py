@@ -1,6 +1,7 @@
 """The hooks that record a step in a form whose activations are cheap to hold and to divide."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -32,23 +33,54 @@ def recording(recorder: Recorder) -> Iterator[None]:
 
     with (
         tf_private.custom_gradient.hooked(custom_gradient),
-        tf_private.batch_gather_gradient.hooked(_gradient_of_picks),
+        tf_private.batch_gather_gradient.hooked(functools.partial(_gradient_of_picks, recorder)),
         tf_private.stacked_product.hooked(_product),
     ):
         yield
 
 
 def _gradient_of_picks(
-    original: Any, shape: tf.Tensor, values: Any, indices: tf.Tensor, batch_dims: int, size: Any
+    recorder: Recorder,
+    original: Any,
+    shape: tf.Tensor,
+    values: Any,
+    indices: tf.Tensor,
+    batch_dims: int,
+    size: Any,
 ) -> Any:
-    """With one pick in each row, as of a label's logit, it is a comparison and not a scatter."""
-    picks_one = indices.shape.rank is not None and indices.shape[batch_dims:].num_elements() == 1
-    if not (batch_dims and picks_one and shape.shape == [batch_dims + 1] and tf.is_tensor(values)):
+    """Keeps the gradient of a batched gather within each row, so that it divides by rows.
+
+    TensorFlow's own numbers the entries of all rows in one sequence, and scatters into that.
+    """
+    rank = shape.shape[0] if shape.shape.rank == 1 else None
+    if not (batch_dims and rank and indices.shape.rank is not None and tf.is_tensor(values)):
         return original(shape, values, indices, batch_dims, size)
-    column = tf.concat([tf.cast(shape[:batch_dims], tf.int32), [1]], 0)
-    is_picked = tf.equal(tf.range(tf.cast(size, indices.dtype)), tf.reshape(indices, column))
-    values = tf.reshape(tf.convert_to_tensor(values), column)
-    return tf.where(is_picked, values, tf.zeros((), values.dtype))
+    values, shape = tf.convert_to_tensor(values), tf.cast(shape, tf.int32)
+    if indices.shape[batch_dims:].num_elements() == 1:  # As of a label's logit: it is a comparison.
+        column = tf.concat([shape[:batch_dims], [1]], 0)
+        is_picked = tf.equal(tf.range(tf.cast(size, indices.dtype)), tf.reshape(indices, column))
+        is_picked = is_picked[(..., *[None] * (rank - batch_dims - 1))]
+        values = tf.reshape(values, tf.concat([column, shape[batch_dims + 1 :]], 0))
+        return tf.where(is_picked, values, tf.zeros((), values.dtype))
+    # Outside XLA, a GPU has no kernel for this that repeats its results.
+    if rank > batch_dims + 1 or not recorder.config.for_xla or not values.dtype.is_floating:
+        return original(shape, values, indices, batch_dims, size)
+
+    @tf.custom_gradient
+    def scattered(values: tf.Tensor) -> Any:
+        flat = [tf.reduce_prod(shape[:-1]), tf.reduce_prod(tf.shape(indices)[batch_dims:])]
+        # The gather has noted any that are out of range, and its step will change nothing.
+        bins = tf.minimum(
+            tf.maximum(tf.cast(tf.reshape(indices, flat), tf.int32), 0), shape[-1] - 1
+        )
+        weights = tf.cast(values, tf.float64 if values.dtype == tf.float64 else tf.float32)
+        sums = tf.raw_ops.DenseBincount(
+            input=bins, size=shape[-1], weights=tf.reshape(weights, flat)
+        )
+        result = tf.reshape(tf.cast(sums, values.dtype), shape)
+        return result, lambda upstream: tf.gather(upstream, indices, batch_dims=batch_dims)
+
+    return scattered(tf.reshape(values, tf.shape(indices)))
 
 
 def _product(original: Any, x: tf.Tensor, y: tf.Tensor, **attributes: Any) -> tf.Tensor:

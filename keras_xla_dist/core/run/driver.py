@@ -9,10 +9,13 @@ import tensorflow as tf
 
 from keras_xla_dist.core.comm import failures, watchdog
 from keras_xla_dist.core.config import Layout
-from keras_xla_dist.core.diagnostics.progress import phase
+from keras_xla_dist.core.diagnostics.progress import graph_phase, phase
 from keras_xla_dist.core.graph import faults
+from keras_xla_dist.core.memory import reading
 from keras_xla_dist.core.memory.obstacles import without_a_bound
 from keras_xla_dist.core.memory.planner import Room
+from keras_xla_dist.core.padding.pieces import TABLES
+from keras_xla_dist.core.padding.skipping import CannotSkip, Skipping
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.run.fitting import Fitted, Fitting
 from keras_xla_dist.core.run.gathers import gathers_in
@@ -25,15 +28,22 @@ Shards = tuple[list[Layout], list[list[tf.Tensor]]]  # Each local replica's layo
 Spread = Callable[[Sequence[tf.Tensor]], Shards]
 # Picks what a call returns from each local replica's outputs.
 Collect = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
+# Takes how many full rows a piece may have, and returns each local replica's `pieces.Tables`.
+Tables = Callable[[int | None], list[tf.Tensor]]
 
 
 class Driver:
     """Runs a new shape region by region, so that XLA can fail without harm, then as one graph."""
 
-    def __init__(self, program: Program, spread: Spread, collect: Collect) -> None:
+    def __init__(
+        self, program: Program, spread: Spread, collect: Collect, skipping: Skipping | None = None
+    ) -> None:
         self.program = program  # Of the last call. They differ only in how they save memory.
-        self._fitting = Fitting(program)
+        self.skipping = skipping
+        self._plain = program
+        self._fitting = Fitting(program, skipping)
         self._programs: dict[Hashable, Program] = {}
+        self._most_rows: int | None = None  # Of full length, that the memory allows in a piece.
         self._spread = spread
         self._collect = collect
         # The shapes that have run, each with the bits of the compiled branches that it has not.
@@ -51,6 +61,7 @@ class Driver:
         notices: Notices,
         compiling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
         room: Callable[[], Room] | None = None,
+        tables: Tables = lambda most_rows: [],
     ) -> list[tf.Tensor]:
         """Runs one step, or adds it to the current graph.
 
@@ -58,14 +69,16 @@ class Driver:
             key: Equal only for calls whose tensors have equal shapes.
             compiling: Surrounds the first run of a key.
             room: The memory for it. By default, what the variables that it uses leave.
+            tables: Needed by a driver that skips padding.
         """
         self.program.prepare_variables()
         if tf.executing_eagerly() and key in self.proven:
             self.program = self._programs[key]
-            return self._call(key, self._step, tensors, notices)
+            return self._call(key, self._step, tensors + tables(self._most_rows), notices)
         if tf.executing_eagerly():
             with watchdog.watching():
-                results = self._first_run(key, self._spread(tensors), notices, compiling, room)
+                shards = self._spread(tensors)
+                results = self._first_run(key, shards, notices, compiling, room, tables)
         else:
             watchdog.watch_from_now_on()
             results = self._in_graph(key, self._spread(tensors), room)
@@ -75,6 +88,22 @@ class Driver:
     def fit(self, tensors: list[tf.Tensor], room: Callable[[], Room]) -> None:
         """Plans the memory for a call, as its first run would."""
         self._fitting.fitted(self._fitting.sample(*self._spread(tensors)), room)
+
+    def without_padding(self, tensors: list[tf.Tensor], batch: Sequence[tf.Tensor]) -> "Driver":
+        """Returns a driver that skips the padding of calls of this shape, or raises `CannotSkip`.
+
+        Args:
+            batch: The step's inputs for some of the call's rows.
+        """
+        program, sample = self._plain, self._fitting.sample(*self._spread(tensors))
+        if any(selection.repeats_products for selection in program.trace.recording.selections):
+            if program.replicas.worker_count > 1:  # Masks would change the step's exchanges.
+                raise CannotSkip("it multiplies only positions that it has picked, across workers")
+            program = program.masked or program
+        with graph_phase("looking for padding to skip"):
+            draft = reading.read(program.schedule, program.target, sample, program.trace, True)
+            skipping = Skipping(draft, program.trace, batch)
+        return Driver(program, self._spread, self._collect, skipping)
 
     def suits_any_length(self, tensors: list[tf.Tensor]) -> bool:
         """Returns whether lengths that were unknown to the trace have cost it nothing."""
@@ -100,6 +129,7 @@ class Driver:
         notices: Notices,
         compiling: Callable[[], contextlib.AbstractContextManager[Any]],
         room: Callable[[], Room] | None,
+        tables: Tables,
     ) -> list[tf.Tensor]:
         fitted = self._fitting.fitted(self._fitting.sample(*shards), room)
         if fitted.room.is_asked_for and fitted.planner.unbounded:
@@ -110,7 +140,9 @@ class Driver:
                 try:
                     with self.program.minding_failure(is_graph=False):
                         earlier = self._earlier_faults(notices)
-                        results, *rest = self._on_shards(shards, earlier, fitted.spare)
+                        self._most_rows = fitted.decision.choice.rows
+                        given = _with_tables(shards, tables(self._most_rows))
+                        results, *rest = self._on_shards(given, earlier, fitted.spare)
                     break
                 except tf.errors.ResourceExhaustedError:
                     if not self.program.can_run_again or not (
@@ -183,7 +215,7 @@ class Driver:
         waiting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if (graph := self._graphs.get(name)) is None:
             waiting = phase("joining the step's parts into one graph")
-        elif self.proven[key] or self.inner_shapes:
+        elif self.proven[key] or self.inner_shapes or self.skipping:
             patience = 1 + 3 * self._seconds
             waiting = phase("a long step: XLA may be compiling a new branch or size", patience)
         with (
@@ -206,7 +238,9 @@ class Driver:
         return results
 
     def _step(self, tensors: list[tf.Tensor], earlier_faults: list[tf.Tensor]) -> tuple[Any, ...]:
-        return self._on_shards(self._spread(tensors), earlier_faults)
+        count = len(tensors) - TABLES * len(self.program.replicas.devices) * bool(self.skipping)
+        shards = _with_tables(self._spread(tensors[:count]), tensors[count:])
+        return self._on_shards(shards, earlier_faults)
 
     def _on_shards(
         self, shards: Shards, earlier_faults: list[tf.Tensor], spare: int = 0
@@ -232,6 +266,11 @@ class Driver:
             lambda i, *_: i < count, step, start, any_shape, parallel_iterations=1
         )
         return results, [], [bits], found
+
+
+def _with_tables(shards: Shards, tables: Sequence[tf.Tensor]) -> Shards:
+    layouts, inputs = shards
+    return layouts, [[*own, *tables[TABLES * i : TABLES * (i + 1)]] for i, own in enumerate(inputs)]
 
 
 def _ran_out(fitted: Fitted) -> str:

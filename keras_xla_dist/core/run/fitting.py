@@ -13,6 +13,7 @@ from keras_xla_dist.core.memory import reading
 from keras_xla_dist.core.memory.planner import Decision, Planner, Room
 from keras_xla_dist.core.memory.samples import Sample
 from keras_xla_dist.core.memory.tasks import Item
+from keras_xla_dist.core.padding.skipping import Skipping
 from keras_xla_dist.core.plan.plan import Region
 from keras_xla_dist.core.run import trials
 from keras_xla_dist.core.run.program import Program
@@ -80,10 +81,10 @@ class Fitted(NamedTuple):
 
 
 class Fitting:
-    """The programs of one trace."""
+    """The programs of one trace or, given `skipping`, those that skip one shape's padding."""
 
-    def __init__(self, plain: Program) -> None:
-        self._plain = plain
+    def __init__(self, plain: Program, skipping: Skipping | None = None) -> None:
+        self._plain, self._skipping = plain, skipping
         self._fitted: list[Fitted] = []
         self._planner = functools.lru_cache(1)(self._new_planner)
         self._ceiling: int | None = None  # Learned by running out.
@@ -138,7 +139,7 @@ class Fitting:
         plain = self._plain
         with graph_phase("fitting it into memory"):
             planner = self._planner(plain, sample)
-            if self._needs_masks(planner, room) and plain.masked:
+            if not self._skipping and self._needs_masks(planner, room) and plain.masked:
                 planner = self._planner(plain := plain.masked, sample)
             decision = planner.decide(room, asks_xla=asks_xla)
             if self._ceiling and decision.fits and not decision.saving:
@@ -147,6 +148,8 @@ class Fitting:
         return Fitted(program, plain, sample, room, planner, decision)
 
     def _new_planner(self, plain: Program, sample: Sample) -> Planner:
+        if skipping := self._skipping:
+            return Planner(skipping.draft, plain.trace, plain.plan, self._measure, skipping)
         draft = reading.read(plain.schedule, plain.target, sample, plain.trace)
         return Planner(draft, plain.trace, plain.plan, self._measure)
 

@@ -78,6 +78,11 @@ class Interpreter:
                 self._run_region(step, frames)
             elif isinstance(step, Round):
                 self._exchange(step, frames)
+            elif step.is_shared:
+                for frame in frames:
+                    guest = dataclasses.replace(frame, device=frames[0].device)
+                    self._run_control(step, [guest])
+                    vars(frame).update(vars(guest), device=frame.device)
             else:
                 for group in [frames] if step.place.lockstep else [[frame] for frame in frames]:
                     self._run_control(step, group)

@@ -162,7 +162,10 @@ class Program:
 
     def rehearse(self, bodies_only: bool = False) -> None:
         """Looks for compile failures in regions that a first eager run cannot try."""
-        steps = [step for step in self.steps() if not bodies_only or step not in self.plan.steps]
+        steps = list(self.steps())
+        if bodies_only:
+            controls = (s for s in self.plan.steps if isinstance(s, Control) and not s.is_over_rows)
+            steps = [s for control in controls for b in control.bodies for s in self.steps(b.steps)]
         self._regions.rehearse(steps, self.replicas.devices[0])
 
     @property

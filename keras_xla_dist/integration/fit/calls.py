@@ -93,6 +93,7 @@ class Call:
         self.log: StepLog = outer.log if outer else StepLog(notices)
         self.sync: WorkerSync = outer.sync if outer else WorkerSync(engine)
         self._progress = Progress(first_epoch=arguments.get("initial_epoch", 0))
+        self.epoch_count: int = outer.epoch_count if outer else arguments.get("epochs", 1)
         self._epochs: Any = None
         self._declare: declared.Declare = declared.as_it_is
         self._last_logs: Any = {}
@@ -184,7 +185,7 @@ class Call:
         while True:
             saving = 0
             try:
-                return runner.run(steps, self.log, compares_workers)
+                return runner.run(steps, self.log, compares_workers, self._job_steps)
             except NeedsSaving as need:
                 saving = need.count
             except CannotShard as error:
@@ -198,6 +199,12 @@ class Call:
                 rehearsals.make_room(engine, steps[0], saving, self.log)
             runner = runner_for(engine, kind, self.log)
 
+    @property
+    def _job_steps(self) -> int | None:
+        """How many steps of this call's kind there will be, counting each epoch's validation."""
+        steps = None if self._epochs is None else self._epochs.num_batches
+        return steps * self.epoch_count if steps else None
+
     def _trace(self, runner: Runner, batch: Batch) -> None:
         """Makes the variables that the coming step would make."""
         if not self.engine.runs_eagerly:
@@ -210,6 +217,7 @@ class Call:
         progress = self._progress if "class_weight" in arguments else None
         source = take_over(epochs, self.engine, arguments, progress, self.method == "predict")
         self._cleanup.callback(source.close)
+        self._epochs = epochs if self._epochs is None else self._epochs
 
     def _make_callbacks(
         self, original: Any, holder: Any, callbacks: Any = None, *args: Any, **kwargs: Any

@@ -14,6 +14,7 @@ from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine, Sharding
 from keras_xla_dist.integration.state import memory, room, sharding
 from keras_xla_dist.integration.steps.log import StepLog
+from keras_xla_dist.integration.steps.padding import Padding
 from keras_xla_dist.integration.steps.runner import runner_for
 
 
@@ -26,25 +27,32 @@ def rehearsed(
     log: StepLog | None = None,
     limit: int | None = None,
     asks_xla: bool = True,
-) -> Iterator[tuple[Engine, Fitted]]:
+    job_steps: int | None = None,
+) -> Iterator[tuple[Engine, Fitted, Padding | None]]:
     """Gives the plan for `batch`, and the engine that sees the variables as that plan needs them.
 
     Args:
         level: The sharding to start from, if more than the engine's own is known to be needed.
         limit: Takes the place of the model's own.
+        job_steps: If given, padding is skipped as a job of so many steps would skip it.
     """
     tensors = batches.step_tensors(batch, engine.replicas)
     while True:
         with sharding.pretending(engine, level or engine.sharding) as view:
             try:
-                driver = runner_for(view, kind, log).traces.preview(batch)
+                runner = runner_for(view, kind, log)
+                driver, padding = runner.traces.preview(batch), None
             except CannotShard as error:
                 sharding.recover(view, error, engine)
                 level = level if engine.may_shard else None
                 continue
+            if job_steps:
+                driver, padding = runner.skipper.preview(batch, driver, job_steps)
             fitted = driver.preview(tensors, room.room_for(view, kind == "train", limit), asks_xla)
             if not fitted.decision.saving:
-                yield view, fitted
+                if padding and padding.is_skipped and fitted.decision.choice.rows is None:
+                    padding = Padding(False, padding.real_share, "the pieces do not fit the memory")
+                yield view, fitted, padding
                 return
             level = room.level_for(view, fitted.decision.saving)
 
@@ -52,7 +60,7 @@ def rehearsed(
 def make_room(engine: Engine, batch: Batch, saving: int, log: StepLog) -> None:
     """Shards as much as the step needs, or raises. All workers must call it together."""
     level = room.level_for(engine, saving)
-    with rehearsed(engine, "train", batch, level, log) as (view, fitted):
+    with rehearsed(engine, "train", batch, level, log) as (view, fitted, _):
         error = fitted.refusal()
         own = (
             error.least_limit if error else 0,

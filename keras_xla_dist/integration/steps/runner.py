@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_dist.core.comm import failures
@@ -22,6 +23,7 @@ from keras_xla_dist.integration.state import accumulation
 from keras_xla_dist.integration.state.room import room_for
 from keras_xla_dist.integration.steps import eager
 from keras_xla_dist.integration.steps.log import StepLog, Variant
+from keras_xla_dist.integration.steps.padding import Skipper
 from keras_xla_dist.integration.steps.traces import Traces
 
 
@@ -38,14 +40,24 @@ class Runner:
         self._kind = kind
         self._can_loop = kind != "predict" and not engine.has_peers and not variant.measures_norms
         self.traces = Traces(engine, kind, variant)
+        self.skipper = Skipper(engine)
         # A step takes all devices, and its collectives must not meet those of another thread's.
         self._turn = threading.RLock()
         self._previous: tuple[str, Any] = "", ()  # The last batch's structure and shapes.
 
-    def run(self, group: Sequence[Batch], log: StepLog, compares_workers: bool) -> Any:
+    def run(
+        self,
+        group: Sequence[Batch],
+        log: StepLog,
+        compares_workers: bool,
+        job_steps: int | None = None,
+    ) -> Any:
         """Runs a step for each batch. Returns the last logs, or all the predictions.
 
         Raises `NeedsSaving`, before any step and on all workers, if the optimizer must be sharded.
+
+        Args:
+            job_steps: How many steps of this kind the whole job has, if that is known.
         """
         results: list[Any] = []
         with self._turn, failures.on_all_workers(self._engine.replicas):
@@ -58,7 +70,7 @@ class Runner:
                     self.traces.agree_with_workers(group[0])
                     self._agree_on_savings(group[0])
                 for _, alike in itertools.groupby(group, lambda batch: batch.key):
-                    self._run_alike(list(map(self.traces.fitted, alike)), log, results)
+                    self._run_alike(list(map(self.traces.fitted, alike)), log, results, job_steps)
         return batches.concatenate(results) if self._kind == "predict" else results[-1]
 
     def _agree_on_savings(self, batch: Batch) -> None:
@@ -72,31 +84,39 @@ class Runner:
             if count := max(engine.team.gather_json(count, "savings")):
                 raise NeedsSaving(count)
 
-    def _run_alike(self, group: list[Batch], log: StepLog, results: list[Any]) -> None:
+    def _run_alike(
+        self, group: list[Batch], log: StepLog, results: list[Any], job_steps: int | None
+    ) -> None:
         engine, replicas = self._engine, self._engine.replicas
         while group:
             batch = group[0]
             driver = self.traces.driver(batch)
-            program = driver.program
-            if program.why_not_compiled:
+            if driver.program.why_not_compiled:
                 self._give_up_on_shapes(batch, log)
             can_loop = self._can_loop and driver.can_loop(batch.key) and group[-1].key == batch.key
+            if skipped := self.skipper.prepared(batch, driver, job_steps):
+                driver, batch, can_loop = skipped.driver, skipped.batch, False
+            program, is_first = driver.program, batch.key not in driver.proven
             count = len(group) if can_loop else 1
-            tensors = [batches.step_tensors(member, replicas) for member in group[:count]]
+            tensors = [batches.step_tensors(one, replicas) for one in (batch, *group[1:count])]
             if count > 1:
                 outputs = driver.run_many(batch.key, tensors, log.notices)
             else:
                 compiling = functools.partial(self._compiling, driver, batch, log)
                 may_shard = self._kind == "train" and not results and not engine.has_peers
                 room = functools.partial(room_for, engine, may_shard)
-                outputs = driver.run(batch.key, tensors[0], log.notices, compiling, room)
+                tables = skipped.tables if skipped else lambda most_rows: []
+                outputs = driver.run(batch.key, tensors[0], log.notices, compiling, room, tables)
+            if skipped and self.skipper.has_new_shapes(skipped) and not is_first:
+                driver.compiled_late = "rows of a new length came, whose padding is skipped"
             if driver.compiled_late and program.jit_compile:
                 self._engine.tally.compilations += 1
                 log.compiled(self._kind, driver.compiled_late)
             if self.traces.has_outgrown_xla(driver):
                 self._give_up_on_shapes(batch, log)
             if self._kind == "predict":
-                results.append(self._predictions(program, batch, outputs))
+                places = skipped.places if skipped else None
+                results.append(self._predictions(program, batch, outputs, places))
             else:
                 results.append(_logs(program, outputs, log))
             self._count(driver.program, batch, count)
@@ -124,7 +144,10 @@ class Runner:
                 subject += f" ({change})"
             self.traces.cache.give_up(mode, log.notices, subject)
 
-    def _predictions(self, program: Program, batch: Batch, outputs: list[tf.Tensor]) -> Any:
+    def _predictions(
+        self, program: Program, batch: Batch, outputs: list[tf.Tensor], places: np.ndarray | None
+    ) -> Any:
+        """Joins the replicas' results. `places` says where each row was in the batch as given."""
         trace, engine = program.trace, self._engine
         if engine.has_peers:
             outputs = list(itertools.chain(*engine.team.gather_tensors(outputs, "predictions")))
@@ -140,6 +163,8 @@ class Runner:
                 if varies and batch.padded_to:
                     column = [x[:n] for x, n in zip(column, filter(None, batch.rows), strict=True)]
                 joined.append(batches.concatenate(column) if varies else column[0])
+                if varies and places is not None:
+                    joined[-1] = tf.gather(joined[-1], np.argsort(places))
         return tf.nest.pack_sequence_as(trace.result[0], joined)
 
     def _change(self, batch: Batch) -> str | None:

@@ -200,15 +200,17 @@ def _bincount(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signat
     labels = _named("ids", ids.rank)
     rows = labels[:1] if op.type == "DenseBincount" and ids.rank == 2 else []
     is_weighted = 0 not in weights.dims
-    if is_weighted and (
-        weights.rank != ids.rank or not sizes.is_positive(sizes.product(weights.dims))
-    ):
+    # Weights that turn out to be empty mean none, which is the same only if the ids are empty too.
+    may_be_none = weights.dims != ids.dims and not sizes.is_positive(sizes.product(weights.dims))
+    if is_weighted and (weights.rank != ids.rank or may_be_none):
         raise NoRule
+    is_binary = attribute(op, "binary_output")
     return Signature(
         [labels, (), labels if is_weighted else ()],
         [[*rows, None]],
-        "max" if attribute(op, "binary_output") else "sum",
+        "max" if is_binary else "sum",
         shapes=[[*ids.dims[: len(rows)], *folding.listed(builder, size)]],
+        maskable=[2] if is_weighted and not is_binary else [],
     )
 
 

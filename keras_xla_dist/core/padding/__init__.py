@@ -1,0 +1,1 @@
+"""Proves that trailing positions cannot affect a step, and runs the step without them."""

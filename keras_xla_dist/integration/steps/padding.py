@@ -1,0 +1,246 @@
+"""Decides for each batch whether to skip its padding, and divides it into pieces if so."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_dist.core.comm.collectives import HOST
+from keras_xla_dist.core.graph.structures import flat_tensors
+from keras_xla_dist.core.padding import ladder as ladders
+from keras_xla_dist.core.padding.ladder import Ladder, Rung
+from keras_xla_dist.core.padding.skipping import CannotSkip
+from keras_xla_dist.core.run.driver import Driver
+from keras_xla_dist.integration.data import batches
+from keras_xla_dist.integration.data.batches import Batch
+from keras_xla_dist.integration.engine import Engine
+
+# A second of a device's time, in the units of the memory planner.
+_CPU_SECOND, _GPU_SECOND = 1e11, 4e14
+# The host's seconds for one batch, and for each of its rows.
+_PER_BATCH, _PER_ROW = 2e-3, 5e-6
+_WORTH_PROVING = 2.0  # Seconds of a whole job.
+_MOST_SHARE = 0.85  # Of its time at full length, that a job may take without its padding.
+# A job of unknown length is taken to go on for this share of the steps that it has done. What it
+# spends on compiling is then at most a tenth of its time, even if it ends at once.
+_GOES_ON = 0.1
+_SHORTEST = 16  # Positions.
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """What a step does about the padding of one batch."""
+
+    is_skipped: bool
+    real_share: float | None = None  # Of the positions. None if the step could not tell.
+    reason: str = ""  # Why it is not skipped.
+    pieces: tuple[tuple[int, int], ...] = ()  # The rows and the length of one replica's pieces.
+
+    def __str__(self) -> str:
+        share = "" if self.real_share is None else f" {self.real_share:.0%} of the tokens are real."
+        if not self.is_skipped:
+            return f"Padding is not skipped, because {self.reason}.{share}"
+        counts = collections.Counter(self.pieces).items()
+        shapes = ", ".join(f"{n} of shape {rows}x{length}" for (rows, length), n in counts)
+        return f"Padding is skipped.{share} A replica runs its rows in pieces: {shapes}."
+
+
+class Skipped(NamedTuple):
+    """One batch, ready to run in pieces."""
+
+    driver: Driver
+    batch: Batch  # With its rows dealt to the replicas.
+    places: np.ndarray | None  # Where each of those was, if they have moved.
+    # Takes how many full rows fit the memory, and returns the tables of all local replicas.
+    tables: Callable[[int | None], list[tf.Tensor]]
+    shapes: set[Rung]  # Of the pieces in the last tables that were made.
+
+
+class Skipper:
+    """Holds the proofs for one kind of step, one for each shape of batch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._drivers: dict[Hashable, Driver | str] = {}  # Or why there is none.
+        self._seen: collections.Counter[Hashable] = collections.Counter()
+        self._compiled: set[tuple[Driver, Rung]] = set()
+        self.job_steps: int | None = None  # Of the last call, if it knew them.
+
+    def prepared(self, batch: Batch, driver: Driver, job_steps: int | None) -> Skipped | None:
+        """Returns None if the batch is to run at full length, by `driver`."""
+        mode = self._engine.options.skip_padding
+        if mode is False:
+            return None
+        self.job_steps = job_steps
+        self._seen[batch.key] += 1
+        steps = self._expected_steps(batch, job_steps)
+        if mode == "auto" and not (self._may_pay(batch, driver, steps) and _looks_padded(batch)):
+            return None
+        skipped, verdict = self._decided(batch, driver, steps)
+        if skipped is None and mode is True:
+            raise ValueError(
+                f"`skip_padding=True` cannot be used, because {verdict.reason}. No weight has "
+                "changed. Mask the padding wherever positions are mixed or added up, give the "
+                "loss sample weights, and pass metrics as `weighted_metrics`. Or use "
+                '`Options(skip_padding="auto")`, which runs such a step at full length.'
+            )
+        return skipped
+
+    def preview(self, batch: Batch, driver: Driver, job_steps: int) -> tuple[Driver, Padding]:
+        """Returns the driver that would run `batch`, and changes no later step."""
+        mode = self._engine.options.skip_padding
+        if mode is False:
+            return driver, Padding(False, reason="`skip_padding` is False")
+        if mode == "auto" and not _looks_padded(batch):
+            return driver, Padding(False, reason="this batch has little or none")
+        twin = Skipper(self._engine)
+        twin._drivers = dict(self._drivers)
+        skipped, verdict = twin._decided(batch, driver, self.job_steps or job_steps)
+        return skipped.driver if skipped else driver, verdict
+
+    def has_new_shapes(self, skipped: Skipped) -> bool:
+        """Follows a step, and returns whether XLA has had to compile a piece for it."""
+        before = len(self._compiled)
+        self._compiled.update((skipped.driver, rung) for rung in skipped.shapes)
+        return len(self._compiled) > before
+
+    def _expected_steps(self, batch: Batch, job_steps: int | None) -> float:
+        """Returns how many steps of this shape a compilation may be spread over."""
+        done = self._seen.total()
+        steps = max(job_steps or 0, _GOES_ON * done)
+        if any(axis for _, axis in batch.undeclared):  # The next batch may have other lengths.
+            steps *= (self._seen[batch.key] - 1) / done
+        return max(steps, 1)
+
+    def _may_pay(self, batch: Batch, driver: Driver, steps: float) -> bool:
+        """Rules out small jobs at no cost, and quick steps once their cost is known."""
+        known, held = self._drivers.get(batch.key), max(batch.held)
+        if isinstance(known, Driver) and known.skipping:
+            costs = known.skipping.costs
+            return held * costs.row(np.array(costs.full)) * (1 - _MOST_SHARE) > self._host(batch)
+        longest = max((shape[1] for *_, shape in batch.shapes[0] if len(shape) > 1), default=0)
+        most = driver.program.variable_bytes * held * (longest or 0) * steps
+        return known is None and most > _WORTH_PROVING * self._second
+
+    @property
+    def _second(self) -> float:
+        return _GPU_SECOND if self._engine.replicas.have_own_memory else _CPU_SECOND
+
+    def _host(self, batch: Batch) -> float:
+        return (_PER_BATCH + _PER_ROW * sum(batch.held)) * self._second
+
+    def _proved(self, batch: Batch, driver: Driver) -> Driver | str:
+        if driver.program.why_not_compiled and self._engine.effective_mode():
+            return driver.program.why_not_compiled
+        if batch.uneven_axes:
+            return "the replicas' batches differ in length"
+        if not all(isinstance(leaf, tf.Tensor) for leaf in batches.leaves(batch.parts[0])):
+            return "the batch has ragged or sparse tensors"
+        if batch.key not in self._drivers:
+            tensors = batches.step_tensors(batch, self._engine.replicas)
+            try:
+                found = driver.without_padding(tensors, flat_tensors(batch.parts[0]))
+                self._drivers[batch.key] = found
+            except CannotSkip as obstacle:
+                self._drivers[batch.key] = str(obstacle)
+        return self._drivers[batch.key]
+
+    def _decided(self, batch: Batch, plain: Driver, steps: float) -> tuple[Skipped | None, Padding]:
+        if isinstance(driver := self._proved(batch, plain), str):
+            return None, Padding(False, reason=driver)
+        skipping, replicas = driver.skipping, self._engine.replicas
+        assert skipping is not None
+        costs, own = skipping.costs, slice(replicas.first_id, replicas.first_id + len(batch.starts))
+        lengths = np.concatenate(
+            [skipping.lengths.of(flat_tensors(x), batches.count_rows(x)) for x in batch.parts]
+        )
+        # Each replica's rows, as places in `lengths`, and their numbers in the batch as given.
+        held = batch.held if batch.is_global else batch.held[own]
+        held = held if batch.is_global else [max(count, 1) for count in held]
+        firsts = np.cumsum([0, *held])
+        shards = [
+            first * bool(n) + np.arange(n or 1) for first, n in zip(firsts, held, strict=False)
+        ]
+        numbers, places = shards, None
+        real = np.concatenate([x[:n] for x, n in zip(shards, _real(batch, own), strict=True)])
+        if skipping.may_deal_rows and batch.is_global:
+            hands = ladders.dealt(costs.row(lengths[real]), batch.rows)
+            numbers = [_filled(hand, len(x)) for hand, x in zip(hands, shards, strict=True)]
+            shards, places = [real[hand] for hand in numbers], np.concatenate(hands)
+        elif skipping.may_deal_rows:
+            pairs = enumerate(shards, replicas.first_id)
+            numbers = [sum(batch.rows[:index]) + np.arange(len(x)) for index, x in pairs]
+
+        ladder, cost = ladders.best(costs, [lengths[shard] for shard in shards], steps)
+        main = max(range(len(costs.full)), key=costs.share)
+        share = float(lengths[real, main].mean() / costs.full[main])
+        whole = costs.fixed + max(held) * float(costs.row(np.array(costs.full)))
+        saved = _MOST_SHARE * whole - self._host(batch)
+        if (
+            self._engine.options.skip_padding == "auto"
+            and cost > steps * saved + costs.of_compiling
+        ):
+            reason = f"that would not pay for its compilations in {math.ceil(steps)} steps"
+            return None, Padding(False, share, reason)
+
+        if places is not None:
+            batch = _reordered(batch, [x for x, n in zip(shards, held, strict=True) if n])
+        local = own if batch.is_global else slice(None)
+        shapes: set[Rung] = set()
+        pairs_of_rows = zip(shards[local], numbers[local], strict=True)
+        rows = [(lengths[shard], own_numbers) for shard, own_numbers in pairs_of_rows]
+        skipped = Skipped(
+            driver, batch, places, lambda most: _tables(ladder, rows, most, shapes), shapes
+        )
+        first = ladder.pieces(lengths[shards[0]])[1]
+        return skipped, Padding(
+            True, share, pieces=tuple((r.rows, r.lengths[main]) for r, _ in first)
+        )
+
+
+def _real(batch: Batch, own: slice) -> tuple[int, ...]:
+    return batch.rows if batch.is_global else batch.rows[own]
+
+
+def _filled(hand: np.ndarray, count: int) -> np.ndarray:
+    """Repeats a replica's last row, as a short batch does. An idle replica takes the first."""
+    return np.pad(hand, (0, count - len(hand)), "edge") if len(hand) else np.zeros(count, int)
+
+
+def _reordered(batch: Batch, shards: list[np.ndarray]) -> Batch:
+    order, leaves = np.concatenate(shards), enumerate(batches.leaves(batch.parts[0]))
+    with tf.device(HOST):
+        moved = [leaf if i in batch.odd_leaves else tf.gather(leaf, order) for i, leaf in leaves]
+    return dataclasses.replace(
+        batch, parts=(batches.with_leaves(batch.parts[0], moved),), placed=()
+    )
+
+
+def _tables(
+    ladder: Ladder, rows: list[tuple[np.ndarray, np.ndarray]], most: int | None, shapes: set[Rung]
+) -> list[tf.Tensor]:
+    arrays: list[np.ndarray] = []
+    for lengths, numbers in rows:
+        order, pieces = ladder.pieces(lengths, most)
+        shapes.update(rung for rung, _ in pieces)
+        arrays += ladders.table(pieces, len(order)), order, numbers
+    with tf.device(HOST):
+        return [tf.constant(array, tf.int32) for array in arrays]
+
+
+def _looks_padded(batch: Batch) -> bool:
+    """Returns whether many rows of an input end in a run of one value, and start with another."""
+    for leaf in (leaf for part in batch.parts for leaf in batches.leaves(part)):
+        is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
+        if is_dense and leaf.shape.rank in (2, 3) and leaf.shape[1] >= _SHORTEST:
+            values = np.asarray(leaf)
+            first, late, last = (
+                values[:, i].reshape(len(values), -1) for i in (0, -len(values[0]) // 8, -1)
+            )
+            if ((late == last).all(1) & (first != last).any(1)).mean() >= 0.25:
+                return True
+    return False

@@ -62,7 +62,6 @@ def make_model(strategy: tf.distribute.Strategy) -> keras.Model:
         model = kxd.accelerate(
             keras_nlp.models.TextClassifier.from_preset(preset, num_classes=len(TOPICS))
         )
-        model.preprocessor.sequence_length = 24
         model.compile(
             optimizer=keras.optimizers.Adam(5e-5),
             loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),

@@ -6,6 +6,7 @@ from unittest import mock
 from keras_xla_dist.core.memory import blocks as repeated
 from keras_xla_dist.core.memory import footprint, micro_batches, planner, recomputing
 from keras_xla_dist.core.memory.choices import Choice
+from keras_xla_dist.core.padding import ladder
 from keras_xla_dist.core.passes import units
 from keras_xla_dist.core.variables import blocks
 
@@ -52,3 +53,19 @@ def planned(choice):
         mock.patch.object(micro_batches, "_FEWEST_TO_REPEAT", 1),
     ):
         yield plans
+
+
+@contextlib.contextmanager
+def in_pieces(ladders=((1, 1 / 2, 1 / 4),)):
+    """Has a step that skips padding take two rows at a time. Yields the pieces' lengths."""
+    lengths, table = set(), ladder.table
+
+    def noting(pieces, held):
+        lengths.update(rung.lengths for rung, _ in pieces)
+        return table(pieces, held)
+
+    with (
+        mock.patch.multiple(ladder, _LADDERS=ladders, _FACTORS=1, table=noting),
+        mock.patch.object(ladder.Costs, "rows_for", lambda self, lengths, held: min(held, 2)),
+    ):
+        yield lengths

@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 from keras import layers, losses, metrics, ops, optimizers
 
-from tests import families, models
+from tests import families, models, padded
 from tests.models import mean_error, squared_errors, with_loss, with_step
 from tests.support import embedding_model, mlp, regression_data, sequential, token_data
 
@@ -262,6 +262,7 @@ CASES = {
     "mask": tagger(),
     "mask and sample weights": tagger(sample_weight=(IDS / 10).astype("float32")),
     "mask, weighted mean": tagger(reduction="mean_with_sample_weight"),
+    "padding skipped": Case(functools.partial(padded.with_mask_zero, layers.Identity), arrays(padded.IDS, padded.TAGS), adam(), padded.ENTROPY, options={"skip_padding": True}, infers=False),
     "ignore_class": classifier(losses.SparseCategoricalCrossentropy(ignore_class=0)),
     "class weights": classifier(fit=lambda: {"class_weight": {0: 0.2, 1: 3.0, 2: 1.0}}),
     **{

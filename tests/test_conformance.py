@@ -38,6 +38,7 @@ WAITS = {
     "steps_per_execution, gathered": "whether to exchange",
     "in_a_loop": "whether its loop of exchanges goes on",
     "critic steps in a loop": "whether its loop of exchanges goes on",
+    "padding skipped": "the shape of its next piece",
     "py_function": "its argument",
     **dict.fromkeys(
         ("a size from the data", "strings", "strings of any length, RNN", "ragged", "sparse"),
@@ -126,6 +127,8 @@ def setups_for(name):
         if route == "dense" and name not in QUICK:
             return {"3 GPUs, ring"}
         return {"2 replicas", "3 GPUs, NCCL"} if is_routed else {"2 replicas"}
+    if name == "padding skipped":
+        return {"5 replicas", "3 GPUs, ring", "2 replicas, sharded"}
     if name in ON_CPU_ROUTES:
         return {"2 replicas"}
     if name in ("own largest error", "a maximum before a cut"):

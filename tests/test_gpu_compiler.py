@@ -17,7 +17,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.gpu_compiler import programs, steps
-from benchmarks.gpu_compiler.jobs import Bert, Cnn, Llama, Table
+from benchmarks.gpu_compiler.jobs import Bert, Cnn, Llama, PaddedLlama, Table
 from keras_xla_dist.core.memory import blocks, footprint, fusion, planner
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.private.tf_private import tf_private
@@ -223,3 +223,14 @@ def test_it_finds_a_region_that_does_not_compile():
 
     with pytest.raises(programs.NotCompiled):
         compiled(call, tf.ones(8))
+
+
+def test_pieces_take_less_than_half_the_time_and_no_more_memory():
+    job = PaddedLlama(16, layers=1, real=(500, 240, 220, *[120] * 29))
+    with planned(job) as step:
+        whole = step.figures(Choice())
+    with steps.planned(job.build, job.data(2), mirrored(), job_steps=10**5) as step:
+        pieces = step.in_pieces()
+    assert 2 * pieces.total("seconds") < whole.total("seconds") and pieces.memory <= whole.memory
+    assert_nothing_is_copied(pieces.programs)
+    assert_loops_are_counted(pieces.programs)

@@ -7,12 +7,15 @@ python -m benchmarks.gpu_compiler [TABLE ...]
 import argparse
 import dataclasses
 import gc
+import importlib
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import tensorflow as tf
 
 from benchmarks.gpu_compiler import steps
-from benchmarks.gpu_compiler.jobs import Llama
+from benchmarks.gpu_compiler.jobs import Llama, PaddedLlama
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.integration.engine import Sharding
 
@@ -67,6 +70,18 @@ def attention() -> Iterator[str]:
         yield ours(Llama(8192 // length, length=length))
 
 
+def padding() -> Iterator[str]:
+    """Takes the lengths of the documents in `benchmarks/text.py`, 16 for each of two GPUs."""
+    sys.path.append(str(Path(__file__).parent.parent))
+    documents = importlib.import_module("text").Job("llama", "documents", 32, 1024, 1).tokens()
+    job = PaddedLlama(16, words=128_256, layers=16, real=tuple(map(len, documents[:32])))
+    strategy = tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"])
+    for job_steps in None, 10_000:
+        with steps.planned(job.build, job.data(2), strategy, job_steps=job_steps) as step:
+            figures = step.in_pieces() if job_steps else step.figures(Choice())
+            yield line(job, "Full, 2 GPUs", str(step.padding or "At full length"), "", figures)
+
+
 def what_fits(job: Llama) -> Iterator[str]:
     yield ours(dataclasses.replace(job, adapters="lora"), limit=1)
     yield ours(job, limit=1)
@@ -76,6 +91,7 @@ def what_fits(job: Llama) -> Iterator[str]:
 
 def main() -> None:
     tables = {"batches": batches(), "limits": limits(), "attention": attention()}
+    tables["padding"] = padding()
     tables |= {name: what_fits(job) for name, job in SHAPES.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")

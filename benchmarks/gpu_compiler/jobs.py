@@ -60,6 +60,16 @@ class Llama(Job):
 
 
 @dataclasses.dataclass(frozen=True)
+class PaddedLlama(Llama):
+    length: int = 1024
+    real: tuple[int, ...] = ()  # The tokens of each row of the global batch.
+
+    def data(self, replicas: int) -> tuple[Any, ...]:
+        mask = (np.arange(self.length) < np.array(self.real)[:, None]).astype("int32")
+        return {"token_ids": mask, "padding_mask": mask}, mask, mask.astype("float32")
+
+
+@dataclasses.dataclass(frozen=True)
 class Bert(Job):
     layers: int = 2
     length: int = 512

@@ -4,6 +4,7 @@ Logical CPUs play the GPUs. Nothing runs, and no variable's memory is ever touch
 may be far larger than this machine. Exchanges count with their buffers, and take no time.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -21,6 +22,7 @@ from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.memory.measuring import argument_for
 from keras_xla_dist.core.memory.planner import MemoryPlan, Planner, Room
+from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.plan import plan as planning
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.run import fitting, trials
@@ -28,6 +30,7 @@ from keras_xla_dist.integration.data import batches, declared
 from keras_xla_dist.integration.engine import Sharding
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import resident_bytes
+from keras_xla_dist.integration.steps.padding import Padding
 from keras_xla_dist.integration.steps.rehearsals import rehearsed
 from keras_xla_dist.model import engine_of
 
@@ -97,7 +100,8 @@ def played_gpus() -> Iterator[None]:
 class Step:
     """A model's training step, as the planner sees it."""
 
-    def __init__(self, fitted: fitting.Fitted) -> None:
+    def __init__(self, fitted: fitting.Fitted, padding: Padding | None = None) -> None:
+        self.padding = padding
         self.planner: Planner = fitted.planner
         self.resident, self.decision = fitted.room.resident, fitted.decision
         self._device = fitted.program.replicas.devices[0]
@@ -117,6 +121,22 @@ class Step:
         """Returns the planner's choice for a card of that size, without further sharding."""
         return self.planner.decide(Room(self.resident, limit)).choice
 
+    def in_pieces(self) -> Figures:
+        """Returns the figures of a step that skips padding, for its slowest replica's pieces."""
+        plan, items, _ = self.planner.written(self.decision.choice)
+        (loop,) = (step for step in plan.steps if isinstance(step, planning.Control))
+        shapes = (items[id(t)].entries for t in loop.bodies[1].inputs if id(t) in items)
+        shape = next(one for one in shapes if one is not None and one.shape == (2,))
+        unknowns = [unknown for size in shape for unknown in sizes.unknowns(size)]
+        planned_for, found = [unknown.typical for unknown in unknowns], []
+        others = tuple(step for step in plan.steps if step is not loop)
+        self._peak(dataclasses.replace(plan, steps=others), {}, items, found, 1, 1)
+        for piece, count in [*collections.Counter(self.padding.pieces).items(), (planned_for, 0)]:
+            for unknown, number in zip(unknowns, piece, strict=True):
+                unknown.typical = number  # The compiler is given arguments of the typical sizes.
+            self._peak(loop.bodies[1], {}, items, found, count, 1)
+        return Figures(self.figures(self.decision.choice).memory, found)
+
     def _figures(self, choice: Choice) -> Figures:
         plan, items, _ = self.planner.written(choice)
         batch, found = sum(argument_for(tensor, items).bytes for tensor in plan.inputs), []
@@ -130,11 +150,11 @@ class Step:
         last_uses, peak = planning.last_uses(plan), 0
         for step in plan.steps:
             before, made, extra = sum(held.values()), self._results(step), 0
-            sizes = {id(tensor): argument_for(tensor, items).bytes for tensor in made}
+            own = {id(tensor): argument_for(tensor, items).bytes for tensor in made}
             if isinstance(step, planning.Round):
                 # Collectives run one at a time, and each frees its input when it ends.
                 freed = sum(held.get(id(t), 0) for node in step.nodes for t in node.inputs)
-                extra = max(sum(sizes.values()) - freed, 0) + max(sizes.values())
+                extra = max(sum(own.values()) - freed, 0) + max(own.values())
             elif isinstance(step, planning.Control):
                 is_loop = step.node.type in op_facts.LOOPS
                 for body in step.bodies:
@@ -150,8 +170,8 @@ class Step:
                 extra = program.scratch + program.results
             elif all(node.type in op_facts.VIEWS for node in step.nodes):
                 extra = 1
-            held |= sizes
-            peak = max(peak, before + (extra or sum(sizes.values())))
+            held |= own
+            peak = max(peak, before + (extra or sum(own.values())))
             held = {key: size for key, size in held.items() if last_uses.get(key) is not step}
         return peak
 
@@ -172,8 +192,12 @@ def planned(
     strategy: tf.distribute.Strategy,
     sharding: Sharding = Sharding.NONE,
     limit: int = 10**13,
+    job_steps: int | None = None,
 ) -> Iterator[Step]:
-    """Gives the step of a compiled model for one global batch. By default it needs no saving."""
+    """Gives the step of a compiled model for one global batch. By default it needs no saving.
+
+    Given `job_steps`, it skips padding as such a job would.
+    """
     with played_gpus():
         with strategy.scope():
             model = kxd.accelerate(build())
@@ -182,8 +206,8 @@ def planned(
         adapter = keras_private.data_adapter(*data, batch_size=len(data[1]))
         batch = batches.make_batch(next(iter(adapter.get_tf_dataset())), engine.replicas)
         batch = declared.by_adapter(adapter)(batch)
-        with rehearsed(engine, "train", batch, sharding, limit=limit, asks_xla=False) as found:
-            yield Step(found[1])
+        with rehearsed(engine, "train", batch, sharding, None, limit, False, job_steps) as found:
+            yield Step(*found[1:])
 
 
 def of_stock_keras(build: Callable[[], keras.Model], data: Any) -> Figures:

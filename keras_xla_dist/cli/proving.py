@@ -93,6 +93,8 @@ class Bench:
             problems.append("No gradient leaves during the backward pass.")
         if trial.is_long and not self._saves_memory(ours, x, y):
             problems.append("The step is not divided or recomputed to fit its limit.")
+        if trial.is_padded and not self._skips_padding(ours, x, y):
+            problems.append("The step runs at the full length of its rows.")
         reports = self._team.gather_json([problems, self._checksums(ours)], "trial")
         problems = [*dict.fromkeys(problem for own, _ in reports for problem in own)]
         if len({checksum for _, own in reports for checksum in own}) > 1:
@@ -109,6 +111,9 @@ class Bench:
         x = generator.normal(size=shape).astype("float32")
         if trial.has_table:
             x = generator.integers(0, 200, shape, dtype="int32") * (_VOCABULARY // 200)
+        if trial.is_padded:
+            x *= np.arange(_FEATURES) < generator.integers(2, _FEATURES // 2, (len(x), 1))
+            x[:, 0] += 1  # No row is empty.
         return x, generator.integers(0, _CLASSES, len(x), dtype="int32")
 
     def _model(self, trial: Trial, options: Options | None) -> keras.Model:
@@ -119,6 +124,9 @@ class Bench:
         body = [layers.Dense(width, "tanh") for _ in range(5)]
         if trial.has_table:
             body = [layers.Embedding(_VOCABULARY, 16), layers.Flatten(), layers.Dense(32, "tanh")]
+        if trial.is_padded:
+            body = [layers.Embedding(_VOCABULARY, 16, mask_zero=True), *body[-1:]]
+            body.append(layers.GlobalAveragePooling1D())
         if trial.is_long:
             blocks = [layers.Dense(units, "tanh") for units in (64, 64, 64, 16, 1024)]
             body = [layers.RepeatVector(128), *blocks, layers.Dense(8), layers.Flatten()]
@@ -143,6 +151,10 @@ class Bench:
         memory = explain(model, x, y, batch_size=self._batch).memory
         return bool(memory and memory.fits and memory.plan and memory.plan.cost > 1)
 
+    def _skips_padding(self, model: keras.Model, x: np.ndarray, y: np.ndarray) -> bool:
+        padding = explain(model, x, y, batch_size=self._batch, analyze_memory=False).padding
+        return bool(padding and padding.pieces and max(n for _, n in padding.pieces) < _FEATURES)
+
     def _checksums(self, model: keras.Model) -> list[int]:
         whole = (weight.value for weight in model.weights if not is_sharded(weight))
         copies = map(self.strategy.experimental_local_results, whole)
@@ -151,7 +163,8 @@ class Bench:
 
     def _times(self, trial: Trial, ours: keras.Model) -> dict[str, Any]:
         """Lets the model and its rival take turns, so that a slow spell falls on both."""
-        models, plain = [ours], Trial("default", has_table=trial.has_table, is_long=trial.is_long)
+        models = [ours]
+        plain = Trial("default", Options(), trial.has_table, trial.is_long, trial.is_padded)
         with self.strategy.scope():
             if trial.rival == "stock Keras":
                 self._defaults[plain] = ours

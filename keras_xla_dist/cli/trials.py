@@ -12,6 +12,7 @@ class Trial:
     options: Options = dataclasses.field(default_factory=Options)
     has_table: bool = False
     is_long: bool = False  # Its activations outweigh it, and it gets the least limit on memory.
+    is_padded: bool = False  # Its rows are sequences that end in padding.
     policy: str = "float32"
     accumulates: bool = False
     last_rows: int = -1  # Of the last batch. If negative, so many fewer than the others have.
@@ -42,6 +43,7 @@ TRIALS = {
         Trial("mixed-bfloat16", policy="mixed_bfloat16", tolerance=3e-2),
         Trial("short-batch", has_table=True, last_rows=1),
         Trial("memory-limit", is_long=True),
+        Trial("padding", Options(skip_padding=True), has_table=True, is_padded=True),
     )
 }
 RESULT = "kxd check result: "  # Begins the lines in which a trial's process reports.

@@ -5,6 +5,7 @@ earlier batch counts, so all workers choose alike, and so does a job that resume
 """
 
 import dataclasses
+import functools
 import heapq
 import math
 from collections.abc import Sequence
@@ -19,9 +20,10 @@ _LADDERS = (
     (1, 1 / 2, 1 / 4, 1 / 8),
     tuple(a / 2**n for n in range(4) for a in (1, 0.75)),
 )
+_FACTORS = 3  # Of 16, that a ladder spans.
 _MULTIPLE = 8  # Lengths are multiples of this, unless the full length is short.
 # A piece holds at least so many times its fixed cost in arithmetic. More would waste filler rows.
-_FIXED_COSTS = 6
+_FIXED_COSTS = 3
 _NEARLY_FULL, _NEGLIGIBLE = 0.75, 0.05
 
 
@@ -65,15 +67,18 @@ class Ladder:
     def __init__(self, costs: Costs, lengths: np.ndarray, fineness: int, held: int) -> None:
         self._costs, self._held, full = costs, held, np.array(costs.full)
         shares = np.array([costs.share(sequence) for sequence in range(len(full))])
-        filled, main = (lengths / full).mean(0), int(shares.argmax())
+        filled = (lengths / full).mean(0)
+        main = int((shares * filled).argmax())
         # The other sequences keep a fixed ratio to the costliest, or there would be many shapes.
         ratios = 2.0 ** np.ceil(np.log2(filled / filled[main]) + 0.5)
         ratios[(filled > _NEARLY_FULL) | (shares < _NEGLIGIBLE)] = np.inf
         ratios[main] = 1
         steps = np.where(full >= 16 * _MULTIPLE, _MULTIPLE, np.maximum(full // 16, 1))
-        fractions = sorted(own / 16**n for n in range(3) for own in _LADDERS[fineness])
+        fractions = sorted(own / 16**n for n in range(_FACTORS) for own in _LADDERS[fineness])
         rungs = (np.minimum(np.ceil(full * ratios * f / steps) * steps, full) for f in fractions)
         rungs = (rung for rung in rungs if rung[main] >= min(2 * steps[main], full[main]))
+        self._rung = functools.cache(self._new_rung)
+        self._cost = functools.cache(self._new_cost)
         self.lengths = np.unique(np.array([*rungs, full], int), axis=0)  # Each covers the last.
 
     def pieces(
@@ -86,15 +91,21 @@ class Ladder:
         """
         needed = (self.lengths[None] < lengths[:, None]).any(2).sum(1)
         order = np.argsort(-needed, kind="stable")
+        rungs = [self._rung(index, most_rows) for index in range(len(self.lengths))]
         found, start = [], 0
-        while start < len(order):
-            rung = self._rung(self.lengths[needed[order[start]]], most_rows)
-            found.append((rung, min(rung.rows, len(order) - start)))
+        while left := max(len(order) - start, 0):
+            rung = rungs[first := needed[order[start]]]
+            if rung.rows > left:  # A longer piece with less filler may take the last rows faster.
+                rung = min((own for own in rungs[first:] if own.rows >= left), key=self._cost)
+            found.append((rung, min(rung.rows, left)))
             start += rung.rows
         return order, found
 
-    def _rung(self, lengths: np.ndarray, most_rows: int | None) -> Rung:
-        costs = self._costs
+    def _new_cost(self, rung: Rung) -> float:
+        return self._costs.fixed + rung.rows * float(self._costs.row(np.array(rung.lengths)))
+
+    def _new_rung(self, index: int, most_rows: int | None) -> Rung:
+        costs, lengths = self._costs, self.lengths[index]
         rows = costs.rows_for(lengths, self._held)
         if most_rows:
             memory = costs.timeless + (1 - costs.timeless) * (lengths / costs.full).max()
@@ -103,12 +114,8 @@ class Ladder:
 
     def cost(self, shards: Sequence[np.ndarray]) -> tuple[float, int]:
         """Returns what the slowest replica takes, and how many shapes such batches will need."""
-        costs = self._costs
         rungs = [[rung for rung, _ in self.pieces(lengths)[1]] for lengths in shards]
-        times = (
-            sum(costs.fixed + rung.rows * costs.row(np.array(rung.lengths)) for rung in own)
-            for own in rungs
-        )
+        times = (sum(map(self._cost, own)) for own in rungs)
         known = self.lengths.tolist()
         used = [known.index(list(rung.lengths)) for own in rungs for rung in own]
         return float(max(times)), min(max(used) - min(used) + 2, len(known))

@@ -28,7 +28,7 @@ from keras_xla_dist.core.padding.tails import Known
 from keras_xla_dist.core.partition.values import NoRule
 
 Region = frozenset[Span]  # The spans that are dead in it.
-# Gives the value that an item is assumed to end in.
+# Gives the value that an item is assumed to end in, or None to assume nothing of it.
 Guess = Callable[[Item], Any]
 
 
@@ -149,8 +149,8 @@ class Proof:
         reduced = [link for link in links if link.use is Use.REDUCES]
         picked = [link for link in links if link.use is Use.PICKS]
         keys = [link for link in links if link.use is Use.NORMALISES]
-        is_early = self.step.early.twin(task.outputs[0]) is not None
-        if is_early and (reduced or picked or keys):  # It is cheap, and exact, at full length.
+        # Without weights it is cheap at full length, where it needs no assumption.
+        if not task.outputs[0].from_variables and (reduced or picked or keys):
             raise NoRule
         indices = task.inputs[INDEXED[task.type][1]] if picked and task.type in INDEXED else None
         if indices and not self.step.early.twin(indices):
@@ -216,7 +216,9 @@ class Proof:
         if len(own) != 1 or twin is None or not is_number or self.spans(twin) != own:
             return {}
         if twin not in self.guesses:
-            self.guesses[twin] = item.dtype.as_numpy_dtype(self._guess(twin))
+            if (value := self._guess(twin)) is None:
+                return {}
+            self.guesses[twin] = np.asarray(value).astype(item.dtype.as_numpy_dtype)[()]
         return {frozenset(): None, frozenset(own): Known(self.guesses[twin], frozenset([twin]))}
 
     def _of_constant(self, item: Item, is_dead: dict[Span, bool]) -> Known | None:

@@ -105,14 +105,24 @@ class Skipping:
                         return value.item()
             return 0
 
-        def last(item: Item) -> Any:
+        def ends(item: Item) -> np.ndarray | None:
             is_sequence = item in given and step.sequences.spans(item, range(len(given)))
-            if not is_sequence or item.dtype == tf.string:
-                return 0
-            values, counts = np.unique(given[item][:, -1], return_counts=True)
+            return (
+                np.asarray(given[item])[:, -1] if is_sequence and item.dtype != tf.string else None
+            )
+
+        def confirmed(item: Item) -> Any:
+            value, seen = compared(item), ends(item)
+            return value if seen is None or (seen == value).any() else None
+
+        def commonest(item: Item) -> Any:
+            values, counts = np.unique(
+                0 if (seen := ends(item)) is None else seen, return_counts=True
+            )
             return values[counts.argmax()].item()
 
-        yield from (compared, lambda item: 0, last)
+        # The first assumes nothing that this batch contradicts. A full batch contradicts all.
+        yield from (confirmed, compared, lambda item: 0, commonest)
 
     def _looped(self, proof: Proof, rows: int) -> tuple[Piece, list[Task] | None]:
         piece, divided = Piece(proof, self._tables, rows), proof.step.divided
@@ -174,7 +184,13 @@ class Skipping:
                     )
         compiling = _GPU_COMPILING if lanes.are_on_gpus else _CPU_COMPILING
         compiling *= min(kernels, _MOST_KERNELS) * self.draft.target.config.for_xla
-        return Costs(fixed, dict(of_a_row), compiling, full, memory[0] / max(sum(memory), 1))
+        return Costs(
+            fixed,
+            {own: float(cost) for own, cost in of_a_row.items()},
+            compiling,
+            full,
+            memory[0] / max(sum(memory), 1),
+        )
 
 
 def _may_deal_rows(draft: Draft, trace: Trace) -> bool:

@@ -112,7 +112,9 @@ def result(
     elif kind == "Minimum":
         factors = [index for index in (0, 1) if is_flag(task.inputs[1 - index])]
     zeros = (known for known in map(given, factors) if known and is_exactly(known, 0))
-    if zero := min(zeros, key=lambda known: len(known.because), default=None):
+    if zero := min(
+        zeros, key=lambda known: sum(item.count for item in known.because), default=None
+    ):
         return Known(_scalar(task, 0), zero.because)
     if kind in INDEXED or SIGNATURES.get(kind) is not elementwise:
         return None

@@ -38,7 +38,9 @@ class Padding:
     is_skipped: bool
     real_share: float | None = None  # Of the positions. None if the step could not tell.
     reason: str = ""  # Why it is not skipped.
-    pieces: tuple[tuple[int, int], ...] = ()  # The rows and the length of one replica's pieces.
+    pieces: tuple[
+        tuple[int, int], ...
+    ] = ()  # The rows and the length of the busiest replica's pieces.
 
     def __str__(self) -> str:
         share = "" if self.real_share is None else f" {self.real_share:.0%} of the tokens are real."
@@ -196,7 +198,7 @@ class Skipper:
         skipped = Skipped(
             driver, batch, places, lambda most: _tables(ladder, rows, most, shapes), shapes
         )
-        first = ladder.pieces(lengths[shards[0]])[1]
+        first = ladder.pieces(lengths[max(shards, key=lambda x: costs.row(lengths[x]).sum())])[1]
         return skipped, Padding(
             True, share, pieces=tuple((r.rows, r.lengths[main]) for r, _ in first)
         )

@@ -15,6 +15,7 @@ from keras import layers, ops
 import keras_xla_dist as kxd
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.core.padding import ladder
+from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.integration.steps import padding
 from tests import dry_run, lean, padded, support
 from tests.cluster import run_job
@@ -382,8 +383,10 @@ def test_under_a_limit_pieces_hold_fewer_rows():
         for one in model, oracle:
             one.fit(ids, ids[:, 9], batch_size=24, verbose=0)
     assert_close(model.get_weights(), oracle.get_weights())
-    report = kxd.explain(model, ids, ids[:, 9], batch_size=24)
+    with mock.patch.object(Driver, "without_padding", side_effect=AssertionError("Proved again.")):
+        report = kxd.explain(model, ids, ids[:, 9], batch_size=24)
     assert report.padding.is_skipped and report.memory.total <= limit < roomy.total
+    assert not roomy.is_estimate
 
 
 def test_rows_are_dealt_so_that_the_replicas_finish_together():

@@ -37,7 +37,7 @@ def planned(
     loops = ((t, t.loop) for t in listed if t.loop and t.loop.is_micro_batch)
     bodies = {task: in_parts(loop.body, loop.results, draft.lanes) for task, loop in loops}
     # XLA compiles a piece for each shape, so its loop stays outside even if the body is one part.
-    bodies = {t: own for t, own in bodies.items() if len(own) > (t.loop and t.loop.walk.is_even)}
+    bodies = {t: own for t, own in bodies.items() if len(own) > 1 or _has_pieces(t)}
     for task in (task for own in bodies for task in (own.loop.body if own.loop else ())):
         task.has_any_start = True
     has_cuts = len(found) > len({own[0].group for own in found})
@@ -94,6 +94,10 @@ def in_parts(
             cuts -= set(range(next(writes, len(order)) + 1, len(order)))
         parts += [order[a:b] for a, b in itertools.pairwise(sorted({0, *cuts, len(order)}))]
     return parts
+
+
+def _has_pieces(task: Task) -> bool:
+    return task.loop is not None and not task.loop.walk.is_even
 
 
 def _hands_on(listed: Sequence[Task], lanes: Lanes) -> bool:

@@ -23,7 +23,7 @@ _LADDERS = (
 _FACTORS = 3  # Of 16, that a ladder spans.
 _MULTIPLE = 8  # Lengths are multiples of this, unless the full length is short.
 # A piece holds at least so many times its fixed cost in arithmetic. More would waste filler rows.
-_FIXED_COSTS = 3
+_FIXED_COSTS = 2
 _NEARLY_FULL, _NEGLIGIBLE = 0.75, 0.05
 
 
@@ -44,15 +44,18 @@ class Costs:
         )
         return sum(terms, np.zeros(lengths.shape[:-1]))
 
+    def at_full_length(self, rows: int) -> float:
+        return self.fixed + rows * float(self.row(np.array(self.full)))
+
     def share(self, sequence: int) -> float:
         """Returns the share of a full row's cost that grows with one sequence."""
         without = np.array(self.full)
         without[sequence] = 0
-        return 1 - float(self.row(without) / max(self.row(np.array(self.full)), 1))
+        return 1 - float(self.row(without)) / max(float(self.row(np.array(self.full))), 1)
 
     def rows_for(self, lengths: np.ndarray, held: int) -> int:
         """Returns the rows of a piece of these lengths, for a replica that has `held` in all."""
-        enough = max(math.ceil(_FIXED_COSTS * self.fixed / max(self.row(lengths), 1)), 1)
+        enough = max(math.ceil(_FIXED_COSTS * self.fixed / max(float(self.row(lengths)), 1)), 1)
         return math.ceil(held / max(round(held / enough), 1))
 
 

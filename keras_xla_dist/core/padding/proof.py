@@ -25,6 +25,7 @@ from keras_xla_dist.core.padding.early import Early
 from keras_xla_dist.core.padding.sequences import INDEXED, Link, Sequences, Use
 from keras_xla_dist.core.padding.spans import Span
 from keras_xla_dist.core.padding.tails import Known
+from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.partition.values import NoRule
 
 Region = frozenset[Span]  # The spans that are dead in it.
@@ -236,7 +237,9 @@ class Proof:
             # Wherever the head ends, a live position comes before a dead one, as in a causal mask.
             factors = spans.unfolded(item.dims, ordered)
             axes = [[f.span for f in factors].index(s) for s in sorted(ordered, key=is_dead.get)]  # type: ignore[arg-type]
-            values = np.moveaxis(values.reshape([f.size for f in factors]), axes, (0, 1))
+            values = np.moveaxis(
+                values.reshape([sizes.estimate(f.size) for f in factors]), axes, (0, 1)
+            )
             values = values[~np.tri(len(values), dtype=bool)]
         return Known(values.flat[0]) if (values == values.flat[0]).all() else None
 

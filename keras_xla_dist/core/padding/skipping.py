@@ -51,6 +51,7 @@ class Skipping:
         step = Step(MicroBatches(draft, self._whole), self._inputs)
         if not step.sequences.lengths:
             raise CannotSkip("no input has rows of several positions")
+        tables.pieces.set_shape([None, 3 + len(step.sequences.lengths)])
         self._held = sizes.estimate(step.rows)
         self._proof, piece, looped = self._proved(step, tensors)
         self.lengths = Lengths(self._proof, self._inputs, draft.target.config.for_xla)

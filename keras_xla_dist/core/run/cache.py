@@ -52,7 +52,7 @@ class ProgramCache:
         """Returns a copy with the programs that have run, whose use changes no later step."""
         twin = copy.copy(self)
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
-        twin.drivers = {key: driver for key, driver in self.drivers.items() if driver.proven}
+        twin.drivers = {key: driver for key, driver in self.drivers.items() if driver.has_run}
         return twin
 
     def too_many_shapes(self, subject: str) -> str:

@@ -41,6 +41,7 @@ class Driver:
         self.program = program  # Of the last call. They differ only in how they save memory.
         self.skipping = skipping
         self._plain = program
+        self._skippers: list[Driver] = []  # Those that run its trace without padding.
         self._fitting = Fitting(program, skipping)
         self._programs: dict[Hashable, Program] = {}
         self._most_rows: int | None = None  # Of full length, that the memory allows in a piece.
@@ -103,7 +104,12 @@ class Driver:
         with graph_phase("looking for padding to skip"):
             draft = reading.read(program.schedule, program.target, sample, program.trace, True)
             skipping = Skipping(draft, program.trace, batch)
-        return Driver(program, self._spread, self._collect, skipping)
+        self._skippers.append(Driver(program, self._spread, self._collect, skipping))
+        return self._skippers[-1]
+
+    @property
+    def has_run(self) -> bool:
+        return any(driver.proven for driver in (self, *self._skippers))
 
     def suits_any_length(self, tensors: list[tf.Tensor]) -> bool:
         """Returns whether lengths that were unknown to the trace have cost it nothing."""

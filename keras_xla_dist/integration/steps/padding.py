@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +14,7 @@ from keras_xla_dist.core.padding import ladder as ladders
 from keras_xla_dist.core.padding.ladder import Ladder, Rung
 from keras_xla_dist.core.padding.skipping import CannotSkip
 from keras_xla_dist.core.run.driver import Driver
-from keras_xla_dist.integration.data import batches
+from keras_xla_dist.integration.data import batches, dealing
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine
 
@@ -48,18 +47,31 @@ class Padding:
             return f"Padding is not skipped, because {self.reason}.{share}"
         counts = collections.Counter(self.pieces).items()
         shapes = ", ".join(f"{n} of shape {rows}x{length}" for (rows, length), n in counts)
-        return f"Padding is skipped.{share} A replica runs its rows in pieces: {shapes}."
+        return f"Padding is skipped.{share} The busiest replica runs these pieces: {shapes}."
 
 
-class Skipped(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Skipped:
     """One batch, ready to run in pieces."""
 
     driver: Driver
     batch: Batch  # With its rows dealt to the replicas.
-    places: np.ndarray | None  # Where each of those was, if they have moved.
-    # Takes how many full rows fit the memory, and returns the tables of all local replicas.
-    tables: Callable[[int | None], list[tf.Tensor]]
-    shapes: set[Rung]  # Of the pieces in the last tables that were made.
+    hands: dealing.Hands
+    lengths: np.ndarray  # Of the rows in the batch as it was given.
+    ladder: Ladder
+    shapes: set[Rung] = dataclasses.field(default_factory=set)  # Of the pieces in its tables.
+
+    def tables(self, most_rows: int | None) -> list[tf.Tensor]:
+        """Takes how many full rows fit the memory, and returns all local replicas' tables."""
+        hands, arrays = self.hands, []
+        for places, numbers in zip(
+            hands.places[hands.local], hands.numbers[hands.local], strict=True
+        ):
+            order, pieces = self.ladder.pieces(self.lengths[places], most_rows)
+            self.shapes.update(rung for rung, _ in pieces)
+            arrays += [ladders.table(pieces, len(order)), order, numbers]
+        with tf.device(HOST):
+            return [tf.constant(array, tf.int32) for array in arrays]
 
 
 class Skipper:
@@ -120,10 +132,9 @@ class Skipper:
 
     def _may_pay(self, batch: Batch, driver: Driver, steps: float) -> bool:
         """Rules out small jobs at no cost, and quick steps once their cost is known."""
-        known, held = self._drivers.get(batch.key), max(batch.held)
+        known, held = self._drivers.get((driver, batch.key)), max(batch.held)
         if isinstance(known, Driver) and known.skipping:
-            costs = known.skipping.costs
-            return held * costs.row(np.array(costs.full)) * (1 - _MOST_SHARE) > self._host(batch)
+            return known.skipping.costs.at_full_length(held) * (1 - _MOST_SHARE) > self._host(batch)
         longest = max((shape[1] for *_, shape in batch.shapes[0] if len(shape) > 1), default=0)
         most = driver.program.variable_bytes * held * (longest or 0) * steps
         return known is None and most > _WORTH_PROVING * self._second
@@ -142,96 +153,39 @@ class Skipper:
             return "the replicas' batches differ in length"
         if not all(isinstance(leaf, tf.Tensor) for leaf in batches.leaves(batch.parts[0])):
             return "the batch has ragged or sparse tensors"
-        if batch.key not in self._drivers:
+        if (key := (driver, batch.key)) not in self._drivers:
             tensors = batches.step_tensors(batch, self._engine.replicas)
             try:
-                found = driver.without_padding(tensors, flat_tensors(batch.parts[0]))
-                self._drivers[batch.key] = found
+                self._drivers[key] = driver.without_padding(tensors, flat_tensors(batch.parts[0]))
             except CannotSkip as obstacle:
-                self._drivers[batch.key] = str(obstacle)
-        return self._drivers[batch.key]
+                self._drivers[key] = str(obstacle)
+        return self._drivers[key]
 
     def _decided(self, batch: Batch, plain: Driver, steps: float) -> tuple[Skipped | None, Padding]:
         if isinstance(driver := self._proved(batch, plain), str):
             return None, Padding(False, reason=driver)
-        skipping, replicas = driver.skipping, self._engine.replicas
+        skipping = driver.skipping
         assert skipping is not None
-        costs, own = skipping.costs, slice(replicas.first_id, replicas.first_id + len(batch.starts))
+        costs, hands = skipping.costs, dealing.as_given(batch, self._engine.replicas.first_id)
         lengths = np.concatenate(
             [skipping.lengths.of(flat_tensors(x), batches.count_rows(x)) for x in batch.parts]
         )
-        # Each replica's rows, as places in `lengths`, and their numbers in the batch as given.
-        held = batch.held if batch.is_global else batch.held[own]
-        held = held if batch.is_global else [max(count, 1) for count in held]
-        firsts = np.cumsum([0, *held])
-        shards = [
-            first * bool(n) + np.arange(n or 1) for first, n in zip(firsts, held, strict=False)
-        ]
-        numbers, places = shards, None
-        real = np.concatenate([x[:n] for x, n in zip(shards, _real(batch, own), strict=True)])
+        row_costs = costs.row(lengths)
         if skipping.may_deal_rows and batch.is_global:
-            hands = ladders.dealt(costs.row(lengths[real]), batch.rows)
-            numbers = [_filled(hand, len(x)) for hand, x in zip(hands, shards, strict=True)]
-            shards, places = [real[hand] for hand in numbers], np.concatenate(hands)
-        elif skipping.may_deal_rows:
-            pairs = enumerate(shards, replicas.first_id)
-            numbers = [sum(batch.rows[:index]) + np.arange(len(x)) for index, x in pairs]
+            hands = dealing.dealt(batch, hands, row_costs)
+        ladder, cost = ladders.best(costs, [lengths[own] for own in hands.places], steps)
 
-        ladder, cost = ladders.best(costs, [lengths[shard] for shard in shards], steps)
         main = max(range(len(costs.full)), key=costs.share)
-        share = float(lengths[real, main].mean() / costs.full[main])
-        whole = costs.fixed + max(held) * float(costs.row(np.array(costs.full)))
-        saved = _MOST_SHARE * whole - self._host(batch)
-        if (
-            self._engine.options.skip_padding == "auto"
-            and cost > steps * saved + costs.of_compiling
-        ):
+        share = float(lengths[hands.real, main].mean() / costs.full[main])
+        allowed = _MOST_SHARE * costs.at_full_length(max(batch.held)) - self._host(batch)
+        pays = cost <= steps * allowed + costs.of_compiling
+        if not pays and self._engine.options.skip_padding == "auto":
             reason = f"that would not pay for its compilations in {math.ceil(steps)} steps"
             return None, Padding(False, share, reason)
-
-        if places is not None:
-            batch = _reordered(batch, [x for x, n in zip(shards, held, strict=True) if n])
-        local = own if batch.is_global else slice(None)
-        shapes: set[Rung] = set()
-        pairs_of_rows = zip(shards[local], numbers[local], strict=True)
-        rows = [(lengths[shard], own_numbers) for shard, own_numbers in pairs_of_rows]
-        skipped = Skipped(
-            driver, batch, places, lambda most: _tables(ladder, rows, most, shapes), shapes
-        )
-        first = ladder.pieces(lengths[max(shards, key=lambda x: costs.row(lengths[x]).sum())])[1]
-        return skipped, Padding(
-            True, share, pieces=tuple((r.rows, r.lengths[main]) for r, _ in first)
-        )
-
-
-def _real(batch: Batch, own: slice) -> tuple[int, ...]:
-    return batch.rows if batch.is_global else batch.rows[own]
-
-
-def _filled(hand: np.ndarray, count: int) -> np.ndarray:
-    """Repeats a replica's last row, as a short batch does. An idle replica takes the first."""
-    return np.pad(hand, (0, count - len(hand)), "edge") if len(hand) else np.zeros(count, int)
-
-
-def _reordered(batch: Batch, shards: list[np.ndarray]) -> Batch:
-    order, leaves = np.concatenate(shards), enumerate(batches.leaves(batch.parts[0]))
-    with tf.device(HOST):
-        moved = [leaf if i in batch.odd_leaves else tf.gather(leaf, order) for i, leaf in leaves]
-    return dataclasses.replace(
-        batch, parts=(batches.with_leaves(batch.parts[0], moved),), placed=()
-    )
-
-
-def _tables(
-    ladder: Ladder, rows: list[tuple[np.ndarray, np.ndarray]], most: int | None, shapes: set[Rung]
-) -> list[tf.Tensor]:
-    arrays: list[np.ndarray] = []
-    for lengths, numbers in rows:
-        order, pieces = ladder.pieces(lengths, most)
-        shapes.update(rung for rung, _ in pieces)
-        arrays += ladders.table(pieces, len(order)), order, numbers
-    with tf.device(HOST):
-        return [tf.constant(array, tf.int32) for array in arrays]
+        _, busiest = ladder.pieces(lengths[max(hands.places, key=lambda own: row_costs[own].sum())])
+        pieces = tuple((rung.rows, rung.lengths[main]) for rung, _ in busiest)
+        skipped = Skipped(driver, dealing.reordered(batch, hands), hands, lengths, ladder)
+        return skipped, Padding(True, share, pieces=pieces)
 
 
 def _looks_padded(batch: Batch) -> bool:

@@ -115,7 +115,7 @@ class Runner:
             if self.traces.has_outgrown_xla(driver):
                 self._give_up_on_shapes(batch, log)
             if self._kind == "predict":
-                places = skipped.places if skipped else None
+                places = skipped.hands.dealt if skipped else None
                 results.append(self._predictions(program, batch, outputs, places))
             else:
                 results.append(_logs(program, outputs, log))

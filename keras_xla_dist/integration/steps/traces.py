@@ -56,7 +56,7 @@ class Traces:
         if driver is None and not self.sizes_change_inside:
             fitted = self._short.best_fit(batch, hidden)
             driver = self._short.driver(fitted) if fitted else None
-        if driver is None or not driver.proven:
+        if driver is None or not driver.has_run:
             cache = self.cache.for_a_preview()
             is_admitted = cache.admits(self._short.counted_as(batch))
             driver = self._find_or_make(batch, hidden, is_admitted, cache, self._recordings.copy())
@@ -137,7 +137,7 @@ class Traces:
             # One trace serves all lengths, unless the step is better off with each as a number.
             if recording not in self._need_lengths and not batch.uneven_axes:
                 driver = driver_for(unknown)
-                if driver.proven or driver.suits_any_length(
+                if driver.has_run or driver.suits_any_length(
                     batches.step_tensors(batch, engine.replicas)
                 ):
                     return driver

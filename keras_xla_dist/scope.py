@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.variables import births
+from keras_xla_dist.core.variables import creation
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.integration import checks
 from keras_xla_dist.integration.engine import made_sharded
@@ -43,14 +43,14 @@ def sharded(strategy: tf.distribute.Strategy) -> Iterator[tf.distribute.Strategy
         )
     if problem := checks.version_problem():
         raise NotCompilableError(problem)
-    births.require_own_variables(strategy)
+    creation.require_own_variables(strategy)
 
     def note(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
         made_sharded.add(model)
         original(model, *args, **kwargs)
 
     with (
-        births.sharding_scope(Replicas.of(strategy), Options.timeout),
+        creation.sharding_scope(Replicas.of(strategy), Options.timeout),
         hooked(trainer_class(), "__init__", note),
         through_the_disk(),
     ):

@@ -406,7 +406,7 @@ def test_a_model_that_is_built_by_fit_is_never_whole():
     keras.utils.set_random_seed(0)
     oracle = keras.Sequential([Dense(13, "tanh"), Dense(2)])
     oracle.compile("adam", "mse")
-    with mock.patch("keras_xla_dist.core.variables.births.retire", side_effect=AssertionError):
+    with mock.patch("keras_xla_dist.core.variables.creation.retire", side_effect=AssertionError):
         assert_trains_alike(model, oracle)
 
 

@@ -19,7 +19,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.variables import births
+from keras_xla_dist.core.variables import creation
 from keras_xla_dist.integration import checks, seeds
 from keras_xla_dist.integration.auto_steps import AutoSteps
 from keras_xla_dist.integration.changes import Changes, let_optimizers_build_alone
@@ -71,7 +71,7 @@ class Engine:
         self.routes: dict[str, str] = {}  # As agreed between workers.
         self.fixed_memory: int | None = None  # Takes the place of what the devices have left.
         self._traces: dict[tuple[str, Hashable], Any] = {}
-        self._replacements = births.replacements()
+        self._replacements = creation.replacements()
         # Each optimizer with its loaded state, and the variables that have taken theirs already.
         self._unloaded: list[tuple[keras.Optimizer, dict[str, Any], list[keras.Variable]]] = []
         self.changes = Changes()
@@ -203,12 +203,12 @@ class Engine:
     @property
     def has_stale_traces(self) -> bool:
         """Whether a weight has been replaced, perhaps one that another model has too."""
-        return self._replacements != births.replacements()
+        return self._replacements != creation.replacements()
 
     def traces(self, kind: str, variant: Hashable, make: Callable[[], T]) -> T:
         """Returns what holds the traces of one kind of step, made on first use."""
         if self.has_stale_traces:
-            self._traces, self._replacements = {}, births.replacements()
+            self._traces, self._replacements = {}, creation.replacements()
         known = self._traces.get((kind, variant))
         return known or self._traces.setdefault((kind, variant), make())
 

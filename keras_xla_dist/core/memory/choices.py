@@ -107,7 +107,7 @@ class Choices:
             return self._pieces.of(rows)
         return self._draft.tasks if rows is None else self.micro_batches.of(rows)
 
-    def _with_tiles(self, rows: int | None, parts: int | None) -> list["_Scope"]:
+    def _with_tiles(self, rows: int | None, parts: int | None) -> list["_TaskList"]:
         """Returns the step, and then the body of each loop over micro-batches."""
         draft, listed = self._draft, self._in_micro_batches(rows)
         assert listed is not None
@@ -115,7 +115,7 @@ class Choices:
         scopes += [(task.loop.body, task.loop.results) for task in listed if task.loop]
         largest = max(tiling.largest_seed(own, draft.lanes) for own, _ in scopes) if parts else 0
         tile_bytes = max(largest // parts, 1) if parts else None
-        return [_Scope(draft, own, results, tile_bytes) for own, results in scopes]
+        return [_TaskList(draft, own, results, tile_bytes) for own, results in scopes]
 
     def _tasks(self, choice: Choice) -> Sequence[Task]:
         share = 0 if self._draft.is_staged and choice.rows else choice.share
@@ -134,7 +134,7 @@ class Choices:
         return footprint(self.tasks(choice), self._draft.results, self._draft.lanes)
 
 
-class _Scope:
+class _TaskList:
     """Tasks that are tiled and recomputed apart from any others."""
 
     def __init__(

@@ -20,7 +20,7 @@ from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import Shape
 
 
-class Scope(Protocol):
+class Writer(Protocol):
     """The graph that a loop is written in."""
 
     sizer: Sizer
@@ -32,7 +32,7 @@ class Scope(Protocol):
 
     def give(self, item: Item, tensor: tf.Tensor) -> None: ...
 
-    def inside(self, begun: Mapping[Item, tf.Tensor]) -> "Scope": ...
+    def inside(self, begun: Mapping[Item, tf.Tensor]) -> "Writer": ...
 
 
 class Walk(Protocol):
@@ -40,18 +40,18 @@ class Walk(Protocol):
 
     is_even: bool  # Whether all parts have one shape.
 
-    def start(self, loop: Loop, scope: Scope) -> list[tf.Tensor]: ...
+    def start(self, loop: Loop, scope: Writer) -> list[tf.Tensor]: ...
 
     def goes_on(self, loop: Loop, place: list[tf.Tensor]) -> tf.Tensor: ...
 
-    def enter(self, loop: Loop, place: list[tf.Tensor], body: Scope) -> list[tf.Tensor]:
+    def enter(self, loop: Loop, place: list[tf.Tensor], body: Writer) -> list[tf.Tensor]:
         """Gives the body the loop's `start` and `repeated`, and returns the next place."""
 
     def buffer(self, loop: Loop, item: Item, cut: Cut) -> Shape:
         """Returns the shape in which the parts of `item` are collected."""
 
     def put(
-        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Scope
+        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Writer
     ) -> tf.Tensor: ...
 
     def whole(self, loop: Loop, buffer: tf.Tensor, shape: Shape, sizer: Sizer) -> tf.Tensor:
@@ -198,14 +198,14 @@ class _Tiles:
 
     is_even = True
 
-    def start(self, loop: Loop, scope: Scope) -> list[tf.Tensor]:
+    def start(self, loop: Loop, scope: Writer) -> list[tf.Tensor]:
         self._count = scope.sizer(loop.count)
         return [tf.constant(0)]
 
     def goes_on(self, loop: Loop, place: list[tf.Tensor]) -> tf.Tensor:
         return place[0] < self._count
 
-    def enter(self, loop: Loop, place: list[tf.Tensor], body: Scope) -> list[tf.Tensor]:
+    def enter(self, loop: Loop, place: list[tf.Tensor], body: Writer) -> list[tf.Tensor]:
         (self._index,) = place
         due = self._index * body.sizer(loop.size)
         body.give(loop.start, start := tf.minimum(due, body.sizer(loop.extent - loop.size)))
@@ -217,7 +217,7 @@ class _Tiles:
         return loop.count, before, loop.size, after
 
     def put(
-        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Scope
+        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Writer
     ) -> tf.Tensor:
         tile = tf.reshape(part, vector([1, *shape[1:]], body.sizer))
         return tf.tensor_scatter_nd_update(buffer, [[self._index]], tile)
@@ -234,7 +234,7 @@ class _Tiles:
         return tf.concat(pieces, 1)
 
 
-def write_loop(task: Task, scope: Scope) -> tuple[list[tf.Tensor], tf.Operation]:
+def write_loop(task: Task, scope: Writer) -> tuple[list[tf.Tensor], tf.Operation]:
     """Returns the results, and the loop's own operation."""
     loop = task.loop
     assert loop is not None

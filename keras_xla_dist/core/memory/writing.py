@@ -35,7 +35,7 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
     with tf.init_scope(), graph.as_default(), bodies.xla_context():
         for task in listed:
             if task.make or task.loop:
-                outputs = _Scope(values, items, results).run(task)
+                outputs = _Writer(values, items, results).run(task)
                 for item, tensor in zip(task.outputs, outputs, strict=True):
                     if item.tensor is not None:
                         edit.replace(item.tensor, tensor)
@@ -47,7 +47,7 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
             marks.append(graph.num_operations())
         for node in draft.measurements:  # Or a shape would keep the whole tensor alive.
             for tensor in node.op.outputs:
-                edit.replace(tensor, size := _Scope({}, {}, {}).listed(items[id(tensor)]))
+                edit.replace(tensor, size := _Writer({}, {}, {}).listed(items[id(tensor)]))
                 items[id(size)] = items[id(tensor)]
             marks.append(graph.num_operations())
     operations = graph.get_operations()
@@ -80,7 +80,7 @@ def _scheduled(old: Schedule, flow: Flow, groups: Mapping[tf.Operation, int]) ->
     return Schedule(flow, members, places)
 
 
-class _Scope:
+class _Writer:
     """The tensors of the step's graph or, given `begun`, of a loop's body."""
 
     def __init__(
@@ -95,8 +95,8 @@ class _Scope:
         self.begun: Mapping[Item, tf.Tensor] = begun or {}
         self.sizer: Sizer = functools.cache(self._size)
 
-    def inside(self, begun: Mapping[Item, tf.Tensor]) -> "_Scope":
-        return _Scope(collections.ChainMap({}, self._values), self._items, self._results, begun)
+    def inside(self, begun: Mapping[Item, tf.Tensor]) -> "_Writer":
+        return _Writer(collections.ChainMap({}, self._values), self._items, self._results, begun)
 
     def give(self, item: Item, tensor: tf.Tensor) -> None:
         self._values[item], self._items[id(tensor)] = tensor, item

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.memory import cuts, loops, tasks
 from keras_xla_dist.core.memory.cuts import Cut, Division, Form
-from keras_xla_dist.core.memory.loops import Scope, vector
+from keras_xla_dist.core.memory.loops import Writer, vector
 from keras_xla_dist.core.memory.tasks import Item, Loop, Make, Sizer, Task
 from keras_xla_dist.core.padding import spans
 from keras_xla_dist.core.padding.proof import Proof
@@ -51,24 +51,24 @@ class Piece:
     def _measured(self, column: int, typical: int) -> Formula:
         return tasks.measured(lambda sizer: self._shape[column], typical, 1)
 
-    def start(self, loop: Loop, scope: Scope) -> list[tf.Tensor]:
+    def start(self, loop: Loop, scope: Writer) -> list[tf.Tensor]:
         return self._place(tf.constant(0), scope)
 
-    def _place(self, index: tf.Tensor, scope: Scope) -> list[tf.Tensor]:
+    def _place(self, index: tf.Tensor, scope: Writer) -> list[tf.Tensor]:
         # The shape is carried, since XLA compiles for each value of whatever a size is made from.
         shape = tf.gather(self.tables.pieces, index)[: 1 + len(self.lengths)]
         shape.set_shape([1 + len(self.lengths)])
         self._describe(shape, scope)
         return [index, shape]
 
-    def _describe(self, shape: tf.Tensor, scope: Scope) -> None:
+    def _describe(self, shape: tf.Tensor, scope: Writer) -> None:
         entries = folding.as_entries([self.rows, *self.lengths])
         scope.give(Item(entries.shape, tf.int32, entries=entries), shape)
 
     def goes_on(self, loop: Loop, place: list[tf.Tensor]) -> tf.Tensor:
         return place[1][0] > 0
 
-    def enter(self, loop: Loop, place: list[tf.Tensor], body: Scope) -> list[tf.Tensor]:
+    def enter(self, loop: Loop, place: list[tf.Tensor], body: Writer) -> list[tf.Tensor]:
         index, self._shape = place
         self._describe(self._shape, body)
         start, filler = tf.unstack(tf.gather(self.tables.pieces, index)[-2:], 2)
@@ -83,7 +83,7 @@ class Piece:
         return loop.extent, before, after
 
     def put(
-        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Scope
+        self, loop: Loop, buffer: tf.Tensor, part: tf.Tensor, shape: Shape, body: Writer
     ) -> tf.Tensor:
         _, before, after = shape
         part = tf.transpose(

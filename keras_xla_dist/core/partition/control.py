@@ -24,7 +24,7 @@ class _Retry(Exception):
 
 def partition(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
     if op.type in op_facts.LOOPS:
-        return _retrying(builder, _Loop(builder, op, inputs).build)
+        return _retrying(builder, _WhileLoop(builder, op, inputs).build)
     if op.type in op_facts.BRANCHES:
         return _retrying(builder, _Branches(builder, op, inputs).build)
     return inline(builder, op, inputs, *bodies.of(op))
@@ -173,7 +173,7 @@ def _count_diverged(builder: Builder) -> int:
     return sum(variable.has_diverged for variable in builder.variables)
 
 
-class _Loop:
+class _WhileLoop:
     def __init__(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> None:
         self._runs_whole = not (
             builder.assumed.splits_lists or builder.at.is_verbatim or builder.has_local_sizes

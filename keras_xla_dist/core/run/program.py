@@ -26,7 +26,7 @@ from keras_xla_dist.core.run import running_out
 from keras_xla_dist.core.run.interpreter import Frame, Interpreter
 from keras_xla_dist.core.run.regions import Regions
 from keras_xla_dist.core.run.undoing import Undo, bytes_of, uninterrupted
-from keras_xla_dist.core.variables import deferred_sums, torn
+from keras_xla_dist.core.variables import damage, deferred_sums
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.errors import NotCompilableError
 from keras_xla_dist.options import JitCompile
@@ -183,7 +183,7 @@ class Program:
     def prepare_variables(self) -> None:
         """Comes before each call that runs this program."""
         handles = (handle for _, copies in self._captured for handle in copies)
-        torn.mend(self._mirrored, self._shares.values(), handles)
+        damage.mend(self._mirrored, self._shares.values(), handles)
         deferred_sums.settle(self._must_be_equal)
         deferred_sums.note(self._deferred, self.transport)
 
@@ -194,12 +194,14 @@ class Program:
             yield
         except BaseException as error:
             if is_graph:  # Nothing tells how far each replica came, but bad data stops them all.
-                is_torn = isinstance(error, tf.errors.OpError) and not isinstance(error, _OF_DATA)
-                written = self._writes & self._shares.keys() if is_torn else set()
+                is_damaged = isinstance(error, tf.errors.OpError) and not isinstance(
+                    error, _OF_DATA
+                )
+                written = self._writes & self._shares.keys() if is_damaged else set()
             else:  # After a refusal, all is undone.
                 is_undone = isinstance(error, NotCompilableError)
                 written = set() if is_undone else self._interpreter.written & self._shares.keys()
-            torn.note(self._mirrored, [self._shares[key] for key in written])
+            damage.note(self._mirrored, [self._shares[key] for key in written])
             interrupted = self._updates.interrupted() if is_graph else []
             if is_graph and (lack := running_out.as_exhaustion(error)):
                 is_intact = running_out.came_while_compiling(lack)
@@ -208,7 +210,9 @@ class Program:
                 if freed or written:
                     raise _with_lost_variables(lack) from error
                 raise lack  # noqa: B904
-            self._lose(interrupted if is_graph and is_torn and self._interpreter.unfinished else [])
+            self._lose(
+                interrupted if is_graph and is_damaged and self._interpreter.unfinished else []
+            )
             raise
 
     def run(
@@ -308,7 +312,7 @@ class Program:
     def _lose(self, freed: Sequence[tf.Tensor], intact: Container[int] = ()) -> None:
         """Marks the variables that XLA has freed as lost. No file has seeds, so those go back."""
         freed = [handle for handle in freed if id(handle) not in intact]
-        torn.replace_freed(freed)
+        damage.replace_freed(freed)
         for handle in (handle for handle in freed if id(handle) in self._counters):
             tf.raw_ops.AssignVariableOp(resource=handle, value=self._counters[id(handle)])
 
@@ -330,5 +334,5 @@ def _is_counter(value: tf.Tensor) -> bool:
 
 
 def _with_lost_variables(error: tf.errors.OpError) -> tf.errors.ResourceExhaustedError:
-    lost = f"The step may have been updating variables, whose values are then lost. {torn.CURE}"
+    lost = f"The step may have been updating variables, whose values are then lost. {damage.CURE}"
     return tf.errors.ResourceExhaustedError(None, None, f"{error.message}\n{lost}")

@@ -21,7 +21,7 @@ from keras_xla_dist.core.run.cache import ProgramCache
 from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.core.run.notices import Notices
 from keras_xla_dist.core.run.program import Program
-from keras_xla_dist.core.variables import births
+from keras_xla_dist.core.variables import creation
 from keras_xla_dist.options import JitCompile
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
@@ -50,7 +50,7 @@ class ReplicaCall:
         self._notices = notices
         self._count_rows = count_rows
         self._cache = ProgramCache(max_shapes)
-        self._replacements = births.replacements()
+        self._replacements = creation.replacements()
 
     @without_autograph
     def __call__(self, arguments: Any, jit_compile: JitCompile) -> Any:
@@ -103,8 +103,11 @@ class ReplicaCall:
         structure = repr(tf.nest.map_structure(lambda _: 0, specs))
         rows = self._count_rows(_static_rows(parts)) if self._count_rows else None
         key = replicas.strategy, mode, structure, rows, tuple(map(_Leaf, tf.nest.flatten(specs)))
-        if self._replacements != births.replacements():
-            self._cache, self._replacements = ProgramCache(self._cache.limit), births.replacements()
+        if self._replacements != creation.replacements():
+            self._cache, self._replacements = (
+                ProgramCache(self._cache.limit),
+                creation.replacements(),
+            )
 
         def make() -> Driver:
             recording, config = self._record(replicas, specs, rows, bool(mode))

@@ -3,7 +3,7 @@
 XLA updates a variable in place by taking over its buffer. If the region then fails, XLA frees that
 buffer, but the variable still points at it. Reading the variable would give garbage, and assigning
 it would free the buffer again, which aborts the process. So this module tracks which regions were
-running at a failure, and `torn.replace_freed` takes the freed buffers away from their variables.
+running at a failure, and `damage.replace_freed` takes the freed buffers away from their variables.
 """
 
 import re

@@ -17,7 +17,7 @@ from keras_xla_dist.core.comm.collectives import HOST, in_own_thread
 from keras_xla_dist.core.comm.team import Team
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
-from keras_xla_dist.core.variables import torn, whole_values
+from keras_xla_dist.core.variables import damage, whole_values
 from keras_xla_dist.core.variables.blocks import block_width
 from keras_xla_dist.errors import WorkerError
 
@@ -228,7 +228,7 @@ class ShardedVariable(tf.Variable):
         self._write_blocks(op_type, whole, updated)
         if updated is None and op_type == "AssignVariableOp":
             self._note_assignment(whole)
-            torn.forget(self)
+            damage.forget(self)
         return self
 
     def align(self) -> None:

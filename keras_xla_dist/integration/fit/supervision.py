@@ -50,7 +50,7 @@ def supervising(
     callbacks: list[Any],
     progress: Progress,
     sync: WorkerSync,
-    loop: resuming.Loop,
+    loop: resuming.FitCall,
 ) -> Iterator[list[Any]]:
     """Yields the callbacks of a `fit`, in their order."""
     restorers = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]

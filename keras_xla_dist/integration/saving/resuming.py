@@ -16,7 +16,7 @@ from keras_xla_dist.integration.saving.backups import Backup, Restored, optimize
 from keras_xla_dist.integration.saving.callback_state import KINDS, CallbackState
 
 
-class Loop(Protocol):
+class FitCall(Protocol):
     """What resuming needs from the call of `fit`."""
 
     def build_for_restoring(self) -> None: ...
@@ -30,7 +30,7 @@ class Resumption(keras.callbacks.Callback):
     """Runs after the user's callbacks, which reset themselves when training begins."""
 
     def __init__(
-        self, engine: Engine, callbacks: list[Any], progress: Progress, loop: Loop
+        self, engine: Engine, callbacks: list[Any], progress: Progress, loop: FitCall
     ) -> None:
         super().__init__()
         self._engine = engine

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_xla_dist.core.comm.collectives import HOST
 from keras_xla_dist.core.partition.values import CannotShard
 from keras_xla_dist.core.private.tf_private import tf_private
-from keras_xla_dist.core.variables import births, blocks
+from keras_xla_dist.core.variables import blocks, creation
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 from keras_xla_dist.integration.changes import made_alone
 from keras_xla_dist.integration.engine import Engine, Sharding
@@ -35,7 +35,7 @@ _UNIFORM = keras.initializers.Zeros, keras.initializers.Ones, keras.initializers
 
 def check_strategy(model: keras.Model, options: Options | None) -> None:
     if options and options.shard and (strategy := strategy_of(model)):
-        births.require_own_variables(strategy)
+        creation.require_own_variables(strategy)
 
 
 def chooser(engine: Engine, level: Sharding) -> Choose:
@@ -83,7 +83,7 @@ def arrange(engine: Engine) -> None:
         engine.note_sharded_weights()
     wanted, choose = is_wanted(engine), chooser(engine, engine.sharding)
     if wanted:
-        births.admit_to(engine.replicas.strategy)
+        creation.admit_to(engine.replicas.strategy)
     for weight in model.weights:
         if _move(engine, weight, choose(weight) if shards_weights(engine) else "", is_weight=True):
             engine.sharded_here.add(id(weight))
@@ -132,7 +132,7 @@ def pretending(engine: Engine, level: Sharding) -> Iterator[Engine]:
         yield engine
         return
     view, model = engine.at(level), engine.model
-    births.admit_to(engine.replicas.strategy)
+    creation.admit_to(engine.replicas.strategy)
     state = optimizer_state(model)
     choose, variables, values = chooser(view, level), [], []
     for variable in (*(model.weights if level is Sharding.WEIGHTS else ()), *state):
@@ -148,7 +148,7 @@ def pretending(engine: Engine, level: Sharding) -> Iterator[Engine]:
             yield view
     finally:
         for value in values:  # XLA could not update a variable in place while it is borrowed.
-            births.release(value)
+            creation.release(value)
 
 
 def _borrowed(copies: Iterator[tf.Variable], shape: list[int]) -> tf.Tensor:
@@ -163,7 +163,7 @@ def at_birth(engine: Engine) -> contextlib.AbstractContextManager[None]:
     """Surrounds a trace, in which a model that is not built yet makes its weights."""
     if not shards_weights(engine):
         return contextlib.nullcontext()
-    return births.sharding_scope(engine.replicas, engine.options.timeout)
+    return creation.sharding_scope(engine.replicas, engine.options.timeout)
 
 
 def is_sharded(variable: keras.Variable) -> bool:
@@ -197,7 +197,7 @@ def _move(engine: Engine, variable: keras.Variable, axis: int | str, is_weight: 
         whole = tf.constant(old.numpy())
     keras_private.variable_value.set(variable, _in_place_of(engine, old, axis, whole))
     if is_weight:
-        births.retire(old)
+        creation.retire(old)
     engine.forget_traces()
     return True
 
@@ -217,7 +217,7 @@ def _in_place_of(engine: Engine, old: Any, axis: int | str, first: Any) -> Any:
             engine.replicas, engine.team, spec, axis, first, old.trainable
         )
     else:
-        with engine.replicas.scope(), births.whole():
+        with engine.replicas.scope(), creation.whole():
             new = tf.Variable(first, old.trainable, name=name)
         known = new.values[0]
     # An optimizer finds a weight's state by this.

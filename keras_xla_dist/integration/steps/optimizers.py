@@ -17,7 +17,7 @@ from keras_xla_dist.core.private.hooks import hooked
 from keras_xla_dist.core.record import gradients
 from keras_xla_dist.core.record.gradients import values_of, with_values
 from keras_xla_dist.core.record.recorder import Recorder, eagerly
-from keras_xla_dist.core.variables import births
+from keras_xla_dist.core.variables import creation
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import LossScaleOptimizer, innermost, takes_slices
 from keras_xla_dist.integration.steps.log import Variant
@@ -117,7 +117,7 @@ class OptimizerWatch:
         """Has the state of sharded weights made in blocks, wherever the step is called from."""
         if not any(map(gradients.is_sharded, variables)):
             return contextlib.nullcontext()
-        return births.sharding_scope(self._recorder.replicas, self._recorder.options.timeout)
+        return creation.sharding_scope(self._recorder.replicas, self._recorder.options.timeout)
 
     def _summed(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         recorder, origin = self._recorder, Origin.STEP

@@ -1,4 +1,7 @@
-"""The graphs inside branches, loops and calls."""
+"""Finds the bodies of branches, loops and calls.
+
+A body is a function graph that an operation such as `If`, `While` or `PartitionedCall` runs.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,9 +16,11 @@ _ONLY_ASSERTS = frozenset({"Assert", "Const", "Identity", "NoOp", "Placeholder"}
 
 
 def of(op: tf.Operation) -> list[Any]:
-    """Returns the branches, the true one first, or a loop's condition and step, or what is called.
+    """Returns the bodies of `op`, or an empty list if it has none.
 
-    They are the graphs that were traced, with their marks and source lines, wherever those exist.
+    A conditional gives its branches, the true one first. A loop gives its condition and its step,
+    and a call gives its function. Where the graphs that were traced still exist, they are returned,
+    with their marks and source lines.
     """
     if op.type in op_facts.BRANCHES:
         return list(tf_private.branch_graphs(op))
@@ -25,6 +30,7 @@ def of(op: tf.Operation) -> list[Any]:
 
 
 def called(op: tf.Operation, function: str) -> Any:
+    """Returns the graph of the named function, for the shapes of the inputs of `op`."""
     return tf_private.body_graph(op, [tensor.shape for tensor in op.inputs], function)
 
 
@@ -38,7 +44,7 @@ def references(definition: tf.compat.v1.NodeDef) -> list[Any]:
 
 
 def functions_called(graph: Any, definition: tf.compat.v1.NodeDef) -> Iterator[Any]:
-    """Yields the functions that an operation names, as a dataset's stages do too."""
+    """Yields the functions that an operation's attributes name, as a dataset stage's do too."""
     for value in definition.attr.values():
         kind = value.WhichOneof("value")
         for named in [value.func] if kind == "func" else value.list.func if kind == "list" else ():
@@ -49,13 +55,16 @@ def functions_called(graph: Any, definition: tf.compat.v1.NodeDef) -> Iterator[A
 
 
 def has_exchange(op: tf.Operation) -> bool:
-    """Whether `op` is an exchange, or has one in its bodies."""
+    """Returns whether `op` is an exchange between replicas, or has one in its bodies."""
     inner = (one for body in of(op) for one in body.get_operations())
     return isinstance(marks.mark_of(op), marks.Exchange) or any(map(has_exchange, inner))
 
 
 def is_assertion(op: tf.Operation) -> bool:
-    """`tf.debugging` puts an `Assert` into a branch, so that its data is only copied to fail."""
+    """Returns whether `op` is an `Assert`, or a conditional that only guards one.
+
+    `tf.debugging` puts an `Assert` into a branch, so that its data is copied only on failure.
+    """
     if op.type != "If" or [output.dtype for output in op.outputs] != [tf.bool]:
         return op.type == "Assert"
     holds, fails = ({inner.type for inner in body.get_operations()} for body in of(op))
@@ -67,7 +76,8 @@ def xla_context() -> Iterator[None]:
     """Makes the gradients of branches and loops avoid operations that XLA lacks."""
 
     def stand_ins(original: Any, branch: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        # TensorFlow declares their unknown sizes to be 0, which holds for neither branch's result.
+        # A branch returns stand-ins for the other branch's intermediates. TensorFlow declares their
+        # unknown sizes to be 0, which holds for neither branch's result.
         pairs = zip(original(branch, tensors), tensors, strict=True)
         with branch.as_default():
             return [

@@ -1,4 +1,7 @@
-"""Flat buffers in which small tensors travel together."""
+"""Packs small tensors into flat buffers, called buckets, so that they share one collective.
+
+`fill` decides which tensors share a bucket, and `through` packs, sends and unpacks them.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +18,10 @@ _MANY_PARTS = 8
 
 
 def fill(parts: Sequence[tf.Tensor], room: int, shares_memory: bool = False) -> list[list[int]]:
-    """Returns the indices of the parts in each buffer. `room` is a buffer's most bytes."""
+    """Groups `parts` into buckets of one dtype, and returns the indices of the parts in each.
+
+    A shared bucket holds at most `room` bytes. A large part, or one of unknown size, travels alone.
+    """
     largest = room // _TENSORS_PER_BUCKET
     if shares_memory:
         largest = min(largest, _LARGEST_IN_SHARED_MEMORY)
@@ -67,7 +73,7 @@ def _unpacked(
         # With its offset as an argument, each block's update is the same code.
         offsets = itertools.accumulate(sizes[:-1], initial=0)
         starts = [tf.constant([offset], tf.int64) for offset in offsets]  # int32 is on the host.
-        if compiled_for == "CPU":  # There, XLA also compiles equal kernels of one region once.
+        if compiled_for == "CPU":  # On CPUs, XLA also compiles a region's equal kernels only once.
             starts = [tf_private.xla.optimization_barrier(start)[0] for start in starts]
         spans = zip(starts, sizes, strict=True)
         pieces = [
@@ -80,6 +86,6 @@ def _unpacked(
 
 
 def in_order(rows: tf.Tensor, order: Iterable[int]) -> tf.Tensor:
-    """Copies the rows only if they are out of order."""
+    """Returns `rows` in the given order, without a copy if they are in that order already."""
     places = list(order)
     return rows if places == sorted(places) else tf.gather(rows, places)

@@ -1,4 +1,4 @@
-"""Repeats an operation in the graph under construction."""
+"""Copies an operation into the graph under construction, with the functions that it calls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,10 @@ from keras_xla_dist.core.private.tf_private import ABOUT_THE_GRAPH, COLOCATION, 
 def copy_op(
     op: tf.Operation, inputs: Sequence[tf.Tensor], changes: Mapping[str, Any] | None = None
 ) -> tf.Operation:
-    """Repeats `op` on other inputs, under its own name and with its own source line."""
+    """Copies `op` with other inputs, and keeps its name, its mark and its source line.
+
+    `changes` overrides some of its attributes.
+    """
     graph, definition = tf.compat.v1.get_default_graph(), op.node_def
     attrs = {name: value for name, value in definition.attr.items() if name not in ABOUT_THE_GRAPH}
     for function in bodies.functions_called(op.graph, definition):

@@ -1,8 +1,9 @@
-"""What a step finds wrong with its batch, from the device to the error that names it.
+"""Carries a fault in a batch, such as an index out of range, from the device to a Python error.
 
-A fault is three int64: the number of a check or 0, and two numbers for its message, such as an
-index and the size that it exceeds. The device itself holds back a faulty step's writes, and
-those of every later step until the host has looked. So the host need not wait for each step.
+A fault is three int64: the number of the check that failed, or 0, and two numbers for its message,
+such as an index and the size that it exceeds. The device itself holds back the variable writes of a
+faulty step, and of every later step until the host has read the fault. So the host need not wait
+for each step.
 """
 
 import dataclasses
@@ -20,13 +21,14 @@ _STEPS_BETWEEN_LOOKS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """The words for one fault."""
+    """A check holds the error message for one test that a step makes on the device."""
 
     template: str  # It has a `{}` for each of the two numbers.
     counts_from_the_end: bool = False
 
     @classmethod
     def of_indices(cls, op: tf.Operation, place: str) -> "Check":
+        """Returns the check for the indices or labels of `op`. `place` locates it in the model."""
         if op.type == indices.LABELS:
             what, noun = "The cross-entropy", "label"
             cure = (
@@ -54,25 +56,26 @@ class Check:
 
 @dataclasses.dataclass
 class Guard:
-    """What the partitioner has found so far."""
+    """A guard collects the checks and the faults that the partitioner has added so far."""
 
     checks: list[Check] = dataclasses.field(default_factory=list)
     own: tf.Tensor | None = None  # This replica's first fault, in the graph at hand.
-    common: tf.Tensor | None = None  # The first that all replicas find for themselves.
+    common: tf.Tensor | None = None  # The first of the faults that all replicas find alike.
 
 
 class OwnFault(marks.Mark):
-    """Passes on a fault that only one replica may have found, and that replica's id."""
+    """Marks an operation that passes on a fault that only one replica may have, and its id."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict(marks.Mark):
-    """Passes on the step's first fault, or that of an earlier step."""
+    """Marks the operation that passes on the step's first fault, or that of an earlier step."""
 
     checks: Sequence[Check]
 
 
 def none() -> tf.Tensor:
+    """Returns the tensor that means "no fault"."""
     return tf.zeros(SPEC.shape, SPEC.dtype)
 
 
@@ -82,7 +85,10 @@ def found(
     within: indices.Range,
     that_count: Callable[[tf.Tensor], tf.Tensor] = lambda flags: flags,
 ) -> tf.Tensor:
-    """Tests a tensor of indices. `that_count` clears the flags of filler."""
+    """Returns a fault of check `number` if an index in `tensor` is out of range, or else no fault.
+
+    `that_count` takes a flag for each index, and clears the flags in filler rows.
+    """
     values, limit = indices.column_of(tensor, within), within.limit
     is_outside = that_count(indices.outside(values, within))
     worst = tf.reduce_max(tf.where(is_outside, values, tf.constant(values.dtype.min, values.dtype)))
@@ -91,13 +97,14 @@ def found(
 
 
 def first(earlier: tf.Tensor | None, later: tf.Tensor | None) -> tf.Tensor | None:
+    """Returns `earlier` if it holds a fault, and otherwise `later`. Either may be None."""
     if earlier is None or later is None:
         return later if earlier is None else earlier
     return tf.where(earlier[:1] > 0, earlier, later)
 
 
 def assertion(fault: tf.Tensor, checks: Sequence[Check]) -> tf.Operation:
-    """Raises from a graph, which no Python follows."""
+    """Returns an operation that raises the fault, for a graph that no Python code follows."""
 
     def fail() -> tf.Tensor:
         number, index, size = tf.unstack(fault)
@@ -114,7 +121,10 @@ def assertion(fault: tf.Tensor, checks: Sequence[Check]) -> tf.Operation:
 
 
 class Faults:
-    """Those of the steps that the host has not looked at. A loop may wait, and look at its end."""
+    """Keeps the faults of the steps whose results the host has not read yet.
+
+    With `may_wait`, a training loop reads them only now and then, and must call `look` at its end.
+    """
 
     def __init__(self, may_wait: bool) -> None:
         self._may_wait = may_wait
@@ -122,7 +132,7 @@ class Faults:
         self._none: list[tf.Tensor] = []
 
     def so_far(self, devices: Sequence[str]) -> Sequence[tf.Tensor]:
-        """Returns what each replica's next step starts from."""
+        """Returns, for each replica, the fault that its next step starts from."""
         if self._unread:
             return self._unread[-1][1]
         if len(self._none) != len(devices):
@@ -130,12 +140,16 @@ class Faults:
         return self._none
 
     def note(self, checks: Sequence[Check], faults: Sequence[tf.Tensor], is_far: bool) -> None:
-        """Follows a step. `is_far` says that reading would make its device stand idle."""
+        """Stores the faults of a step that has been launched, and reads them unless that can wait.
+
+        `is_far` says that reading them now would make their device stand idle.
+        """
         self._unread.append((checks, faults))
         if not (is_far and self._may_wait) or len(self._unread) >= _STEPS_BETWEEN_LOOKS:
             self.look()
 
     def look(self) -> None:
+        """Reads the stored faults, and raises the error for the first one, if there is any."""
         unread, self._unread = self._unread, []
         if unread and any(fault.numpy()[0] for fault in unread[-1][1]):
             _raise_first(unread)

@@ -1,7 +1,7 @@
-"""The typed graph that passes change and that the planner cuts.
+"""Defines `Flow`, the typed graph that passes change and that the planner cuts into regions.
 
-It refers to TensorFlow's operations and tensors, but it alone says what runs, on which inputs and
-in which order. So read a node's `inputs`, and never its operation's.
+A flow refers to TensorFlow's operations and tensors, but it alone says what runs, on which inputs
+and in which order. So read a node's `inputs`, and never its operation's.
 """
 
 import contextlib
@@ -24,7 +24,10 @@ _TRUSTING = "CudnnRNN"  # These read memory by lengths that only an assertion ha
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An operation. Constants and placeholders are not nodes: any region can have them."""
+    """A node is one operation of a flow, with its current inputs and its place in the order.
+
+    Constants and placeholders are not nodes, since any region can have them.
+    """
 
     op: tf.Operation
     type: str
@@ -32,15 +35,16 @@ class Node:
     position: int  # As traced, so that all workers sort alike.
     inputs: Sequence[tf.Tensor]
     writes: Sequence[tf.Tensor]  # The resources among the inputs that it changes.
-    controls: Sequence[tf.Operation]  # What it follows without reading it.
+    controls: Sequence[tf.Operation]  # Its control dependencies.
     bodies: tuple["Flow", ...]
     mark: marks.Mark | None
     is_check: bool
     has_effect: bool = False
-    sources: Sequence["Node"] = ()  # Of the inputs.
-    after: Sequence["Node"] = ()  # Ordering alone.
-    stage: int = 0  # Under sharded weights, a step runs one after another.
-    # Of a node that makes a sharded weight whole for one stage: what all stages' nodes stand for.
+    sources: Sequence["Node"] = ()  # The nodes that make its inputs.
+    # The nodes that must run first, although it reads nothing of them.
+    after: Sequence["Node"] = ()
+    stage: int = 0  # With sharded weights, a step runs as a sequence of stages.
+    # For a node that gathers a sharded weight in one stage: the operation that it is a copy of.
     twin_of: tf.Operation | None = None
 
     @property
@@ -49,7 +53,7 @@ class Node:
 
     @property
     def is_pure(self) -> bool:
-        """Whether it only computes, and may run in another place or more than once."""
+        """Whether the node has no side effect, so that it may be moved or run more than once."""
         return not (
             self.bodies
             or self.has_effect
@@ -66,13 +70,13 @@ class Node:
 
     @property
     def list_sources(self) -> list["Node"]:
-        """The nodes whose tensor lists it reads. Such a list cannot cross a cut."""
+        """The nodes whose tensor lists this node reads. Such a list cannot leave its region."""
         makers = {tensor.op for tensor in self.inputs if tensor.dtype == tf.variant}
         return [source for source in self.sources if source.op in makers]
 
     @property
     def arguments(self) -> Sequence[tf.Tensor]:
-        """The inputs that its bodies are given."""
+        """The inputs that the node passes to its bodies."""
         return self.inputs[1:] if self.type in op_facts.BRANCHES else self.inputs
 
     def within(self) -> Iterator["Node"]:
@@ -84,13 +88,13 @@ class Node:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Flow:
-    """What the outputs and the side effects need, each node after those that it needs."""
+    """A flow holds the nodes that a graph's outputs and side effects need, in dependency order."""
 
     graph: Any
     inputs: tuple[tf.Tensor, ...]
     outputs: tuple[tf.Tensor, ...]
     nodes: tuple[Node, ...] = ()
-    # What stands for the tensors, by id, and for the operations that passes have replaced.
+    # The replacements that passes have made, keyed by a tensor's id or by an operation.
     replaced: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
 
     def all_nodes(self) -> Iterator[Node]:
@@ -100,7 +104,7 @@ class Flow:
         return [node for node in self.nodes if isinstance(node.mark, kind)]
 
     def resources(self, outer: Mapping[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-        """Extends a map from the ids of placeholders to eager handles into all bodies."""
+        """Returns `outer`, a map from placeholder ids to eager handles, extended to all bodies."""
         found = dict(outer)
         for node in self.nodes:
             for body in node.bodies:
@@ -113,6 +117,7 @@ Pass = Callable[[Flow, Target], Flow]
 
 
 def read(graph: Any, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> Flow:
+    """Builds the flow of a TensorFlow graph."""
     edit = Edit(Flow(graph, tuple(inputs), tuple(outputs)))
     for op in (*graph.control_outputs, *(o for o in graph.get_operations() if o.type == "Assert")):
         if op.type not in op_facts.VARIABLE_READS:
@@ -137,7 +142,10 @@ def in_every_body(run: Callable[["Edit", Target], None]) -> Pass:
 
 
 class Edit:
-    """Changes to a flow, which stays as it is. New operations are made in its graph."""
+    """An edit collects changes to a flow, and `done` returns them as a new flow.
+
+    The given flow stays as it is, but new operations are added to its TensorFlow graph.
+    """
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
@@ -165,11 +173,15 @@ class Edit:
         self._has_changes = True
 
     def delay(self, node: Node, until: tf.Operation) -> None:
+        """Makes `node` run after the operation `until`."""
         self.change(node, controls=[*self._nodes[node.op].controls, until])
 
     @contextlib.contextmanager
     def in_place_of(self, node: Node) -> Iterator[None]:
-        """Operations made inside it see variables as `node` does, and are reported as it is."""
+        """Gives the operations that are made in this context the place of `node`.
+
+        They see variables in the state that `node` does, and reports attribute them to its source.
+        """
         graph = self.flow.graph
         first = graph.num_operations()
         with graph.as_default(), graph.name_scope(node.op.name):
@@ -180,6 +192,7 @@ class Edit:
         return self.linked() if self._has_changes else self.flow
 
     def linked(self) -> Flow:
+        """Returns the edited flow, with dead nodes dropped and the others linked and sorted."""
         operations = self.flow.graph.get_operations()
         positions = {op: index for index, op in enumerate(operations)}
         models = {op: node for first, last, node in self._spans for op in operations[first:last]}
@@ -213,7 +226,7 @@ class Edit:
         return tensor
 
     def _live_controls(self, node: Node, live: Mapping[tf.Operation, Node]) -> list[tf.Operation]:
-        """What has fallen away hands on what it would have waited for."""
+        """Returns the control dependencies of `node`, with each dead one replaced by its own."""
         found, pending, seen = [], list(node.controls), set()
         while pending:
             if (op := pending.pop()) in seen:
@@ -256,7 +269,7 @@ def _read_node(op: tf.Operation, position: int, model: Node | None) -> Node:
 
 
 def _passed_on(tensor: tf.Tensor) -> tf.Tensor:
-    """Skips what only passes a tensor on, where that keeps a region whole."""
+    """Skips numeric checks, and operations that only forward a handle, to keep a region whole."""
     op = tensor.op
     if op.type in _NUMERIC_CHECKS:
         return _passed_on(op.inputs[0])

@@ -1,4 +1,7 @@
-"""Which operations take indices that XLA would clamp, and what their valid range is."""
+"""Says which operations take indices, and what the valid range of those indices is.
+
+XLA silently clamps an index that TensorFlow would reject, so a step tests its indices itself.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +23,11 @@ _INDEXED = GATHERS | LIST_ITEMS | _ROW_SCATTERS | _SEGMENTS | _BY_POINT | {LABEL
 
 
 class Range(NamedTuple):
-    column: int | None  # Of the indices' last axis, unless it holds for all of them.
+    """A range gives the valid indices: from `lowest` up to, but not including, `limit`."""
+
+    column: int | None  # The entry of the indices' last axis that it limits, or None for all.
     limit: Any
-    lowest: Any = 0  # None if any negative index means nothing.
+    lowest: Any = 0  # None if the operation ignores negative indices.
 
 
 def place_of_indices(op: tf.Operation) -> int | None:
@@ -37,7 +42,10 @@ def place_of_indices(op: tf.Operation) -> int | None:
 def ranges_of(
     op: tf.Operation, size: Callable[[Any], Any], argument: Callable[[int], tf.Tensor]
 ) -> list[Range]:
-    """Takes what gives the size of an axis of the first input, and what gives any other input."""
+    """Returns the valid ranges for the indices of `op`.
+
+    `size(axis)` gives the size of an axis of the first input, and `argument(i)` gives input `i`.
+    """
     if op.type == "GatherV2":
         axis = tf.get_static_value(op.inputs[2])
         return [Range(None, size(argument(2) if axis is None else int(axis)))]
@@ -65,12 +73,13 @@ def size_of(table: tf.Tensor, axis: Any) -> Any:
 
 
 def column_of(indices: tf.Tensor, within: Range) -> tf.Tensor:
+    """Returns the indices to which `within` applies, as int32 or int64."""
     wide = indices if indices.dtype == tf.int32 else tf.cast(indices, tf.int64)
     return wide if within.column is None else tf.gather(wide, within.column, axis=-1)
 
 
 def outside(indices: tf.Tensor, within: Range) -> tf.Tensor:
-    """Takes the result of `column_of`."""
+    """Returns a flag for each index that is out of range. `indices` comes from `column_of`."""
     is_high = indices >= tf.cast(within.limit, indices.dtype)
     if within.lowest is None:
         return is_high
@@ -78,7 +87,7 @@ def outside(indices: tf.Tensor, within: Range) -> tf.Tensor:
 
 
 def clamped(indices: tf.Tensor, ranges: Sequence[Range]) -> tf.Tensor:
-    """Keeps TensorFlow's own kernels from raising on one replica while the others wait."""
+    """Clamps indices, so that no kernel raises on one replica while the other replicas wait."""
     wide = column_of(indices, Range(None, None))
     limits = [tf.cast(within.limit, wide.dtype) for within in ranges]
     wide = tf.minimum(wide, (limits[0] if ranges[0].column is None else tf.stack(limits)) - 1)
@@ -88,7 +97,7 @@ def clamped(indices: tf.Tensor, ranges: Sequence[Range]) -> tf.Tensor:
 
 
 def counts_from_the_end(op: tf.Operation) -> bool:
-    """Whether Keras has added the table's length to the negative indices of `op`."""
+    """Returns whether Keras has added the table's length to the negative indices of `op`."""
     return op.type in GATHERS and is_shift_of_negatives(op.inputs[1].op)
 
 

@@ -1,4 +1,8 @@
-"""Sorts nodes into the fewest rounds in which their lanes take turns."""
+"""Sorts nodes into as few consecutive groups as their dependencies allow.
+
+Each node belongs to a lane, which is a kind of work, such as computing or exchanging. The lanes
+take turns, and a node's level is the number of the turn in which it runs.
+"""
 
 from collections.abc import Container, Mapping, Sequence
 
@@ -58,7 +62,7 @@ def group_by_level(
 
 
 def group_by_exchange(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Alternates work and exchanges, in one stage after another.
+    """Returns groups that alternate between computing and exchanging, stage by stage.
 
     This looks at nothing but the graph, so workers that fall back in different places still
     make the same collective calls.

@@ -1,4 +1,7 @@
-"""Facts that one stage attaches to an operation for a later one."""
+"""Defines marks, the typed facts that one stage attaches to an operation for a later stage.
+
+The main one is `Exchange`, which stands for a collective, such as an all-reduce or an all-gather.
+"""
 
 import contextlib
 import contextvars
@@ -8,49 +11,54 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-# "sum" adds each input over the replicas. "gather" concatenates it along the first axis.
+# "sum" is an all-reduce of each input, and "gather" an all-gather along the first axis.
 # "blocks" lists its inputs once per replica, and gives each replica's values in turn.
-# "scatter" takes a row for each replica, and gives each the sum of the rows that are meant for it.
+# "scatter" is a reduce-scatter: it takes a row for each replica, and gives each its rows' sum.
 # "stack" takes one row, equally long everywhere, and gives those of all replicas.
 Kind = Literal["sum", "gather", "blocks", "scatter", "stack"]
 # The labels of exchanges that an optimizer makes once for each update.
 ACCUMULATED, UPDATES = "accumulated gradients", "updates"
-# The labels of those that sharded weights need, in each stage of the step.
+# The labels of the exchanges that sharded weights need, in each stage of the step.
 WEIGHTS, BLOCK_SUMS = "weights", "blocks of gradients"
-# Those of the two that a lookup in a sharded table takes.
+# The labels of the two exchanges that a lookup in a sharded table takes.
 IDS, TABLE_ROWS = "ids", "rows of tables"
 
 _details: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("exchange details")
 
 
 class Mark:
-    """An operation has at most one."""
+    """This is the base class of all marks. An operation has at most one mark."""
 
 
 class Once(Mark):
-    """The first replica of a process runs it for all of them."""
+    """Marks an operation that the first replica of a process runs on behalf of all its replicas."""
 
 
 class Bucketed(Mark):
-    """Its result has one of a few sizes, although its source has any size."""
+    """Marks a result that has one of a few sizes, although it is made from data of any size."""
 
 
 class FromSlices(Mark):
-    """Passes on a dense gradient, and then the values and the indices that add up to it."""
+    """Marks an operation that passes on a dense gradient, then its sparse values and indices."""
 
 
 class Gate(Mark):
-    """Selects what is written to a variable: its second input, unless the step has a fault."""
+    """Marks the select that guards a write. It gives its second input if there is no fault."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Respelled(Mark):
+    """Marks an operation that a pass has rewritten in another form, which `how` describes."""
+
     how: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cause:
-    """A recorded operation that needs all replicas' rows. Strings take several exchanges."""
+    """A cause names the recorded operation that needs all replicas' rows, and the bytes moved.
+
+    Several exchanges may share a cause, as those that gather strings do.
+    """
 
     op: tf.Operation
     bytes: int
@@ -58,14 +66,15 @@ class Cause:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exchange(Mark):
-    """Stands in for a collective. The operation itself never runs."""
+    """Marks an operation that stands in for a collective. The operation itself never runs."""
 
     kind: Kind
     labels: tuple[str, ...]
-    turn: int | None = None  # Of gradients: their place in the order that they are ready in.
+    turn: int | None = None  # For gradients: their place in the order in which they become ready.
     cause: Cause | None = None
     parts: tuple[tf.Tensor, ...] = ()  # What was flattened into its buffers.
-    in_ring_order: bool = False  # Whether a scatter's or stack's rows are, and not by replica.
+    # Whether a scatter's or stack's rows are in the collective's ring order, not by replica id.
+    in_ring_order: bool = False
 
     @property
     def is_staged(self) -> bool:
@@ -93,6 +102,7 @@ def bucketed(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def exchange(tensors: Sequence[tf.Tensor], kind: Kind, *labels: str) -> list[tf.Tensor]:
+    """Adds a stand-in for a collective on `tensors`, and returns its results."""
     if kind in ("scatter", "stack"):  # The results have other numbers of rows.
         tensors = [tf.compat.v1.placeholder_with_default(t, [None, t.shape[1]]) for t in tensors]
     return passed_through(tensors, Exchange(kind, labels, **_details.get({})))
@@ -100,7 +110,7 @@ def exchange(tensors: Sequence[tf.Tensor], kind: Kind, *labels: str) -> list[tf.
 
 @contextlib.contextmanager
 def exchanges_with(**details: Any) -> Iterator[None]:
-    """Sets fields of the exchanges that are made inside it."""
+    """Sets the given fields on every `Exchange` that is made in this context."""
     token = _details.set({**_details.get({}), **details})
     try:
         yield
@@ -114,4 +124,5 @@ def set_origin(op: tf.Operation, recorded: tf.Operation) -> None:
 
 
 def origin_of(op: tf.Operation) -> tf.Operation:
+    """Returns the recorded operation that `op` stands for, or else `op` itself."""
     return getattr(op, "kxd_origin", op)

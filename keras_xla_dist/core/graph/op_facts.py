@@ -1,4 +1,7 @@
-"""What tracing and planning both need to know about TensorFlow's operations."""
+"""Lists facts about TensorFlow's operations that both tracing and planning need.
+
+Examples are which operations have bodies, which read variables, and which have an XLA kernel.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +23,7 @@ VARIABLE_READS = frozenset(
 VARIABLE_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 MEASUREMENTS = MEASURES | {"VariableShape", "TensorListElementShape"}
-# These give their inputs back unchanged, and views pass on a tensor's own memory.
+# Aliases return their inputs unchanged. Views return a tensor that shares its source's memory.
 ALIASES = frozenset("EnsureShape Identity IdentityN PlaceholderWithDefault StopGradient".split())
 VIEWS = ALIASES - {"StopGradient"} | {"ExpandDims", "ReadVariableOp", "Reshape", "Squeeze"}
 # The inputs of an operation whose values decide the size of its result.
@@ -56,11 +59,15 @@ def is_collective(op_type: str) -> bool:
 
 
 def is_real(dtype: tf.DType) -> bool:
+    """Returns whether `dtype` is a floating-point or a complex type."""
     return dtype.is_floating or dtype.is_complex
 
 
 def wire_dtype(dtype: tf.DType) -> tf.DType:
-    """NCCL takes neither bfloat16 nor booleans, and int32 lives on the host."""
+    """Returns the dtype in which a collective sends tensors of `dtype`.
+
+    NCCL takes neither bfloat16 nor booleans, and TensorFlow keeps int32 on the host.
+    """
     if dtype == tf.bfloat16:
         return tf.float32
     return tf.int64 if dtype.is_integer or dtype.is_bool else dtype
@@ -71,7 +78,7 @@ def byte_size(tensor: tf.Tensor) -> int:
 
 
 def selects_by_value(op: tf.Operation) -> bool:
-    """Whether the sizes of the outputs depend on the values of the inputs."""
+    """Returns whether the sizes of the outputs of `op` depend on the values of its inputs."""
     if op.type in _SELECTIONS:
         return True
     # Operations that make ragged or sparse tensors return int64 splits or indices with them.
@@ -92,7 +99,7 @@ def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
 def ancestors(
     tensors: Iterable[tf.Tensor], follows: Callable[[tf.Tensor], bool]
 ) -> list[tf.Tensor]:
-    """Returns `tensors`, and what they are computed from by way of those that `follows` takes."""
+    """Returns `tensors` and their ancestors, going only through inputs that `follows` accepts."""
     return in_order_of_need(tensors, lambda tensor: filter(follows, tensor.op.inputs))
 
 
@@ -119,7 +126,7 @@ def live_operations(
 
 
 def scales_by(op: tf.Operation, factor: float) -> bool:
-    """Whether `op` multiplies by the constant `factor`, or divides by its inverse."""
+    """Returns whether `op` multiplies by the constant `factor`, or divides by its inverse."""
     if op.type == "Mul":
         operands, expected = op.inputs, factor
     elif op.type in ("RealDiv", "DivNoNan"):
@@ -131,7 +138,7 @@ def scales_by(op: tf.Operation, factor: float) -> bool:
 
 
 def picks_known_dimensions(op: tf.Operation) -> bool:
-    """Whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
+    """Returns whether `op` is `tf.shape(x)[...]` of dimensions that are known while tracing."""
     if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
         return False
     if op.outputs[0].shape.rank == 1:
@@ -152,7 +159,10 @@ def known_dimension(size: tf.Tensor) -> int | None:
 
 @functools.cache
 def is_stateful(op_type: str) -> bool:
-    """Asks once, since an operation's `op_def` is parsed anew on each use."""
+    """Returns whether a type of operation is stateful. An unknown type counts as stateful.
+
+    The answer is cached, since TensorFlow parses an operation's `op_def` anew on each use.
+    """
     definition = tf_private.op_def(op_type)
     return definition is None or definition.is_stateful
 
@@ -170,7 +180,7 @@ def xla_kernels(op_type: str, device_type: str) -> tuple[dict[str, frozenset[int
 
 @functools.cache
 def _register_xla_kernels() -> None:
-    """TensorFlow registers XLA's kernels when it first lowers a function."""
+    """Lowers a trivial function, since TensorFlow registers XLA's kernels only on first use."""
     with tf.init_scope():
         lowered = tf.function(lambda x: -x, jit_compile=True, autograph=False)
         with tf.device("CPU:0"):

@@ -1,4 +1,4 @@
-"""Random numbers that follow from a seed and an element's position, so any block can be drawn.
+"""Computes random numbers from a seed and a position, so a replica can draw just its own block.
 
 A position is two words: the index along the first axis, and the flat index along the others. The
 hash is short, since XLA fuses a copy of it into each use of a dropout mask.
@@ -13,16 +13,16 @@ import tensorflow as tf
 # For the key of the rows and for that of the columns: where each starts, and its odd factor.
 _KEYS = ((0x243F6A88, 0x9E3779B1), (0x13198A2E, 0x27D4EB2F))
 _SIGNIFICANT_BITS = {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}
-_TAIL = math.erfc(math.sqrt(2)) / 2  # Of a normal distribution, beyond two standard deviations.
+_TAIL = math.erfc(math.sqrt(2)) / 2  # The mass of one normal tail beyond two standard deviations.
 _GAMMA_TRIES = 8  # Each succeeds at least 95 times in 100.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """The elements of a draw that lie in some of its rows and columns."""
+    """A stream selects the elements of a random draw that lie in the given rows and columns."""
 
     seed: tf.Tensor  # A vector of integers, of known length.
-    shape: tf.Tensor  # Of the result, which has an element for each row and column.
+    shape: tf.Tensor  # The shape of the result, which has an element for each row and column.
     rows: tf.Tensor
     columns: tf.Tensor
 
@@ -64,7 +64,10 @@ def truncated_normal(stream: Stream, dtype: tf.DType) -> tf.Tensor:
 
 
 def categorical(stream: Stream, dtype: tf.DType, logits: tf.Tensor) -> tf.Tensor:
-    """By Gumbel's noise. With cumulative sums, the logits' rounding would often change a pick."""
+    """Draws classes from `logits` by the Gumbel-max trick.
+
+    With cumulative sums, a change in the rounding of the logits would often change a sample.
+    """
     logits = tf.cast(logits, _precise(logits.dtype))
     quantiles = _inside_unit(stream.with_axis(tf.shape(logits)[1]), logits.dtype)
     return tf.argmax(logits[:, None] - tf.math.log(-tf.math.log(quantiles)), 2, dtype)
@@ -75,7 +78,10 @@ def shuffled(stream: Stream, dtype: tf.DType, value: tf.Tensor) -> tf.Tensor:
 
 
 def gamma(stream: Stream, dtype: tf.DType, alpha: tf.Tensor) -> tf.Tensor:
-    """Marsaglia and Tsang's method, with all tries made at once so that there is no loop."""
+    """Draws from a gamma distribution by Marsaglia and Tsang's method, with all tries at once.
+
+    Making the tries together avoids a loop.
+    """
     alpha = tf.cast(alpha, _precise(dtype))[..., None]
     quantiles = _inside_unit(stream.with_axis(2 * _GAMMA_TRIES + 1), alpha.dtype)
     proposed, tests, scales = tf.split(quantiles, [_GAMMA_TRIES, _GAMMA_TRIES, 1], -1)
@@ -121,7 +127,7 @@ def _hash(stream: Stream, words: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _scramble(word: tf.Tensor) -> tf.Tensor:
-    """The two rounds of MurmurHash3's finaliser: a permutation that spreads each bit."""
+    """Applies two rounds of MurmurHash3's finaliser, a permutation that spreads each bit."""
     for factor, shift in ((0x85EBCA6B, 13), (0xC2B2AE35, 16)):
         word *= np.uint32(factor)
         word = tf.bitwise.bitwise_xor(word, tf.bitwise.right_shift(word, shift))

@@ -1,4 +1,4 @@
-"""Hands a step the sizes and the scalars that it has computed before, in place of new operations.
+"""Reuses the sizes and scalars that a step has computed before, instead of adding operations.
 
 Most of a recorded graph is shapes and small integer constants, and an optimizer works out its rate
 and its corrections anew for each variable. Making an operation is slow, and every later stage would
@@ -20,13 +20,16 @@ _ON_SIZES = frozenset({"Shape", "StridedSlice", "Pack", "InvertPermutation"})
 _ON_SCALARS = frozenset("AddV2 Cast Mul Pow ReadVariableOp RealDiv Sqrt Sub".split())
 _MOST_ENTRIES = 8
 
-# Is another object in each update, so that none reuses what the step's own code has been given.
+# Each optimizer update sets a new object, so it reuses no tensor that the step's own code has.
 _update: contextvars.ContextVar[object] = contextvars.ContextVar("update", default=None)
 
 
 @contextlib.contextmanager
 def of_scalars() -> Iterator[None]:
-    """Also reuses floats. No tape may watch one, or it would see the uses of all its twins."""
+    """Extends reuse to float scalars, for the length of one optimizer update.
+
+    No tape may watch such a scalar, since the tape would see the uses of all its merged copies.
+    """
     token = _update.set(object())
     try:
         yield
@@ -42,7 +45,7 @@ def of_constants() -> Iterator[None]:
     def constant(original: Any, value: Any, *args: Any, **of_a_capture: Any) -> tf.Tensor:
         if of_a_capture or args[1] is not None or (content := _content(value)) is None:
             return original(value, *args, **of_a_capture)
-        dtype = args[0] and tf.as_dtype(args[0])  # The shape follows it.
+        dtype = args[0] and tf.as_dtype(args[0])  # `args` are the dtype and the shape.
         key = tf.compat.v1.get_default_graph(), _update.get(), content, dtype
         if (found := known.get(key)) is None:
             found = original(value, *args)
@@ -55,8 +58,8 @@ def of_constants() -> Iterator[None]:
 
 @contextlib.contextmanager
 def of_results() -> Iterator[None]:
-    """Makes each operation on sizes once in a graph, and in an update each on scalars too."""
-    known: dict[Hashable, Any] = {}  # Each with its arguments, so that their ids stay their own.
+    """Makes each operation on sizes once in a graph. In an update, it does so for scalars too."""
+    known: dict[Hashable, Any] = {}  # Keeps the arguments alive, so that their ids are not reused.
     reads: dict[Hashable, Any] = {}
 
     def apply(original: Any, kind: str, name: Any = None, **arguments: Any) -> Any:
@@ -83,7 +86,7 @@ def of_results() -> Iterator[None]:
 
 
 def _content(value: Any, with_tensors: bool = False) -> Hashable:
-    """Returns what is equal for equal small values, or None for any other value."""
+    """Returns a key that is equal for equal small values, or None for any other value."""
     if isinstance(value, bool | int | float | tf.DType):
         return type(value).__name__, repr(value)
     if isinstance(value, tf.Tensor):

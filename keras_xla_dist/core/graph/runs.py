@@ -16,6 +16,8 @@ _LONGEST_BLOCK = 2048
 
 
 class Run(NamedTuple):
+    """A run is a block that repeats `times` times in a row, from position `start`."""
+
     start: int
     length: int  # Of one block.
     times: int
@@ -34,7 +36,7 @@ def runs_in(sequence: Sequence[Hashable]) -> list[Run]:
 
 
 def places_within_lists(nodes: Sequence[Node | None]) -> set[int]:
-    """Returns the places before which a cut would take a tensor list, as an RNN's, out of XLA."""
+    """Returns the positions before which a cut would take a tensor list (an RNN's) out of XLA."""
     places = {node: place for place, node in enumerate(nodes) if node}
     spans = {
         range(places[source] + 1, place + 1)
@@ -53,6 +55,6 @@ def _periodic(codes: np.ndarray) -> Iterator[tuple[int, int, int]]:
 
 
 def _stretches(flags: np.ndarray, least: int) -> list[list[int]]:
-    """Returns where `flags` hold for at least `least` entries in a row."""
+    """Returns the start and the stop of each stretch of at least `least` true flags."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     return edges[edges[:, 1] - edges[:, 0] >= least].tolist()

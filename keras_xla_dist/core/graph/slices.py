@@ -1,4 +1,7 @@
-"""Adds up `tf.IndexedSlices`, with shapes that XLA knows and an order that replicas share."""
+"""Adds up sparse gradients (`tf.IndexedSlices`), within a replica and across replicas.
+
+The sums have shapes that XLA can compile, and are made in the same order on all replicas.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,9 +16,9 @@ _SMALLEST_BUCKET = 256
 def combine(
     gradient: tf.IndexedSlices, gather: Callable[[tf.Tensor], tf.Tensor], replicas: int
 ) -> tf.IndexedSlices:
-    """Gathers slices, and leaves one nonzero slice for each index, equal on all replicas.
+    """All-gathers slices, and leaves one nonzero slice for each index, equal on all replicas.
 
-    Each replica adds up its own repeats, once. What is left is added in a fixed order.
+    Each replica first adds up its own repeated indices, once. The rest are added in a fixed order.
     """
     indices, totals, is_first = sum_repeats(gradient.indices, gradient.values)
     indices, values = gather(tf.where(is_first, indices, -1)), gather(only_rows(is_first, totals))
@@ -24,7 +27,10 @@ def combine(
 
 
 def distinct(gradient: tf.IndexedSlices, among: tf.Tensor | None = None) -> tf.IndexedSlices:
-    """Returns one slice for each of the indices `among`, which lack only those of zero slices."""
+    """Returns one summed slice for each distinct index in `among`, or else in `gradient`.
+
+    `among` may lack an index of `gradient` only if that index's slices are zero.
+    """
     indices, _ = tf.unique(tf.sort(gradient.indices if among is None else among))
     count = tf.size(indices)
     places = tf.minimum(tf.searchsorted(indices, gradient.indices), count - 1)
@@ -33,7 +39,7 @@ def distinct(gradient: tf.IndexedSlices, among: tf.Tensor | None = None) -> tf.I
 
 
 def sum_repeats(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Returns the sorted indices, the total for each, and which are their first occurrence."""
+    """Returns the sorted indices, the total for each, and a flag on each first occurrence."""
     order = tf.argsort(indices)
     indices = tf.gather(indices, order)
     is_first = _starts_run(indices)
@@ -49,7 +55,7 @@ def only_rows(keep: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 def pad_to_bucket(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Pads slices of any number with zeros to a power of two, so that XLA meets few lengths."""
+    """Pads the number of slices to a power of two with zeros, so that XLA compiles few shapes."""
     indices, values = gradient.indices, gradient.values
     length = tf.size(indices)
     buckets = tf.constant([2**power for power in range(int(math.log2(_SMALLEST_BUCKET)), 31)])
@@ -81,5 +87,5 @@ def _add_in_order(
 
 
 def with_zeros(vector: tf.Tensor, before: int = 0, after: int | tf.Tensor = 0) -> tf.Tensor:
-    """Is for indices, since GPUs have no `Pad` for int64."""
+    """Pads a vector of indices with zeros by concatenation, since GPUs have no `Pad` for int64."""
     return tf.concat([tf.zeros([before], vector.dtype), vector, tf.zeros([after], vector.dtype)], 0)

@@ -1,4 +1,4 @@
-"""Nested arguments and results, and the dense tensors that they are made of."""
+"""Converts between nested arguments or results and the dense tensors that they are made of."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def flat_tensors(structure: Any) -> list[Any]:
 
 
 def replace_tensors(structure: Any, tensors: list[tf.Tensor]) -> Any:
-    """The inverse of `flat_tensors`."""
+    """Returns `structure` with `tensors` in place of its own. It inverts `flat_tensors`."""
     remaining = iter(tensors)
     return tf.nest.map_structure(
         lambda leaf: next(remaining) if isinstance(leaf, tf.Tensor | tf.TensorSpec) else leaf,
@@ -25,6 +25,7 @@ def replace_tensors(structure: Any, tensors: list[tf.Tensor]) -> Any:
 
 
 def spec_like(leaf: Any, shape: Sequence[int | None]) -> tf.TypeSpec:
+    """Returns a spec for a dense, ragged or sparse tensor like `leaf`, with the given shape."""
     if isinstance(leaf, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
     kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec

@@ -1,4 +1,4 @@
-"""The two ways in which a graph is walked, be it of tensors, operations, nodes or tasks."""
+"""Walks a graph of any kind, be it of tensors, operations, nodes or tasks, without recursion."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -7,12 +7,12 @@ T = TypeVar("T")
 
 
 def reached(start: Iterable[T], links: Callable[[T], Iterable[T]]) -> set[T]:
-    """Returns `start`, and all that `links` lead to."""
+    """Returns `start`, and everything that can be reached from it through `links`."""
     return set(in_order_of_need(start, links))
 
 
 def in_order_of_need(wanted: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
-    """Returns `wanted` in order, each just after whatever it needs that has not come yet."""
+    """Returns `wanted` and all that they need, each after its needs (depth-first post-order)."""
     ordered: list[T] = []
     seen: set[int] = set()  # Tensors cannot be hashed.
     path: list[tuple[T | None, Iterable[T]]] = [(None, iter(wanted))]

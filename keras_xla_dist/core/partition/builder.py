@@ -1,4 +1,4 @@
-"""The state of one run of the pass, which every rule reads."""
+"""Holds the state of one run of the partitioning pass, which every rule reads."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -26,13 +26,13 @@ from keras_xla_dist.core.replicas import distributed_variable
 from keras_xla_dist.core.variables.blocks import block_width
 from keras_xla_dist.core.variables.sharded import ShardedVariable
 
-# Takes a recorded operation and its inputs. Makes what replaces it, and returns the outputs.
+# A rule takes a recorded operation and its inputs, adds its replacement, and returns the outputs.
 Rule = Callable[["Builder", tf.Operation, list[Value]], Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Assumptions:
-    """What a run of the pass takes for granted, until the step shows otherwise."""
+    """Holds what a run of the pass takes for granted, until the step shows otherwise."""
 
     fixes_rows: bool  # Whether the trace is for one size of batch.
     norm: NormChoice
@@ -41,9 +41,9 @@ class Assumptions:
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """Where in the recording the pass is."""
+    """Says where in the recording the pass is."""
 
-    is_verbatim: bool  # Operations are only copied.
+    is_verbatim: bool  # Whether operations are only copied, and not partitioned.
     op: tf.Operation | None = None
     around: tuple[tf.Operation, ...] = ()  # The calls, branches and loops, the innermost first.
     is_backward: bool = False  # The operation computes a gradient.
@@ -52,7 +52,7 @@ class Position:
 
 
 class Builder:
-    """A replica's graph under construction."""
+    """A builder holds a replica's graph under construction, and what the pass knows so far."""
 
     def __init__(
         self, config: StepConfig, recording: Recording, layout: Layout, assumed: Assumptions
@@ -80,7 +80,8 @@ class Builder:
             may_be_empty=False,
             padding=Padding(layout.rows) if pads else None,
         )
-        self.blocks: dict[Hashable, Blocks] = {"rows": self.rows}  # By what divided them so.
+        # Keyed by the cause of each division.
+        self.blocks: dict[Hashable, Blocks] = {"rows": self.rows}
         used = (distributed_variable(outer) for outer, _ in recording.graph.captures)
         sharded = {tuple(v.shape): v.axis for v in used if isinstance(v, ShardedVariable)}
         totals = {shape[axis] for shape, axis in sharded.items()}
@@ -93,11 +94,12 @@ class Builder:
         # What the pass collects, for the checks and the reports that follow it.
         self.variables: list[Variable] = []
         self.guard = Guard()
-        self.arithmetic: list[tuple[int, bool, tf.Operation]] = []  # With whether it runs whole.
+        # Each entry is a rough cost, whether the operation runs whole, and the operation.
+        self.arithmetic: list[tuple[int, bool, tf.Operation]] = []
         self.row_numberings: set[tf.Operation] = set()  # They tell a random draw its rows.
-        # Each of the step's own operations, after how many the graph had when its turn came.
+        # For each top-level recorded operation: the new graph's size at its visit, and itself.
         self.visits: list[tuple[int, tf.Operation | None]] = []
-        # What batch norm has made of each replica's own rows, and the gradients of that.
+        # The outputs of batch norm over each replica's own rows, and their gradients.
         self.normalised: list[tf.Tensor] = []
         self.norms_upstream: list[tf.Tensor] = []
         # Under uneven lengths, tensors that are taken to be the same on all replicas.
@@ -108,16 +110,20 @@ class Builder:
         return self.assumed.fixes_rows
 
     def is_first(self) -> tf.Tensor:
+        """Returns a boolean tensor that is true on replica 0."""
         return tf.equal(self.layout.replica_id, 0)
 
     def once(self, key: Hashable, graph: tf.Graph, make: Callable[[], tf.Tensor]) -> tf.Tensor:
-        """Returns what `make` adds to `graph` the first time that `key` is asked for there."""
+        """Calls `make` in `graph` the first time that `key` is asked for, and caches its result."""
         if (key, graph) not in self._made:
             self._made[key, graph] = sizes.within(graph, make)
         return self._made[key, graph]
 
     def check_padding(self) -> None:
-        """A single replica that cannot be padded after all is better off with the step as it is."""
+        """Restarts the pass if a single replica's rows were split, but cannot be padded after all.
+
+        Such a replica is better off with the step as it was recorded.
+        """
         if self.replicas.count == 1 and self.splits_rows and not self.rows.is_padded:
             raise WrongAssumption
 
@@ -133,24 +139,27 @@ class Builder:
         return self.config.scales_its_loss and not self.at.is_on_shards
 
     def ask_for_rows(self) -> None:
-        """Starts again with the batch size as a number, if that is possible and new."""
+        """Restarts the pass with a fixed batch size, if that is allowed and not yet the case."""
         if self.config.may_fix_rows and not self.fixes_rows and not self.has_local_sizes:
             raise WrongAssumption(fixes_rows=True)
 
     def is_divided(self, size: Size) -> bool:
-        """Whether `size` counts things of which each replica has its own number."""
+        """Returns whether `size` counts things of which each replica has its own number."""
         found = sizes.unknowns(size)
         return any(found & sizes.unknowns(blocks.total) for blocks in self.blocks.values())
 
     def size_tensor(self, size: Size, dtype: tf.DType = tf.int32) -> tf.Tensor:
-        """Returns `size` as the step sees it."""
+        """Returns `size` as a tensor: the global size, or a replica's under `loss_is_scaled`."""
         if not self.has_local_sizes:
             return self.global_size(size, dtype)
         held = {one: b.held for b in self.blocks.values() for one in sizes.unknowns(b.total)}
         return sizes.as_tensor(size, dtype, lambda one: held.get(one, one.tensor)())
 
     def global_size(self, size: Size, dtype: tf.DType = tf.int32) -> tf.Tensor:
-        """Returns `size`. Under uneven lengths, `rows * length` adds up every row's length."""
+        """Returns `size` for the global batch, as a tensor.
+
+        If the replicas' lengths differ, `rows * length` is the sum of all rows' lengths.
+        """
         each = sizes.quotient(size, self.rows.total)
         if each is None or not self.has_own_length(each):
             return sizes.as_tensor(size, dtype)
@@ -164,14 +173,14 @@ class Builder:
         return tf.cast(self.once(each, self.graph, add_up), dtype)
 
     def has_own_length(self, *shape: Size) -> bool:
-        """Whether one of these sizes may differ between the replicas."""
+        """Returns whether one of the given sizes may differ between the replicas."""
         if not self.lengths_differ:
             return False
         totals = {one for blocks in self.blocks.values() for one in sizes.unknowns(blocks.total)}
         return any(sizes.unknowns(size) - totals for size in shape)
 
     def require_agreement(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Returns `tensor`, which must not follow from a replica's own lengths."""
+        """Returns `tensor`, and notes that it must not depend on a replica's own lengths."""
         if self.lengths_differ:
             self.must_agree.append((tensor, self.at.op))
         return tensor
@@ -187,7 +196,7 @@ class Builder:
         return None
 
     def may_be_rows(self, size: Size) -> bool:
-        """Where the batch's size is a number, any multiple of it may or may not count rows."""
+        """Returns whether `size` is a multiple of a fixed batch size, and so might count rows."""
         return self.fixes_rows and bool(sizes.quotient(size, self.rows.total))
 
     def natural_split(self, value: Value) -> Split | None:
@@ -211,7 +220,7 @@ class Builder:
     def count_arithmetic(
         self, inputs: Sequence[Value], result: tf.Tensor, is_whole: bool, products: int = 0
     ) -> None:
-        """Notes, roughly, the work that an operation does on rows."""
+        """Notes a rough estimate of the work that an operation does on rows."""
         if not self.at.is_on_shards and any(
             value.split or value.source is Source.REPEATED_WORK for value in inputs
         ):

@@ -1,4 +1,8 @@
-"""Calls, branches and loops. Their bodies are partitioned by the same pass."""
+"""Partitions calls, branches and loops, by running the same pass over their bodies.
+
+Calls are inlined. A branch or a loop is built on a guess at the placements of its results, and is
+built again until the guess holds for every branch and every iteration.
+"""
 
 import contextlib
 import dataclasses
@@ -19,10 +23,11 @@ T = TypeVar("T")
 
 
 class _Retry(Exception):
-    """A body was built on a guess that it has shown to be wrong."""
+    """Signals that a body was built on a guess that it has shown to be wrong."""
 
 
 def partition(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Partitions a call, a branch or a loop, and returns its outputs."""
     if op.type in op_facts.LOOPS:
         return _retrying(builder, _WhileLoop(builder, op, inputs).build)
     if op.type in op_facts.BRANCHES:
@@ -36,7 +41,7 @@ def inline(builder: Builder, op: tf.Operation, inputs: list[Value], body: Any) -
 
 
 def stand_in(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """The rule for `FakeParam`, which a branch returns in place of another's intermediate."""
+    """Partitions `FakeParam`, which a branch returns in place of another branch's intermediate."""
     recorded = op.outputs[0]
     if recorded.dtype in (tf.variant, tf.resource):
         make = lambda: copying.copy_op(op, []).outputs[0]  # noqa: E731
@@ -58,7 +63,7 @@ def _retrying(builder: Builder, build: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def _inside(builder: Builder, paths_differ: bool) -> Iterator[None]:
-    """Where replicas may take different paths, nothing can be exchanged."""
+    """Enters a body. If replicas may take different paths, the body can exchange nothing."""
     before = builder.at
     if paths_differ:
         builder.at = dataclasses.replace(before, paths_differ=True, is_verbatim=True)
@@ -77,7 +82,7 @@ class _Fault:
         self.is_carried = False
 
     def results(self, earlier: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
-        """Ends a body."""
+        """Returns the extra results that end a body: its fault, or nothing if none is carried."""
         own = self._guard.own
         if own is not None and not self.is_carried:
             self.is_carried = True
@@ -103,6 +108,8 @@ def _shape_for(recorded: tf.Tensor, form: Form) -> tf.TensorShape:
 
 
 class _Branches:
+    """Partitions an `If` or a `Case`, so that all branches return results of the same forms."""
+
     def __init__(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> None:
         self._builder, self._op = builder, op
         self._choice, *self._arguments = inputs
@@ -174,6 +181,8 @@ def _count_diverged(builder: Builder) -> int:
 
 
 class _WhileLoop:
+    """Partitions a `While`, so that each loop variable has the same form in every iteration."""
+
     def __init__(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> None:
         self._runs_whole = not (
             builder.assumed.splits_lists or builder.at.is_verbatim or builder.has_local_sizes
@@ -189,7 +198,7 @@ class _WhileLoop:
             for index, (start, end) in enumerate(pairs)
             if op_facts.behind_identities(end) is not start and start.dtype != tf.resource
         }
-        self._gathered: set[int] = set()  # Those that have turned out not to stay split.
+        self._gathered: set[int] = set()  # Loop variables that turned out not to stay split.
         self._paths_differ = False
         self._source = Source.CONSTANTS
         self._fault = _Fault(builder)
@@ -216,7 +225,7 @@ class _WhileLoop:
         return [emitting.with_rows(builder, value) for value in values]
 
     def _test_condition(self, values: list[Value]) -> None:
-        """A condition has no result to carry a fault, so its lookups are made again outside it."""
+        """Repeats the condition's lookups outside it, since it has no result to carry a fault."""
         if self._condition_looks_up:
             self._builder.partition_body(self._condition, values)
 
@@ -279,7 +288,10 @@ class _WhileLoop:
         return ends + fault
 
     def _update(self, index: int, start: Value, end: Value) -> bool:
-        """Makes a guess true of the next iteration too. Returns whether the body can stay."""
+        """Widens a loop variable's form to hold after an iteration too.
+
+        Returns whether the body that was built on the old form is still valid.
+        """
         builder, old = self._builder, self._forms[index]
         new = forms.join(old, sizes.within(self._graph, lambda: forms.visible(forms.form_of(end))))
         if new.placement is REPLICATED and old.placement is not REPLICATED:

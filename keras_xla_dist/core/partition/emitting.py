@@ -1,4 +1,7 @@
-"""Adds an operation to the graph: as a rule has placed it, whole, or on a replica's own values."""
+"""Adds an operation to a replica's graph, and describes its results as `Value`s.
+
+The operation runs as a rule has placed it, or whole on every replica, or on a replica's own values.
+"""
 
 from collections.abc import Sequence
 
@@ -82,6 +85,7 @@ def refined(value: Value, recorded: tf.Tensor) -> Value:
 
 
 def with_unknown_size(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """Returns `tensor` with the static size of `axis` hidden."""
     if tensor.shape.rank is None or tensor.shape[axis] is None:
         return tensor
     shape = [None if index == axis else size for index, size in enumerate(tensor.shape)]
@@ -91,7 +95,10 @@ def with_unknown_size(tensor: tf.Tensor, axis: int) -> tf.Tensor:
 def run_whole(
     builder: Builder, op: tf.Operation, inputs: list[Value], shapes: Sequence[Known] | None = None
 ) -> list[Value]:
-    """The default, which is right for any operation: every replica does all of it."""
+    """Gathers the inputs and runs all of `op` on every replica, which is right for any operation.
+
+    Under `loss_is_scaled`, an operation on rows runs on each replica's own rows instead.
+    """
     if builder.has_local_sizes and any(v.split or counts_rows(builder, v) for v in inputs):
         return run_locally(builder, op, inputs)
     sources = [moves.source_after(value, REPLICATED) for value in inputs]
@@ -113,7 +120,7 @@ def run_locally(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list
 
 
 def with_rows(builder: Builder, value: Value) -> Value:
-    """Takes a first axis of unknown size for the rows, under `loss_is_scaled`."""
+    """Under `loss_is_scaled`, takes a local value's first axis, if of unknown size, for rows."""
     if not builder.has_local_sizes or builder.at.is_verbatim or value.placement is not LOCAL:
         return value
     shape = value.tensor.shape
@@ -123,7 +130,7 @@ def with_rows(builder: Builder, value: Value) -> Value:
 
 
 def counts_rows(builder: Builder, value: Value) -> bool:
-    """Whether `value` holds sizes that the step sees as each replica's own."""
+    """Returns whether `value` holds sizes that the step sees as each replica's own."""
     return (
         builder.has_local_sizes
         and value.entries is not None

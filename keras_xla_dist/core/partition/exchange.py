@@ -1,4 +1,8 @@
-"""Collectives for a replica's graph. They leave markers, and communicate nothing."""
+"""Adds collectives, such as all-reduce and all-gather, to a replica's graph.
+
+These functions only leave operations that are marked as an `Exchange`. The communication itself
+happens when the plan runs.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -12,6 +16,7 @@ IsReal = Callable[[], tf.Tensor] | None
 
 
 def all_sum(builder: Builder, tensors: Sequence[tf.Tensor], label: str) -> list[tf.Tensor]:
+    """Returns the sum of each tensor over the replicas (an all-reduce)."""
     if builder.replicas.count == 1 or not tensors:
         return list(tensors)
     if len(tensors) == 1 and tensors[0].dtype.is_complex:
@@ -23,7 +28,7 @@ def all_sum(builder: Builder, tensors: Sequence[tf.Tensor], label: str) -> list[
 def all_gather(
     builder: Builder, tensor: tf.Tensor, label: str, axis: int = 0, is_real: IsReal = None
 ) -> tf.Tensor:
-    """Concatenates the replicas' tensors along `axis`, without those that are filler."""
+    """Concatenates the replicas' tensors along `axis`, leaving out any where `is_real` is false."""
     if builder.replicas.count == 1:
         return tensor
     if axis:
@@ -47,6 +52,7 @@ def all_gather(
 def stack_replicas(
     builder: Builder, tensor: tf.Tensor, label: str, is_real: IsReal = None
 ) -> tf.Tensor:
+    """Returns the replicas' tensors, stacked along a new first axis."""
     return all_gather(builder, tensor[None], label, 0, is_real)
 
 
@@ -60,7 +66,10 @@ def from_first(builder: Builder, tensor: tf.Tensor, label: str) -> tf.Tensor:
 
 
 def agree(builder: Builder, tensor: tf.Tensor, label: str) -> tf.Tensor:
-    """Returns the mean of the replicas' floats, weighted by rows, or else the first's value."""
+    """Returns one value for all replicas: the mean of floats, weighted by rows.
+
+    For other dtypes, it returns the value of the first replica that has rows.
+    """
     if not tensor.dtype.is_floating:
         return stack_replicas(builder, tensor, label, builder.rows.refuse_padding())[0]
     share = only_if(builder.rows.refuse_padding(), tensor * row_fraction(builder, tensor.dtype))
@@ -68,17 +77,20 @@ def agree(builder: Builder, tensor: tf.Tensor, label: str) -> tf.Tensor:
 
 
 def row_fraction(builder: Builder, dtype: tf.DType) -> tf.Tensor:
+    """Returns the fraction of the global batch's rows that this replica has."""
     rows, total = builder.layout.rows, builder.layout.total_rows
     return tf.cast(tf.cast(rows, tf.float64) / tf.cast(tf.maximum(total, 1), tf.float64), dtype)
 
 
 def busy_replicas(builder: Builder, dtype: tf.DType) -> tf.Tensor:
+    """Returns the number of replicas that have real rows."""
     if builder.rows.refuse_padding():
         return tf.cast(builder.layout.busy_replicas, dtype)
     return tf.constant(builder.replicas.count, dtype)
 
 
 def only_if(is_real: IsReal, tensor: tf.Tensor, otherwise: float = 0) -> tf.Tensor:
+    """Returns `tensor` where `is_real()` holds or `is_real` is None, and `otherwise` elsewhere."""
     if is_real is None:
         return tensor
     # A select, because a product would keep the NaN of a filler row.
@@ -92,7 +104,7 @@ def _through(tensors: Sequence[tf.Tensor], kind: marks.Kind, label: str) -> list
 
 
 def _gather_strings(builder: Builder, strings: tf.Tensor, label: str) -> tf.Tensor:
-    """Sends the lengths, and the bytes in words of eight."""
+    """All-gathers strings, by sending their lengths and their bytes packed into int64 words."""
     lengths = tf.strings.length(strings)
     padding = tf.strings.substr(tf.fill(tf.shape(strings), " " * 8), 0 * lengths, -lengths % 8)
     words = tf.io.decode_raw(tf.strings.reduce_join(strings + padding), tf.int64)

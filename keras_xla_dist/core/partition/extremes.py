@@ -1,4 +1,4 @@
-"""Maxima and minima whose gradient survives a cut.
+"""Keeps the gradient of a maximum or a minimum correct when a step is cut into regions.
 
 TensorFlow's gradient compares the values with the forward result. XLA may compute the values twice,
 with other rounding, and in a later region none of them would then match.
@@ -18,7 +18,10 @@ _REDUCE = {"Max": tf.reduce_max, "Min": tf.reduce_min}
 def compare(
     builder: Builder, op: tf.Operation, find: Callable[[tf.Tensor], Value]
 ) -> list[Value] | None:
-    """Partitions the `Equal` of such a gradient so that it finds the extreme afresh."""
+    """Partitions the `Equal` in the gradient of `Max` or `Min`, so that it finds the extreme anew.
+
+    Returns None for an `Equal` that needs no such care.
+    """
     forward = op.inputs[0].op
     forward = forward.inputs[0].op if forward.type == "Reshape" else forward
     if forward.type not in _REDUCE or forward.inputs[0] is not op.inputs[1]:

@@ -1,4 +1,9 @@
-"""Keeps filler out of results: the one row of an idle replica, and those that pad a short batch."""
+"""Keeps filler rows out of a step's results.
+
+Filler is a copy of a real row. An idle replica, which has no rows of its own, runs on one filler
+row, and a short batch is padded with filler. Before a reduction, filler is replaced by a neutral
+value, such as 0 for a sum.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +16,7 @@ from keras_xla_dist.core.partition.values import Blocks, Reduction, Split, Value
 
 
 def masked(builder: Builder, value: Value, reduction: Reduction = "sum") -> tf.Tensor:
-    """Returns a split value's block, with any padding made to count for nothing."""
+    """Returns a split value's block, with any padding replaced by the reduction's neutral value."""
     split = value.split
     assert split is not None
     if not split.blocks.is_padded:
@@ -24,9 +29,10 @@ def masked(builder: Builder, value: Value, reduction: Reduction = "sum") -> tf.T
 
 
 def to_mask(blocks: Blocks, operands: Sequence[tuple[int, Value]]) -> list[int]:
-    """Chooses among numbered operands, of which any one makes a row vanish by being zero.
+    """Returns the indices of the operands to mask, where zeroing any one makes a row vanish.
 
-    Zero times a copy of a real row is zero, unless that row spoils the result anyway.
+    While the padding is a copy of a real row, masking the smallest operand is enough. Zero times
+    such a copy is zero, unless the real row makes the result NaN anyway.
     """
     assert blocks.padding is not None
     if not blocks.padding.stays_copy:
@@ -35,7 +41,7 @@ def to_mask(blocks: Blocks, operands: Sequence[tuple[int, Value]]) -> list[int]:
 
 
 def without_idle(blocks: Blocks, term: tf.Tensor, reduction: Reduction = "sum") -> tf.Tensor:
-    """Finishes a term that was made from `masked` operands."""
+    """Makes an idle replica's term neutral, for a term that was made from `masked` operands."""
     return term if blocks.is_padded else without_filler(blocks, term, reduction)
 
 
@@ -47,6 +53,7 @@ def without_filler(blocks: Blocks, term: tf.Tensor, reduction: Reduction = "sum"
 
 
 def neutral(like: Any, reduction: Reduction) -> tf.Tensor:
+    """Returns the scalar that does not change a reduction, in the dtype of `like`."""
     dtype = like.dtype
     if reduction not in ("max", "min"):
         return (tf.ones if reduction in ("prod", "all") else tf.zeros)((), dtype)

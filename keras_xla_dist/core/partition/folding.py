@@ -1,4 +1,8 @@
-"""Follows the integer arithmetic on shapes, so that rules can see which numbers count rows."""
+"""Follows the integer arithmetic on shapes, so that rules can see which numbers count rows.
+
+This is constant folding on symbolic sizes. The entries of a small integer tensor are kept in a
+NumPy array of integers and formulas, and a tensor is made only if something needs one.
+"""
 
 import functools
 import math
@@ -30,7 +34,7 @@ def as_entries(numbers: Any) -> np.ndarray:
 
 
 def entries(builder: Builder, value: Value) -> np.ndarray:
-    """Returns a small integer tensor's entries. Those that nothing tells are new unknowns."""
+    """Returns a small integer tensor's entries. Any that cannot be inferred become new unknowns."""
     if value.entries is not None:
         return value.entries
     if not is_small_integer(value.dtype, value.shape) or value.placement is LOCAL:
@@ -48,16 +52,17 @@ def entries(builder: Builder, value: Value) -> np.ndarray:
 
 
 def listed(builder: Builder, value: Value) -> list[Size]:
+    """Returns a small integer tensor's entries as a flat list."""
     return list(entries(builder, value).flat)
 
 
 def integers(builder: Builder, value: Value) -> list[int]:
-    """Returns the entries, which the calling rule needs as plain numbers."""
+    """Returns a tensor's entries as plain integers, or raises `NoRule` if any is unknown."""
     return _plain(entries(builder, value)).ravel().tolist()
 
 
 def tensor_of(numbers: np.ndarray, dtype: tf.DType, compute: Callable[..., Any]) -> tf.Tensor:
-    """Makes a tensor from entries. `compute(size, dtype)` makes each that is no plain number."""
+    """Makes a tensor from entries. `compute(size, dtype)` makes each entry that is a formula."""
     if all(isinstance(size, int) for size in numbers.flat):
         return tf.constant(numbers.astype(dtype.as_numpy_dtype), dtype)
     if not numbers.ndim:
@@ -67,7 +72,7 @@ def tensor_of(numbers: np.ndarray, dtype: tf.DType, compute: Callable[..., Any])
 
 
 def sizes_tensor(builder: Builder, numbers: Any, dtype: tf.DType) -> tf.Tensor:
-    """Returns sizes as the step sees them. Most reshapes of a model ask for the same few."""
+    """Returns a tensor of sizes as the step sees them. It is cached, since most reshapes repeat."""
     known = as_entries(numbers)
     key = known.shape, tuple(known.flat), dtype, builder.has_local_sizes
     make = functools.partial(tensor_of, known, dtype, builder.size_tensor)
@@ -77,7 +82,7 @@ def sizes_tensor(builder: Builder, numbers: Any, dtype: tf.DType) -> tf.Tensor:
 def value_from(
     builder: Builder, numbers: Any, dtype: tf.DType, source: Source = Source.BATCH
 ) -> Value:
-    """Returns a value that is computed only if something needs it as a tensor."""
+    """Returns a value with the given entries, whose tensor is made only if it is needed."""
     known = as_entries(numbers)
     if not _has_formula(known) and not builder.fixes_rows:
         source = Source.CONSTANTS
@@ -106,6 +111,7 @@ def fold(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]
 
 
 def may_fold(op: tf.Operation) -> bool:
+    """Returns whether `op` is an integer operation that this module can evaluate."""
     is_listed = op.type in _FOLDS or op.type in MEASURES
     return is_listed and op.outputs[0].dtype in (tf.int32, tf.int64)
 

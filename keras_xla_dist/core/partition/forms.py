@@ -1,4 +1,8 @@
-"""What stays known of a value that passes through a loop, a branch or a list."""
+"""Tracks what stays known of a value that passes through a loop, a branch or a tensor list.
+
+That knowledge is called a form: a placement, a shape and, for small integers, the entries. `join`
+finds a form that fits two values, and `conform` brings a value into a form.
+"""
 
 import dataclasses
 
@@ -23,7 +27,7 @@ from keras_xla_dist.core.partition.values import (
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """Describes a tensor, or the elements of a list."""
+    """A form describes a tensor, or the elements of a tensor list."""
 
     placement: Placement
     dims: tuple[Size | None, ...] | None
@@ -47,7 +51,7 @@ def form_of(value: Value) -> Form:
 
 
 def visible(form: Form) -> Form:
-    """Forgets what only a finished body could compute."""
+    """Returns `form` without the sizes that only the inside of a finished body could compute."""
     dims = form.dims and tuple(
         n if n is not None and sizes.is_visible(n) else None for n in form.dims
     )
@@ -60,7 +64,7 @@ def visible(form: Form) -> Form:
 
 
 def join(first: Form, second: Form) -> Form:
-    """Returns a form that both can take."""
+    """Returns a form that values of both given forms can take."""
     source = max(first.source, second.source)
     if first.is_blank != second.is_blank and LOCAL not in (first.placement, second.placement):
         return dataclasses.replace(second if first.is_blank else first, source=source)
@@ -95,6 +99,7 @@ def conform(builder: Builder, value: Value, form: Form) -> tf.Tensor:
 def value_with(
     builder: Builder, tensor: tf.Tensor, form: Form, recorded: tf.Tensor | None = None
 ) -> Value:
+    """Returns the value for a tensor that has the given form."""
     entries = None
     if form.entries is not None and form.dims is not None and None not in form.dims:
         entries = np.array(form.entries, object).reshape(form.dims)  # type: ignore[arg-type]
@@ -119,7 +124,10 @@ def value_with(
 
 
 def _checked(form: Form) -> Form:
-    """A split needs a known rank, and a known size if a block may be too empty to measure it."""
+    """Returns `form`, made replicated if too little is known of it to stay split.
+
+    A split needs a known rank, and a known size if a block may be too empty to measure it.
+    """
     split = form.placement
     if isinstance(split, Split) and (
         form.dims is None or (split.blocks.may_be_empty and form.dims[split.axis] is None)

@@ -1,4 +1,9 @@
-"""The rules for notes on gradients, which say how each is added up over the replicas."""
+"""Holds the rules that add up gradients over the replicas.
+
+`record.gradients` attaches these rules to gradients as notes. A dense gradient takes an all-reduce,
+or a reduce-scatter if its state is sharded, and a sparse one is gathered as slices. A replica's
+contribution to a sum is called its term.
+"""
 
 import dataclasses
 import enum
@@ -27,7 +32,7 @@ _FLOAT16_HEADROOM = 2.0**15
 
 
 class Origin(enum.Enum):
-    """Who made a gradient, which tells what a replica's own value of it means."""
+    """Says where a gradient comes from, which decides what a replica's own value of it means."""
 
     TAPE = enum.auto()
     STEP = enum.auto()  # The step gives it to an optimizer.
@@ -38,6 +43,7 @@ class Origin(enum.Enum):
 def sum_dense(
     origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
 ) -> list[Value]:
+    """All-reduces those dense gradients that are not yet sums over the replicas."""
     terms = {
         i: term for i, v in enumerate(inputs) if (term := _term(origin, builder, v)) is not None
     }
@@ -60,9 +66,10 @@ def sum_dense(
 def to_shards(
     origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
 ) -> list[Value]:
-    """Sums each replica's block alone, for gradients of the shape of sharded state.
+    """Reduce-scatters the gradients that have the shape of sharded state.
 
-    The sums of the whole gradients are dropped, unless the step uses those too.
+    Each replica gets the sum of its own block. The all-reduce of a whole gradient is dropped,
+    unless the step uses that too.
     """
     chosen = [v for v in inputs if v.shape in builder.shards and v.turn is not None]
     splits = [builder.shards[value.shape] for value in chosen]
@@ -81,7 +88,7 @@ def to_shards(
 
 
 def defer(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Goes back from sums to their terms, which an accumulator can take as they are."""
+    """Replaces summed gradients by each replica's terms, which an accumulator adds up locally."""
     return [
         value_of(value.term, SUM, value.source, value.shape)
         if value.term is not None
@@ -93,7 +100,11 @@ def defer(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value
 def sum_slices(
     origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
 ) -> list[Value]:
-    """Takes the values and indices of each part of a gradient. The first pair gets the result."""
+    """Sums a sparse gradient over the replicas, by all-gathering its slices.
+
+    The inputs are the values and the indices of each part of the gradient, in pairs. The first pair
+    of outputs holds the result.
+    """
     pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
     if is_summed := _are_summed(origin, builder, pairs):
         own = _joined(_whole_slices(builder, pairs))
@@ -108,7 +119,7 @@ def sum_slices(
 def sum_distinct_slices(
     origin: Origin, builder: Builder, op: tf.Operation, inputs: list[Value]
 ) -> list[Value]:
-    """Is `sum_slices`, but leaves exactly one slice for each index that a real row has used."""
+    """Works like `sum_slices`, but leaves exactly one slice for each index that a real row used."""
     builder.rows.refuse_padding()
     pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
     if _are_summed(origin, builder, pairs):
@@ -126,9 +137,12 @@ def sum_distinct_slices(
 
 
 def from_slices(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Takes a dense gradient, and the values and indices that it is made of."""
+    """Marks a dense gradient as made of slices, or builds only this replica's shard of it.
+
+    The inputs are the dense gradient, and the values and the indices that add up to it.
+    """
     dense, values, indices = (moves.whole(builder, value) for value in inputs)
-    # The lookup has noted any that are out of range, and its step will change nothing.
+    # The lookup reports any index that is out of range, and the step then changes nothing.
     indices, shape = tf.clip_by_value(indices, 0, dense.shape[0] - 1), inputs[0].shape
     if split := builder.shards.get(shape):
         block = shards.block_of_slices(values, indices, split, inputs[0].integer_shape)
@@ -138,7 +152,10 @@ def from_slices(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list
 
 
 def take_largest(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Float8 training passes the largest magnitude seen in place of a gradient."""
+    """Takes the maximum over the replicas, for float8 training.
+
+    Such training passes the largest magnitude that it has seen in place of a gradient.
+    """
     (value,) = inputs
     if value.placement is not LOCAL:
         return inputs
@@ -152,7 +169,7 @@ def keep_apart(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[
 
 
 def own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Goes back from sums to what this replica gave to them."""
+    """Replaces summed gradients by this replica's contributions to them, as local values."""
     results = []
     for value in inputs:
         term = value.term

@@ -1,4 +1,8 @@
-"""Operations on what the replicas of a process share, such as Python or a log, happen once."""
+"""Runs an operation on what a process's replicas share, such as Python or a log, only once.
+
+One device would call a `tf.py_function` or write a summary once for each step, so the replicas do
+too.
+"""
 
 import tensorflow as tf
 
@@ -8,7 +12,7 @@ from keras_xla_dist.core.partition.builder import Builder
 from keras_xla_dist.core.partition.values import REPLICATED, Source, Value
 from keras_xla_dist.core.private.hooks import without_autograph
 
-# Of the operations on resources. The others read a table, or use a replica's own variable.
+# These change a shared resource. Other operations read a table, or use a replica's own variable.
 _CHANGE_A_RESOURCE = (
     *("LookupTableInsert", "LookupTableRemove", "LookupTableImport"),
     *("IteratorGetNext", "Queue", "Write", "FlushSummaryWriter"),
@@ -16,6 +20,7 @@ _CHANGE_A_RESOURCE = (
 
 
 def is_effect(op: tf.Operation) -> bool:
+    """Returns whether `op` has a side effect on something that the replicas share."""
     has_resource = any(tensor.dtype == tf.resource for tensor in op.inputs)
     return op_facts.is_stateful(op.type) and (
         not has_resource or op.type.startswith(_CHANGE_A_RESOURCE)
@@ -23,6 +28,10 @@ def is_effect(op: tf.Operation) -> bool:
 
 
 def run_once(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Runs `op` once in each process, on whole inputs, and gives all replicas the first's results.
+
+    Under `loss_is_scaled`, it runs on every replica instead.
+    """
     if builder.has_local_sizes:  # The step asks to be run for each replica.
         values = emitting.run_whole(builder, op, inputs)
     else:
@@ -52,7 +61,7 @@ def run_once(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
 
 
 def _on_first_replica(builder: Builder, op: tf.Operation, tensors: list[tf.Tensor]) -> None:
-    """Of the whole job, since its workers may write to one folder."""
+    """Runs `op` only on replica 0 of the whole job, since the workers may write to one folder."""
 
     def write() -> tf.Tensor:
         with tf.control_dependencies([copying.copy_op(op, tensors)]):

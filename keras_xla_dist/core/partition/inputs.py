@@ -1,4 +1,8 @@
-"""Places the step's arguments, and brings its results to where its caller expects them."""
+"""Gives the step's arguments their placements, and prepares its results for the caller.
+
+Dense, ragged and sparse inputs arrive split by rows. A result either keeps a replica's own rows, as
+a prediction does, or is made equal on all replicas, as a log is.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,8 @@
-"""Looks rows up in a table that is split by rows, and moves nothing of the table's size.
+"""Looks up rows in a table that is sharded by rows, without moving the table.
 
-The replicas pool their distinct ids. Each fills in the rows that it owns, and the sum has them all.
-So all replicas do the same work and send the same bytes, whoever owns the frequent ids.
+The replicas all-gather their distinct ids. Each fills in the rows that it owns, and an all-reduce
+gives all replicas all rows. So all replicas do the same work and send the same bytes, whoever owns
+the frequent ids.
 """
 
 import math
@@ -17,6 +18,7 @@ _ID_BYTES = 8
 
 
 def is_lookup(builder: Builder, op: tf.Operation, inputs: list[Value]) -> bool:
+    """Returns whether `op` gathers rows of a table that is sharded by rows."""
     if op.type != "GatherV2" or op.get_attr("batch_dims") or builder.at.paths_differ:
         return False
     table, indices = inputs[:2]
@@ -31,6 +33,7 @@ def is_lookup(builder: Builder, op: tf.Operation, inputs: list[Value]) -> bool:
 
 
 def look_up(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Partitions a gather for which `is_lookup` holds."""
     table, indices = inputs[:2]
     if not indices.split and indices.placement is not LOCAL:
         indices = moves.placed(builder, indices, REPLICATED)
@@ -57,7 +60,7 @@ def _distinct(ids: tf.Tensor) -> tf.Tensor:
 
 
 def _rows(builder: Builder, table: Value, ids: tf.Tensor) -> tf.Tensor:
-    """Takes ids that all replicas have alike."""
+    """Returns the table's rows at `ids`, which must be the same on all replicas."""
     assert isinstance(table.placement, Split)
     places, is_own = shards.own_places(ids, table.placement)
     is_narrow = table.dtype.size == 1 and builder.replicas.have_own_memory
@@ -68,7 +71,10 @@ def _rows(builder: Builder, table: Value, ids: tf.Tensor) -> tf.Tensor:
 
 
 def _narrow_rows(table: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """GPUs cannot gather single bytes, so pairs of them pass for float16, which copies nothing."""
+    """Gathers rows of a one-byte dtype, for which GPUs have no kernel.
+
+    Pairs of bytes are bitcast to float16, which copies nothing. Rows of odd length are cast.
+    """
     row = table.shape[1:]
     if row.num_elements() % 2:
         return tf.cast(tf.gather(tf.cast(table, tf.float16), places), table.dtype)
@@ -77,7 +83,7 @@ def _narrow_rows(table: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
 
 
 def _most_bytes(builder: Builder, table: Value, indices: Value) -> int:
-    """Estimates what a replica receives if no id repeats. A sum passes each row twice."""
+    """Estimates the bytes that a replica receives if no id repeats. An all-reduce counts twice."""
     count = indices.typical_size
     if indices.shape is None:
         shape, config = list(indices.tensor.shape or ())[1:], builder.config

@@ -1,4 +1,8 @@
-"""Takes a value from one placement to another. Every exchange of the pass's own starts here."""
+"""Converts a value from one placement to another, and adds the exchange that this needs.
+
+A split value becomes replicated by an all-gather, and a partial sum by an all-reduce. Each
+conversion is cached on the value, so it is made only once.
+"""
 
 import dataclasses
 
@@ -38,10 +42,12 @@ def move(builder: Builder, value: Value, placement: Placement) -> tf.Tensor:
 
 
 def whole(builder: Builder, value: Value) -> tf.Tensor:
+    """Returns all of `value`, gathered or reduced if need be. A local value stays as it is."""
     return move(builder, value, REPLICATED)
 
 
 def placed(builder: Builder, value: Value, placement: Placement) -> Value:
+    """Works like `move`, but returns a `Value`."""
     if placement == value.placement:
         return value
     tensor = move(builder, value, placement)
@@ -56,6 +62,7 @@ def placed(builder: Builder, value: Value, placement: Placement) -> Value:
 
 
 def source_after(value: Value, placement: Placement) -> Source:
+    """Returns the `Source` that `value` has once it is moved to `placement`."""
     gathers_rows = value.split and not value.is_shard and placement is REPLICATED
     return Source.REPEATED_WORK if gathers_rows else value.source
 
@@ -95,7 +102,7 @@ def _moved(builder: Builder, value: Value, placement: Placement) -> tf.Tensor:
         return _own_block(builder, value, placement)
     assert placement == SUM
     tensor = whole(builder, value)
-    if not has_own_shape:  # Such a one is the zeros that a gradient starts from.
+    if not has_own_shape:  # A tensor with its own shape is the zeros that start a gradient.
         builder.require_agreement(tensor)
     if builder.config.options.clip == "before_sum" and tensor.dtype.is_floating:
         return exchange.only_if(
@@ -165,7 +172,7 @@ def _own_block(builder: Builder, value: Value, split: Split) -> tf.Tensor:
         term = tf.ensure_shape(value.tensor, value.integer_shape)
         block = shards.scatter_sum(builder, term, split, marks.BLOCK_SUMS)
         return tf.compat.v1.placeholder_with_default(block, shards.block_shape(split, term.shape))
-    split.blocks.refuse_padding()  # The whole has a shape of its own in any case.
+    split.blocks.refuse_padding()  # The whole value's shape follows the batch's size anyway.
     tensor = whole(builder, value)
     if shards.is_plain(value, split):
         return shards.own_block(tensor, split, value.integer_shape)
@@ -174,7 +181,7 @@ def _own_block(builder: Builder, value: Value, split: Split) -> tf.Tensor:
     if inner is None:
         unit = sizes.as_tensor(split.outer * split.blocks.total)
         inner = sizes.unknown(lambda: tf.maximum(length // tf.maximum(unit, 1), 1))
-    # The bound keeps a length of 1, which was meant to broadcast, doing so.
+    # Clamp the positions, so that an axis of length 1 still broadcasts.
     positions = tf.minimum(own_positions(builder, split, inner), length - 1)
     positions = tf.compat.v1.placeholder_with_default(positions, [None])
     return tf.gather(tensor, positions, axis=split.axis)

@@ -1,4 +1,7 @@
-"""Decides whose rows batch norm normalises, and pools the replicas' statistics."""
+"""Decides whether batch norm uses each replica's own rows or the global batch.
+
+Where it uses a replica's own rows, the moving statistics are still pooled over all replicas.
+"""
 
 import tensorflow as tf
 
@@ -10,7 +13,7 @@ from keras_xla_dist.core.partition.values import REPLICATED, Source, Value, Wron
 
 
 def choose(config: StepConfig) -> NormChoice:
-    """Goes by what is known before the step is partitioned."""
+    """Makes the first choice, from what is known before the step is partitioned."""
     if (option := config.options.batch_norm) != "auto":
         return NormChoice(option == "global", f'of `Options(batch_norm="{option}")`')
     if config.has_few_rows:
@@ -19,7 +22,10 @@ def choose(config: StepConfig) -> NormChoice:
 
 
 class Norm(per_replica.Scope):
-    """One call of a layer. Where the choice is global, its operations are like any others."""
+    """Holds the rules for one call of a batch norm layer.
+
+    If the layer uses the global batch, its operations are partitioned like any others.
+    """
 
     def __init__(self, corrects_itself: bool) -> None:
         super().__init__(has_state=corrects_itself)
@@ -46,7 +52,11 @@ class Norm(per_replica.Scope):
         return results
 
     def pool(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        """Takes a mean and a variance, each times a factor, and how many values they are of."""
+        """Combines the replicas' means and variances into those of the global batch.
+
+        The inputs are a mean and a variance, each times a factor, then the number of values that
+        they cover, and the factor.
+        """
         if self._split is None:
             return inputs
         # Squares of the means would cancel in float32.
@@ -65,7 +75,11 @@ class Norm(per_replica.Scope):
 
 
 def check(builder: Builder) -> None:
-    """Follows the pass."""
+    """Restarts the pass with global batch norm if the choice was automatic and rows interact.
+
+    It is called once the whole step is partitioned. Rows interact in a contrastive loss, for
+    example.
+    """
     if builder.normalised and _is_our_choice(builder) and _do_rows_meet(builder):
         raise WrongAssumption(norm=NormChoice(True, "rows meet in the loss"))
 
@@ -75,7 +89,7 @@ def _is_our_choice(builder: Builder) -> bool:
 
 
 def _do_rows_meet(builder: Builder) -> bool:
-    """Whether an exchange lies between a layer's own rows and their gradient.
+    """Returns whether an exchange lies between a layer's own rows and their gradient.
 
     A loss could then tell the replicas apart by their statistics, and learn from that.
     """

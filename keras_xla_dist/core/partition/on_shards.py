@@ -1,4 +1,8 @@
-"""Says which operations work on the blocks of sharded variables, and which get them whole."""
+"""Decides which operations work on the blocks of sharded variables, and which get them whole.
+
+An optimizer's update, a cast and a weight penalty work on a replica's own block. For other uses,
+the blocks are all-gathered.
+"""
 
 import contextlib
 import dataclasses
@@ -35,7 +39,7 @@ _ON_BLOCKS = frozenset("Identity IdentityN StopGradient L2Loss Max Mean Min Sum"
 
 
 def prepared(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Returns the inputs of `op`, with those blocks gathered that it cannot work on."""
+    """Returns the inputs of `op`, with any shards gathered that it cannot work on."""
     if not any(value.is_shard for value in inputs) or lookups.is_lookup(builder, op, inputs):
         return inputs
     if op.type in op_facts.CALLS or builder.recording.takes_shards(op):
@@ -56,7 +60,7 @@ def prepared(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Va
 def finished(
     builder: Builder, op: tf.Operation, inputs: list[Value], results: Sequence[Value]
 ) -> Sequence[Value]:
-    """Adds up what blocks were reduced to. Left as a term, it might pass for a gradient's."""
+    """All-reduces the results of reducing shards, so that none is taken for a gradient's term."""
     if op.type == "UnsortedSegmentSum" and results[0].placement is REPLICATED:
         results[0].remake = functools.partial(_block_of_sum, builder, inputs, results[0])
     if not builder.at.is_on_shards:
@@ -69,7 +73,7 @@ def finished(
 
 @contextlib.contextmanager
 def gathered_ahead(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Iterator[None]:
-    """Gives a loop or a branch of the model its weights whole, so that it exchanges nothing."""
+    """Gathers the weights of a model's loop or branch beforehand, so that it exchanges nothing."""
     is_of_model = op.type in _WITH_BODIES and not _is_update(builder, op, inputs)
     variables = [one for one in _sharded(inputs) if one.whole is None] if is_of_model else []
     for variable in variables:
@@ -88,6 +92,7 @@ def gathered_ahead(builder: Builder, op: tf.Operation, inputs: list[Value]) -> I
 def use_variable(
     builder: Builder, op: tf.Operation, inputs: list[Value], variable: Variable
 ) -> list[Value]:
+    """Partitions a read or an assignment of a sharded variable, or raises `CannotShard`."""
     shape, arguments = tuple(variable.distributed.shape), inputs[1:]
     if op.type == "VariableShape":
         return [folding.value_from(builder, list(shape), op.outputs[0].dtype, Source.VARIABLES)]
@@ -105,7 +110,7 @@ def use_variable(
 
 
 def _block_of_sum(builder: Builder, inputs: list[Value], total: Value, split: Split) -> tf.Tensor:
-    """Keeps a scatter into a sharded variable from making all of it."""
+    """Computes only this replica's block of a scatter into a sharded variable."""
     rows, indices = inputs[:2]
     if indices.rank != 1 or not shards.is_plain(total, split):
         raise NoRule
@@ -122,7 +127,7 @@ def _sharded(inputs: Sequence[Value]) -> list[Variable]:
 
 
 def _is_update(builder: Builder, op: tf.Operation, inputs: list[Value]) -> bool:
-    """Whether a branch or a loop belongs to an optimizer, as those of accumulation do."""
+    """Returns whether a branch or a loop belongs to an optimizer, as in gradient accumulation."""
     if not builder.config.shards_weights:
         return not bodies.is_assertion(op)
     written = set(map(id, tf_private.resource_accesses(op)[1]))
@@ -135,7 +140,10 @@ def _has_own_rows(builder: Builder, value: Value) -> bool:
 
 
 def _suits_weights(builder: Builder, op: tf.Operation, inputs: list[Value]) -> bool:
-    """A weight is cast or penalised in blocks. What the model does with it, it does whole."""
+    """Returns whether `op` can work on the blocks of sharded weights.
+
+    Casts and penalties can. The model's own operations need a weight whole.
+    """
     blocks = [value for value in inputs if value.is_shard]
     if terms := [value for value in inputs if isinstance(value.placement, Partial) and value.shape]:
         # As where a penalty's gradient joins that of the rows.
@@ -147,11 +155,12 @@ def _suits_weights(builder: Builder, op: tf.Operation, inputs: list[Value]) -> b
         return True
     if any(value.source >= Source.BATCH for value in blocks):  # A gradient, or an update.
         return True
-    if any(value.dtype.is_integer for value in blocks):  # They travel before they are widened.
+    if any(value.dtype.is_integer for value in blocks):  # Gather them while they are small.
         return False
     if SIGNATURES.get(op.type) is not elementwise:
         return op.type in _ON_BLOCKS
-    # Such as LoRA's product, for which the weight's gather would have to wait.
+    # Gather first if another input is made of weights, as LoRA's product is. Otherwise the weight's
+    # gather would have to wait for that input.
     return not any(
         not value.is_shard and value.source is Source.VARIABLES and value.typical_size > 1
         for value in inputs

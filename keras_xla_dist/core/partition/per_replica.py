@@ -1,6 +1,7 @@
-"""The rules for notes on what a step does for each replica on purpose.
+"""Holds the rules for what a step does for each replica on purpose, such as `all_reduce`.
 
-Each class serves one place in a step: what its forward rule finds decides its backward rule.
+The recording attaches these rules to tensors as notes. Each instance of a class serves one place in
+a step: what its forward rule finds decides what its backward rule does.
 """
 
 import dataclasses
@@ -24,10 +25,10 @@ from keras_xla_dist.core.partition.values import (
 
 
 class Scope:
-    """A stretch of the step that sees only a replica's own rows, like `shard_map` in JAX.
+    """A scope is a part of the step that sees only a replica's own rows, like `shard_map` in JAX.
 
     Its values are local. Padded rows stay split instead, in private blocks, so that the rules keep
-    the filler out of what the stretch reduces.
+    the filler out of the scope's reductions.
     """
 
     def __init__(self, has_state: bool = True) -> None:
@@ -37,7 +38,7 @@ class Scope:
         self._rows: Size = 0
 
     def open(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        """Is `enter`, for the tensors that decide whether there are own rows to speak of."""
+        """Works like `enter`, for the first tensors, which decide whether rows are split at all."""
         first = inputs[0]
         split = builder.natural_split(first) if first.placement is REPLICATED else first.split
         is_by_row = split and split.axis == 0 and not split.blocks.may_be_empty
@@ -49,6 +50,7 @@ class Scope:
         return self.enter(builder, op, inputs)
 
     def enter(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Turns tensors with rows into each replica's own."""
         if self._split is None:
             return inputs
         blocks = [moves.move(builder, value, self._split) for value in inputs]
@@ -62,6 +64,7 @@ class Scope:
         ]
 
     def leave(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Turns a replica's own result back into its block of the global batch."""
         (value,), recorded = inputs, op.outputs[0]
         if not self._is_own(value):
             return inputs
@@ -72,12 +75,13 @@ class Scope:
         return [emitting.describe(block, recorded, self._split, value.source, shape)]
 
     def own_copies(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-        """For state that the scope updates. The replicas agree on it when the step ends."""
+        """Gives each replica its own copy of state. The copies are made equal after the step."""
         if self._split is None:
             return inputs
         return [local(moves.move(builder, value, LOCAL), value.source) for value in inputs]
 
     def add_gradients(self, builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        """Turns a replica's own gradient of a weight into a term of the sum over the replicas."""
         (value,) = inputs
         if not self._is_own(value):
             return inputs
@@ -94,7 +98,10 @@ class Scope:
 
 
 def _own_rows(builder: Builder) -> Blocks:
-    """A replica without rows takes its first filler row for one, so that nothing overflows."""
+    """Returns the private blocks in which each replica sees only its own rows.
+
+    A replica without rows counts its first filler row as real, so that nothing overflows.
+    """
     if "own rows" not in builder.blocks:
         total = sizes.unknown(lambda: tf.maximum(builder.layout.rows, 1), least=1)
         builder.blocks["own rows"] = dataclasses.replace(
@@ -104,7 +111,10 @@ def _own_rows(builder: Builder) -> Blocks:
 
 
 class AllReduce:
-    """A step's own `all_reduce`. What already has its one-device value is not summed twice."""
+    """Holds the rules for a step's own call of `all_reduce`.
+
+    A tensor that already has its one-device value is not summed a second time.
+    """
 
     def __init__(self, is_mean: bool) -> None:
         self._is_mean = is_mean
@@ -148,7 +158,7 @@ class AllReduce:
 
 
 class AllGather:
-    """A step's own `all_gather`."""
+    """Holds the rules for a step's own call of `all_gather`."""
 
     def __init__(self, axis: int) -> None:
         self._axis = axis
@@ -192,7 +202,7 @@ class AllGather:
 
 
 def divide_by_replicas(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Makes the mean of `all_reduce` from a sum of slices."""
+    """Turns a sum of slices into the mean that `all_reduce` was asked for."""
     mean = moves.whole(builder, inputs[0]) / exchange.busy_replicas(builder, inputs[0].dtype)
     return [emitting.describe(mean, op.outputs[0], REPLICATED, _source_of_mean(builder))]
 
@@ -207,7 +217,10 @@ def replica_id(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[
 
 
 def hidden_replica_id(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """The id as a key that changes no result, so that what takes it stays the same everywhere."""
+    """Returns the replica's id, for use as a key that changes no result.
+
+    The id is described as replicated, so the operations that take it stay replicated too.
+    """
     return [value_of(builder.layout.replica_id, REPLICATED, Source.VARIABLES)]
 
 

@@ -1,4 +1,4 @@
-"""Computes on all positions under a mask, where a step computes on the positions that it picks.
+"""Rewrites work on the positions that a mask picks into work on all positions.
 
 `tf.boolean_mask` and `tf.where(mask)` give tensors whose size depends on the data. XLA cannot
 compile those, and the memory planner cannot divide them. This module follows such picks through a
@@ -58,7 +58,10 @@ def _positions_have_no_twin() -> tf.Tensor:
 
 
 class _Selection:
-    """The picks of one mask. A picked value has their number on one axis, and makes its twin."""
+    """Follows the picks of one mask through the step, and adds the twins of their operations.
+
+    A picked `Value` has the number of picks as the size of one axis, and its tensor is the twin.
+    """
 
     def __init__(
         self, recording: Recording, live: Mapping[tf.Operation, int], wheres: list[tf.Operation]
@@ -66,7 +69,7 @@ class _Selection:
         self._recording, self._live, self._wheres = recording, live, wheres
         self._values: dict[int, Value] = {}  # By the id of a recorded tensor.
         self._picked: set[int] = set()
-        self._positions: set[int] = set()  # Among those, the picks' places in the mask.
+        self._positions: set[int] = set()  # The picked tensors that hold positions in the mask.
         self._counted: set[int] = set()  # Integers that follow from the sizes of picks.
         self._stand_ins: dict[int, tf.Tensor] = {}
         self._repeats_products = False
@@ -78,6 +81,7 @@ class _Selection:
         self._total = sizes.product(self._value(mask).dims)
 
     def masked(self) -> Masked | None:
+        """Returns the stand-ins for this selection, or None if it must stay as written."""
         recording, graph, live = self._recording, self._recording.graph, self._live
         notes = recording.backward_ops, recording.scaled_ops, *recording.recomputed_blocks
         pending = sorted((live[op], op) for op in self._wheres)
@@ -303,7 +307,8 @@ class _Selection:
         if op.type not in SIGNATURES:
             raise NoRule
         signature = SIGNATURES[op.type](_NO_BUILDER, op, inputs)
-        pairs: list[tuple[Size, Hashable, bool]] = []  # With whether a twin can have all positions.
+        # Each entry is a size, its label, and whether a twin can have all positions there.
+        pairs: list[tuple[Size, Hashable, bool]] = []
         for index, (tensor, value) in enumerate(zip(op.inputs, inputs, strict=True)):
             if labels := signature.size_inputs.get(index):
                 numbers = folding.listed(_NO_BUILDER, value)

@@ -1,4 +1,8 @@
-"""Random draws. Each replica draws its block of what one device would draw."""
+"""Partitions random draws, so that each replica draws its block of what one device would draw.
+
+The common draws are replaced by the samplers of `graph.random_numbers`, which compute each element
+from the seed and its position.
+"""
 
 from typing import Any
 
@@ -35,6 +39,7 @@ _SAMPLERS: dict[str, Any] = {
 
 
 def is_draw(op: tf.Operation) -> bool:
+    """Returns whether `op` is a random draw that this module partitions."""
     if op.type in _SAMPLERS:
         return "Shuffle" not in op.type or op.outputs[0].shape.rank != 0
     if op.type.startswith("Stateless") and "GetKeyCounter" not in op.type:
@@ -43,6 +48,7 @@ def is_draw(op: tf.Operation) -> bool:
 
 
 def draw(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    """Partitions a random draw."""
     values = dict(zip((argument.name for argument in op.op_def.input_arg), inputs, strict=True))
     # A fixed seed makes a constant, which must be the one that the model has without this package.
     is_fixed = {values[name].source for name in _SEEDS if name in values} == {Source.CONSTANTS}
@@ -93,7 +99,8 @@ def draw(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]
 def _seed(builder: Builder, tensors: dict[str, tf.Tensor]) -> tf.Tensor:
     if "key" in tensors:
         key, counter = tensors["key"], tensors["counter"]
-        if key.op is counter.op and "GetKeyCounter" in key.op.type:  # Long to compile, and no use.
+        # Use the seed itself: deriving a key is slow to compile, and adds nothing.
+        if key.op is counter.op and "GetKeyCounter" in key.op.type:
             return tf.reshape(key.op.inputs[0], [2])
         return tf.stack([key[0], counter[0], counter[-1]])
     # An operation's own state would be lost on resuming, and XLA ignores its seed.
@@ -121,7 +128,8 @@ def _shape_tensor(op: tf.Operation, tensors: dict[str, tf.Tensor]) -> tf.Tensor:
         return tf.shape(tensors["value"])[:1]
     shape, *parameters = tensors.values()
     shape = tf.cast(shape, tf.int32)
-    counts_samples = op.type in ("RandomGamma", "RandomPoissonV2")  # For each of the parameters.
+    # These draw `shape` samples for each parameter.
+    counts_samples = op.type in ("RandomGamma", "RandomPoissonV2")
     return tf.concat([shape, tf.shape(parameters[0])], 0) if counts_samples else shape
 
 
@@ -144,7 +152,7 @@ def _split(builder: Builder, values: dict[str, Value], shape: list[Size]) -> Spl
         return split if split and split.axis == 0 else None
     if split := builder.split_of(shape):
         return split
-    # A guess, where the batch's size is a number. A wrong one costs a gather, and no more.
+    # With a fixed batch size, guess which axis has the rows. A wrong guess only costs a gather.
     axes = [axis for axis, size in enumerate(shape) if builder.may_be_rows(size)]
     if builder.rows.total == 1 or not axes or (axes[0] and shape[axes[0]] != builder.rows.total):
         return None

@@ -1,4 +1,7 @@
-"""Tests the indices of a step on the device, where XLA would clamp them without a word."""
+"""Tests the indices of a step on the device, since XLA would silently clamp them.
+
+An index that is out of range becomes a fault, which `graph.faults` turns into an error.
+"""
 
 import contextlib
 import dataclasses
@@ -27,7 +30,7 @@ from keras_xla_dist.core.replicas import held_by
 
 
 def tested(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Notes any fault in the indices of `op`, and returns its inputs with those made harmless."""
+    """Adds a test of the indices of `op`, and returns its inputs with the indices clamped."""
     place = indices.place_of_indices(op)
     if place is None or _is_safe(builder, op, inputs[place]):
         return inputs
@@ -63,7 +66,10 @@ def tested(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Valu
 
 @contextlib.contextmanager
 def apart(builder: Builder) -> Iterator[None]:
-    """Surrounds a body, which must hand on its own `builder.guard.own`."""
+    """Collects a body's faults apart from the outer graph's, in `builder.guard.own`.
+
+    The body must return that fault itself.
+    """
     outer, builder.guard.own = builder.guard.own, None
     try:
         yield

@@ -1,4 +1,4 @@
-"""A step as one device would run it, with what the partitioner needs to know about it."""
+"""Defines `Recording`: a one-device step, with what the partitioner needs to know about it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _NOTE = "_kxd_note"
 
 
 class Masked(NamedTuple):
-    """Another way to compute what a step makes of the positions that one mask picks."""
+    """Holds tensors of static size that can replace what a step computes from a mask's picks."""
 
     stand_ins: Mapping[int, tf.Tensor]  # By the ids of the recorded tensors that they replace.
     repeats_products: bool  # Whether it multiplies matrices at positions that are not picked.
@@ -23,6 +23,8 @@ class Masked(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Recording:
+    """A recording is the graph of a step as one device would run it, with notes on it."""
+
     config: StepConfig
     graph: Any
     knows_rows: bool  # The step has seen the global batch's size as a number.
@@ -30,15 +32,15 @@ class Recording:
     # The operations under the tapes of `loss_is_scaled`, and those that compute gradients.
     scaled_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
     backward_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
-    # Those with which the gradient of a batched gather numbers the places within each row.
+    # The operations with which the gradient of a batched gather numbers the places within each row.
     within_row_ops: set[tf.Operation] = dataclasses.field(default_factory=set)
-    # Those that the step wants computed again for gradients, by block. Inner ones come first.
+    # The operations of each `tf.recompute_grad` block. Inner blocks come first.
     recomputed_blocks: list[set[tf.Operation]] = dataclasses.field(default_factory=list)
     selections: Sequence[Masked] = ()
     holdings: dict[int, Holding] = dataclasses.field(default_factory=dict)  # By a handle's id.
     routes: dict[str, Route] = dataclasses.field(default_factory=dict)
     steps_per_update: int = 1
-    has_batch_norm: bool = False  # Of a kind that could normalise each replica's own rows.
+    has_batch_norm: bool = False  # Only layers that could use a replica's own rows count.
     layer_scopes: dict[str, str] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     _rules: list[Any] = dataclasses.field(default_factory=list)
@@ -47,7 +49,7 @@ class Recording:
     def note(
         self, tensors: Sequence[Any], rule: Any, takes_shards: bool = False
     ) -> list[tf.Tensor]:
-        """Returns `tensors`, and has the partitioner apply a `Rule` to them.
+        """Returns `tensors` through a note, an identity at which the partitioner applies `rule`.
 
         Unless the rule `takes_shards`, blocks of sharded variables are gathered for it.
         """
@@ -60,6 +62,7 @@ class Recording:
         return list(outputs)
 
     def noted_rule(self, op: tf.Operation) -> Any:
+        """Returns the rule of `op` if it is a note, and otherwise None."""
         is_note = op.type == "IdentityN" and _NOTE in op.node_def.attr
         return self._rules[op.get_attr(_NOTE)] if is_note else None
 

@@ -1,4 +1,8 @@
-"""Moves tensors of fixed shape to and from the blocks in which sharded state is held."""
+"""Converts tensors of fixed shape to and from the blocks in which sharded state is held.
+
+`scatter_sum` is a reduce-scatter, and `gather` an all-gather. The last block may be shorter than
+the others, so it is padded while it travels.
+"""
 
 import functools
 import math
@@ -13,7 +17,7 @@ from keras_xla_dist.core.partition.values import Split, Value
 
 
 def is_plain(value: Value, split: Split) -> bool:
-    """Whether `split` divides `value` as it would a sharded variable."""
+    """Returns whether `split` divides `value` as it would a sharded variable."""
     return (
         split.blocks.width is not None
         and value.shape is not None
@@ -27,13 +31,14 @@ def block_shape(split: Split, shape: Sequence[int]) -> list[int | None]:
 
 
 def own_block(tensor: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tensor:
+    """Returns this replica's block of a whole tensor."""
     begin = _along(split, [0] * len(shape), split.blocks.start())
     block = tf.slice(tensor, begin, _along(split, shape, split.blocks.held()))
     return tf.compat.v1.placeholder_with_default(block, block_shape(split, shape))
 
 
 def own_places(indices: tf.Tensor, split: Split) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns where rows lie in this replica's block, or 0, and whether they do."""
+    """Returns each row's index in this replica's block, or 0, and whether the row lies in it."""
     places = indices - tf.cast(split.blocks.start(), indices.dtype)
     is_own = (places >= 0) & (places < tf.cast(split.blocks.held(), indices.dtype))
     return tf.where(is_own, places, tf.zeros((), indices.dtype)), is_own
@@ -65,6 +70,7 @@ def scatter_sum(builder: Builder, term: tf.Tensor, split: Split, label: str) -> 
 
 
 def gather(builder: Builder, block: tf.Tensor, split: Split, shape: Sequence[int]) -> tf.Tensor:
+    """All-gathers the replicas' blocks into the whole tensor of `shape`."""
     count = builder.replicas.count
     if _reads_in_place(builder):
         blocks = marks.exchange([block] * count, "blocks", marks.UPDATES)
@@ -80,12 +86,15 @@ def gather(builder: Builder, block: tf.Tensor, split: Split, shape: Sequence[int
 
 
 def _reads_in_place(builder: Builder) -> bool:
-    """Whether each replica joins the others' blocks itself. A whole weight is made once for all."""
+    """Returns whether each replica reads and joins the other replicas' blocks itself.
+
+    It does so in shared memory, except with sharded weights, which are gathered once for all.
+    """
     return builder.config.shares_memory and not builder.config.shards_weights
 
 
 def _in_words(row: tf.Tensor, stack: Callable[[tf.Tensor], tf.Tensor], count: int) -> tf.Tensor:
-    """Sends a dtype that no collective takes, such as bfloat16 or int8, in its own few bytes."""
+    """Sends a dtype that no collective takes, such as bfloat16 or int8, packed into int64 words."""
     sent = tf.cast(row, tf.uint8) if row.dtype.is_bool else row
     length, per_word = row.shape[1], tf.int64.size // sent.dtype.size
     words = tf.reshape(tf.pad(sent, [[0, 0], [0, -length % per_word]]), [1, -1, per_word])
@@ -106,7 +115,7 @@ def _widened(tensor: tf.Tensor, split: Split, shape: Sequence[int], blocks: int)
 def _narrowed(
     rows: tf.Tensor, split: Split, shape: Sequence[int], blocks: int, length: int | tf.Tensor
 ) -> tf.Tensor:
-    """The inverse of `_widened`, for what has travelled as flat rows."""
+    """Undoes `_widened`, for a tensor that has travelled as flat rows."""
     assert split.blocks.width is not None
     order = _swap(split, shape)
     widened = [blocks * split.blocks.width, *(shape[axis] for axis in order[1:])]

@@ -1,4 +1,8 @@
-"""Partitions an operation from how its axes relate, as in einsum's `ij,jk->ik`."""
+"""Partitions an operation from how its axes relate, as in einsum's `ij,jk->ik`.
+
+A signature labels the axes of the inputs and the outputs. Splitting one label splits every axis
+that has it, and an output without that label becomes a partial result, such as a term of a sum.
+"""
 
 import dataclasses
 import functools
@@ -29,7 +33,8 @@ from keras_xla_dist.core.partition.values import (
 # One label for each axis. Axes with the same label are split together, and None never is.
 Labels = Sequence[Hashable]
 _DEEPEST_REMAKE = 32
-# A term that only these read is not summed yet: their result may be smaller, or join others.
+# A partial sum that only these operations read is not all-reduced yet, since their result may be
+# smaller, or may be added to other partial sums.
 _KEEP_TERMS = frozenset(
     """
     AddN AddV2 Sub Neg Mul RealDiv Sum Cast Reshape Transpose Squeeze ExpandDims Identity IdentityN
@@ -40,7 +45,10 @@ _KEEP_TERMS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """Inputs beyond those in `inputs` are needed whole."""
+    """A signature says how the axes of an operation's inputs and outputs relate.
+
+    Any inputs beyond those that `inputs` lists are needed whole.
+    """
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
@@ -48,7 +56,7 @@ class Signature:
     reduction: Reduction | None = None
     # Integer inputs, by index, with the label of the axis that each entry measures.
     size_inputs: Mapping[int, Labels] = dataclasses.field(default_factory=dict)
-    shapes: Sequence[Known] = ()  # Of the outputs, where the labels do not tell them.
+    shapes: Sequence[Known] = ()  # The outputs' shapes, where the labels do not give them.
     # Labels whose axes differ in length, as in a concatenation. They split in whole batches.
     resized: Labels = ()
     is_heavy: bool = False  # Worth sharing out, even if every replica has the inputs whole.
@@ -61,7 +69,7 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class _Division:
-    """A way to split an operation."""
+    """A division is one way to split an operation: along the axes that have `label`."""
 
     label: Hashable
     blocks: Blocks
@@ -72,6 +80,10 @@ class _Division:
 def apply(
     builder: Builder, op: tf.Operation, inputs: list[Value], signature: Signature
 ) -> list[Value]:
+    """Partitions `op` by its signature, along the label that needs the fewest bytes gathered.
+
+    If no label can be split, the operation runs on terms of a sum, or else whole.
+    """
     use = _Use(builder, op, inputs, signature)
     divisions = list(use.divisions(value.split for value in inputs))
     if not divisions and signature.is_heavy and not any(value.split for value in inputs):
@@ -90,7 +102,7 @@ def apply(
 
 
 class _Use:
-    """One operation with its inputs."""
+    """Holds one operation with its inputs and its signature, and emits it in each possible way."""
 
     def __init__(
         self, builder: Builder, op: tf.Operation, inputs: list[Value], signature: Signature
@@ -176,7 +188,7 @@ class _Use:
             terms = partial
         else:
             return ()
-        # What waits for another exchange would put this sum off until after that one.
+        # An operand that may wait for another exchange would delay this sum until after that one.
         others = [v for i, v in enumerate(inputs) if i not in partial and v.entries is None]
         size = sum(inputs[index].typical_bytes for index in partial)
         grows = sizes.estimate(sizes.product(n or 1 for n in self._shapes[0])) > size

@@ -1,4 +1,7 @@
-"""Sizes that are unknown until the step runs, as polynomials: `3 * rows`, `rows * length`."""
+"""Represents sizes that are unknown until the step runs as polynomials, such as `3 * rows`.
+
+Rules compare and divide these formulas to see which axes count the rows of the batch.
+"""
 
 import collections
 import functools
@@ -16,12 +19,16 @@ _TYPICAL_SIZE = 32
 
 
 def deferred(make: Callable[[], T]) -> Callable[[], T]:
-    """Returns what calls `make` once, in today's graph, however deep in a loop it is needed."""
+    """Returns a function that calls `make` at most once, in the graph that is current now.
+
+    The result lies in that graph even if it is first needed deep inside a loop.
+    """
     graph = tf.compat.v1.get_default_graph()
     return functools.cache(lambda: within(graph, make))
 
 
 def within(graph: tf.Graph, make: Callable[[], T]) -> T:
+    """Calls `make` with `graph` as the default graph."""
     if graph is tf.compat.v1.get_default_graph():
         return make()
     with graph.as_default():
@@ -29,7 +36,7 @@ def within(graph: tf.Graph, make: Callable[[], T]) -> T:
 
 
 class Unknown:
-    """An integer that is the same on all replicas."""
+    """An unknown is an integer that is measured at run time, and is the same on all replicas."""
 
     def __init__(self, measure: Callable[[], tf.Tensor], typical: int, least: int) -> None:
         self.typical = typical  # For estimates.
@@ -40,7 +47,7 @@ class Unknown:
 
 
 class Formula:
-    """A sum of products of unknowns. Arithmetic gives a plain integer wherever it can."""
+    """A formula is a sum of products of unknowns. Arithmetic gives a plain integer if it can."""
 
     def __init__(self, terms: dict[tuple[Unknown, ...], int]) -> None:
         self.terms = terms
@@ -76,6 +83,7 @@ Size = int | Formula
 def unknown(
     measure: Callable[[], tf.Tensor], typical: int = _TYPICAL_SIZE, least: int = -1
 ) -> Formula:
+    """Returns a formula of one new unknown, which `measure` computes when the step runs."""
     return Formula({(Unknown(measure, typical, least),): 1})
 
 
@@ -84,7 +92,7 @@ def unknowns(size: Size) -> set[Unknown]:
 
 
 def is_visible(size: Size) -> bool:
-    """Whether the current graph can compute `size`, which a finished body may have measured."""
+    """Returns whether the current graph can compute `size`, which a body may have measured."""
     graphs = [tf.compat.v1.get_default_graph()]
     while (outer := getattr(graphs[-1], "outer_graph", None)) is not None:
         graphs.append(outer)
@@ -104,6 +112,7 @@ def product(factors: Iterable[Size]) -> Size:
 
 
 def estimate(size: Size) -> int:
+    """Returns `size` with each unknown at its typical value."""
     return sum(
         coefficient * math.prod(one.typical for one in factors)
         for factors, coefficient in _terms(size).items()
@@ -137,9 +146,10 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def divided_among(outer: Size, shape: Iterable[Size | None]) -> Iterator[tuple[int, Size, Size]]:
-    """Yields each axis of a reshaped tensor, its size, and what the axes before leave of `outer`.
+    """Yields each axis of `shape`, its size, and `outer` divided by the sizes before that axis.
 
-    An axis that had `outer` elements before it can begin only at these.
+    It stops once that division is not exact. After a reshape, an axis that had `outer` elements
+    before it can begin only at one of the yielded axes.
     """
     left: Size | None = outer
     for axis, size in enumerate(shape):

@@ -1,4 +1,7 @@
-"""Keeps variables equal on all replicas, and metrics equal to one device's."""
+"""Partitions the reads and writes of variables.
+
+It keeps variables equal on all replicas, and metrics equal to what one device would compute.
+"""
 
 from collections.abc import Callable
 
@@ -142,7 +145,7 @@ def _read(
 
 
 def _pool(builder: Builder, variable: Variable) -> None:
-    """Gives every replica a metric's whole state for the length of the step.
+    """Gives every replica a metric's whole state, by an all-reduce, for the length of the step.
 
     Outside a step TensorFlow reads the sum of the copies, so `finish` leaves the state with the
     first replica.

@@ -1,4 +1,8 @@
-"""Turns a recording into the graph of one replica."""
+"""Turns a recording into a `Trace`, the graph of one replica.
+
+`partition` is the entry point of this folder. It runs the partitioner, and runs it again if the
+step disproves one of its assumptions.
+"""
 
 import bisect
 import contextlib
@@ -24,7 +28,7 @@ from keras_xla_dist.core.variables import solo
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """One replica's step.
+    """A trace is the partitioned step, a graph that every replica runs.
 
     Its inputs are a `Layout`, the step's own tensors and, if it has checks, the earlier fault.
     """
@@ -33,20 +37,22 @@ class Trace:
     config: StepConfig
     graph: Any
     inputs: tuple[tf.Tensor, ...]
-    ragged_inputs: Sequence[tf.Tensor]  # Those whose size depends on the data.
+    ragged_inputs: Sequence[tf.Tensor]  # The inputs whose size depends on the data.
     outputs: tuple[tf.Tensor, ...]
-    all_outputs: tuple[tf.Tensor, ...]  # Followed by the first fault, if it has checks.
+    all_outputs: tuple[tf.Tensor, ...]  # `outputs`, then the first fault if there are checks.
     checks: Sequence[faults.Check]
     result: Any  # What the step returned, with `outputs` as its tensors.
-    varying_results: tuple[bool, ...]  # For each leaf of `result`.
-    equal_variables: frozenset[int]  # The ids of the handles of those whose copies never differ.
+    # For each leaf of `result`: whether it holds only a replica's own rows.
+    varying_results: tuple[bool, ...]
+    # The ids of the handles of the variables whose copies never differ.
+    equal_variables: frozenset[int]
     fixed_rows: int | None  # The size of the global batch, if the trace is for no other.
     pads_rows: bool  # Whether shards may end in copies of a row, which then change nothing.
     # The operations that work on rows, each with its rough cost, and whether it runs whole.
     arithmetic: tuple[tuple[int, bool, tf.Operation], ...]
     norm: NormChoice | None  # If the step has batch norm to decide about.
     visits: Sequence[tuple[int, tf.Operation | None]]  # As in `Builder`.
-    row_numberings: Container[tf.Operation]  # Likewise.
+    row_numberings: Container[tf.Operation]  # The operations that tell a random draw its rows.
 
     def recorded_at(self, position: int) -> tf.Operation | None:
         """Returns the recorded operation for which the one at `position` was made."""
@@ -61,12 +67,12 @@ class Trace:
 
     @property
     def resources(self) -> Mapping[int, tf.Tensor]:
-        """Eager handles, by the id of their placeholder."""
+        """The eager resource handles that the trace uses, by the id of their placeholder."""
         return {id(i): outer for outer, i in self.graph.captures if i.dtype == tf.resource}
 
     @property
     def captures_a_graph(self) -> bool:
-        """Whether it uses tensors of its caller's `tf.function`, and so can serve no other."""
+        """Whether the trace uses tensors of its caller's `tf.function`, and so serves no other."""
         return any(map(tf.is_symbolic_tensor, self.graph.external_captures))
 
     def pack(self, tensors: list[tf.Tensor]) -> Any:
@@ -75,9 +81,10 @@ class Trace:
 
 
 def partition(recording: Recording, specs: Any, config: StepConfig) -> Trace:
-    """`specs` describes a replica's tensors.
+    """Partitions `recording`, for a replica whose input tensors are described by `specs`.
 
-    The usual step takes one run. One that disproves an assumption takes another, without it.
+    The usual step takes one run of the pass. A step that disproves an assumption takes another run,
+    without that assumption.
     """
     config = dataclasses.replace(config, written_for=recording.config.written_for)
     assumed = Assumptions(recording.knows_rows, norms.choose(config))

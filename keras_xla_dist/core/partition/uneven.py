@@ -1,7 +1,7 @@
-"""Replicas whose batches differ in length. Each computes on its own, and nothing is padded.
+"""Handles replicas whose batches differ in length. Each uses its own length, without padding.
 
-A row has its replica's length, so a mean over rows and positions divides by the number of elements
-that there are. What has a length and no rows, like a position's embedding, is a replica's own.
+A row has its replica's length, so a mean over rows and positions divides by the true number of
+elements. A tensor with a length and no rows, like a position embedding, is a replica's own.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def on_own_terms(builder: Builder, op: tf.Operation, inputs: list[Value]) -> lis
 
 
 def check(builder: Builder, batch: Sequence[tf.Tensor]) -> None:
-    """Raises if a weight, a log or a path that all must take depends on a replica's length."""
+    """Raises if a weight, a log or shared control flow depends on a replica's own length."""
     if not builder.lengths_differ:
         return
     paths = [

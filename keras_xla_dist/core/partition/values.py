@@ -1,4 +1,8 @@
-"""What the pass knows about a tensor of the one-device step."""
+"""Defines what the partitioner knows about each tensor of the one-device step.
+
+A `Value` has a placement, which says what each replica holds: the whole tensor (`REPLICATED`), a
+block along one axis (`Split`), a term of a reduction (`Partial`), or a value of its own (`LOCAL`).
+"""
 
 import dataclasses
 import enum
@@ -18,25 +22,25 @@ _ON_READ = tf.VariableSynchronization.ON_READ
 
 
 class NoRule(Exception):
-    """A rule does not cover this use of its operation, which therefore runs whole."""
+    """Signals that a rule does not cover this use of its operation, which therefore runs whole."""
 
 
 class WrongAssumption(Exception):
-    """The pass must start again, with other values for some of its `Assumptions`."""
+    """Signals that the pass must start again, with other values for some of its `Assumptions`."""
 
     def __init__(self, **instead: Any) -> None:
         self.instead = instead
 
 
 class NeedsWholeLists(WrongAssumption):
-    """A tensor list would have to be gathered, so no list may be split."""
+    """Signals that a tensor list would have to be gathered, so that no list may be split."""
 
     def __init__(self) -> None:
         super().__init__(splits_lists=False)
 
 
 class CannotShard(ValueError):
-    """The step uses sharded state in a way that needs all of it."""
+    """Signals that the step uses sharded state in a way that needs all of it."""
 
     def __init__(self, variable: Any, use: str) -> None:
         super().__init__(
@@ -48,22 +52,25 @@ class CannotShard(ValueError):
 
 
 class NeedsEqualLengths(Exception):
-    """The recorded operation given, or else a result, has no meaning for uneven lengths."""
+    """Signals that something has no meaning if the replicas' batches differ in length.
+
+    Its argument is the recorded operation to blame, or None for a result of the step.
+    """
 
 
 class Holding(enum.Enum):
-    """What the replicas' copies of a variable are to the variable of one device."""
+    """Says how the replicas' copies of a variable relate to the variable that one device has."""
 
     EQUAL = enum.auto()
-    SUM = enum.auto()  # As of a metric.
-    MEAN = enum.auto()  # As of an accumulator whose sums are deferred.
-    BLOCKS = enum.auto()  # As of sharded state.
-    OWN = enum.auto()  # Nothing: each replica has state of its own.
+    SUM = enum.auto()  # The copies add up to it, as a metric's do.
+    MEAN = enum.auto()  # It is their mean, as for an accumulator whose all-reduce is deferred.
+    BLOCKS = enum.auto()  # Each copy is one shard of it.
+    OWN = enum.auto()  # They are unrelated: each replica has state of its own.
 
 
 @dataclasses.dataclass(eq=False)
 class Variable:
-    """A variable, and what has become of its copies in the step so far."""
+    """Describes a variable, and what has become of its copies in the step so far."""
 
     handle: tf.Tensor  # The first replica's, outside any graph.
     inner: Callable[[], tf.Tensor]  # A replica's own, in its graph.
@@ -72,7 +79,8 @@ class Variable:
     has_diverged: bool = False
     term: tf.Tensor | None = None  # What this replica's copy held before it was pooled.
     is_written: bool = False  # Whether an operation may have changed it.
-    whole: "Value | None" = None  # Of a sharded one, gathered ahead of the current loop or branch.
+    # For a sharded variable: its value, gathered before the current loop or branch.
+    whole: "Value | None" = None
 
     @property
     def is_pooled(self) -> bool:
@@ -93,24 +101,24 @@ class Variable:
 class Padding:
     """Lets each block end in copies of a real row, so that a short batch is no new shape."""
 
-    real: tf.Tensor  # How many rows come before those.
+    real: tf.Tensor  # The number of real rows, which come before the copies.
     is_possible: bool = True
     stays_copy: bool = True  # False once the step has used the positions of rows.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
-    """How `total` things are divided among the replicas, in order."""
+    """Says how `total` things, such as rows, are divided among the replicas, in order."""
 
     total: Size
     start: Callable[[], tf.Tensor]
     held: Callable[[], tf.Tensor]  # How many this replica computes on.
-    # False where all that a replica holds is filler. None if that is so on no replica.
+    # Gives false on an idle replica, which holds only filler. None if no replica is idle.
     is_busy: Callable[[], tf.Tensor] | None = None
     may_be_empty: bool = True
     padding: Padding | None = None
     width: int | None = None  # For blocks of sharded state: the length of all but the last.
-    is_private: bool = False  # Each replica takes its own block for all that there is.
+    is_private: bool = False  # Whether each replica treats its own block as the whole.
     _held_in: dict[tf.Graph, Size] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -118,7 +126,10 @@ class Blocks:
         return self.padding is not None and self.padding.is_possible
 
     def refuse_padding(self) -> Callable[[], tf.Tensor] | None:
-        """Is for a caller that takes a block for all real or all filler. Returns `is_busy`."""
+        """Disables row padding for this step, and returns `is_busy`, the test for an idle replica.
+
+        Call it wherever a block is treated as either all real or all filler.
+        """
         if self.padding:
             self.padding.is_possible = False
         return self.is_busy
@@ -134,13 +145,14 @@ class Blocks:
         return self.times_held(share)
 
     def times_held(self, share: Size) -> Size:
+        """Returns `share` times the number of things that this replica holds."""
         graph = tf.compat.v1.get_default_graph()
         return share * self._held_in.setdefault(graph, sizes.unknown(self.held))
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Each replica has its block along `axis`.
+    """This placement gives each replica its block along `axis`.
 
     The axis is read as `(outer, blocks.total, inner)`: two batches concatenated have an `outer`
     of 2, and flattened sequences have their length as `inner`.
@@ -159,12 +171,14 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Partial:
-    """Each replica has a term of the value."""
+    """This placement gives each replica a term. Reducing all replicas' terms gives the value."""
 
     reduction: Reduction = "sum"
 
 
 class Undivided(enum.Enum):
+    """Lists the two placements that do not divide a value among the replicas."""
+
     REPLICATED = enum.auto()  # Each replica has the whole value.
     LOCAL = enum.auto()  # Each has a value of its own, because the step asked for that.
 
@@ -174,7 +188,7 @@ Placement = Split | Partial | Undivided
 
 
 class Source(enum.IntEnum):
-    """What a value is made from. A result has the highest of its inputs'."""
+    """Says what a value is computed from. A result has the highest source among its inputs."""
 
     CONSTANTS = 0
     VARIABLES = 1
@@ -185,26 +199,26 @@ class Source(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """Says of indices that, when they are `split`, each replica's lie in its own block."""
+    """A pointer says that, when indices are placed as `split`, each replica's hit its own block."""
 
     split: Split
-    blocks: Blocks  # Of the axis that they point into.
-    size: Size  # Of that axis.
+    blocks: Blocks  # How the axis that the indices point into is divided.
+    size: Size  # The size of that axis.
     is_column: bool = False  # It holds only for the first entry along the last axis.
-    # Of indices that were clamped to the axis, beyond whose end a block's padding may lie.
+    # For clamped indices: the original ones, since a block's padding may lie past the axis's end.
     unclamped: "Value | None" = None
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """A recorded tensor, as one replica has it. A list is placed as its elements are."""
+    """A value is a recorded tensor as one replica has it. A list is placed as its elements are."""
 
     make: Callable[[], tf.Tensor]
     placement: Placement
     shape: Shape | None  # On one device. None if the rank is unknown.
     dtype: tf.DType
     source: Source = Source.CONSTANTS
-    entries: np.ndarray | None = None  # Of a small integer tensor, as sizes.
+    entries: np.ndarray | None = None  # The entries of a small integer tensor, as sizes.
     # Computes one block of a replicated value, at less cost than the whole.
     remake: Callable[[Split], tf.Tensor] | None = None
     remake_depth: int = 0
@@ -213,14 +227,16 @@ class Value:
     element_entries: np.ndarray | None = None
     is_blank: bool = False  # An empty list, or a stand-in for another branch's result.
     is_share: bool = False  # A local scalar that was reduced under `loss_is_scaled`.
-    variable: Variable | None = None  # If it is the handle of one.
+    variable: Variable | None = None  # Set if the tensor is a variable's handle.
     forms: dict[Placement, tf.Tensor] = dataclasses.field(default_factory=dict)
     graph: tf.Graph = dataclasses.field(default_factory=tf.compat.v1.get_default_graph)
-    # What one rule leaves for a later one. A copy of the value starts without.
-    term: tf.Tensor | None = dataclasses.field(default=None, init=False)  # Of a summed gradient.
-    turn: int | None = dataclasses.field(default=None, init=False)  # When that was ready.
-    sums_to: list[Size] | None = dataclasses.field(default=None, init=False)  # Of axes: the shape.
-    was_read: bool = dataclasses.field(default=False, init=False)  # Of a list.
+    # One rule leaves these for a later one, and a copy of the value starts without them.
+    # For a summed gradient: what this replica added to the sum.
+    term: tf.Tensor | None = dataclasses.field(default=None, init=False)
+    turn: int | None = dataclasses.field(default=None, init=False)  # When `term` was ready.
+    # For a list of axes: the shape that a sum over them must give.
+    sums_to: list[Size] | None = dataclasses.field(default=None, init=False)
+    was_read: bool = dataclasses.field(default=False, init=False)  # For a tensor list.
 
     @property
     def tensor(self) -> tf.Tensor:
@@ -232,7 +248,7 @@ class Value:
 
     @property
     def is_shard(self) -> bool:
-        """Whether it is split as sharded state is, which has nothing to do with rows."""
+        """Whether the value is split as sharded state is, and not by the batch's rows."""
         return self.split is not None and self.split.blocks.width is not None
 
     @property
@@ -283,7 +299,7 @@ def value_of(
 
 
 def local(tensor: tf.Tensor, source: Source = Source.BATCH) -> Value:
-    """Describes a replica's own value, whose shape is nobody else's concern."""
+    """Describes a replica's own value, whose shape the pass does not track."""
     return Value(lambda: tensor, LOCAL, None, tensor.dtype, source)
 
 

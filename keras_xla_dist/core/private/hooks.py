@@ -1,4 +1,7 @@
-"""Temporary wrappers around library functions, seen only by the thread that asks for them."""
+"""Wraps library functions temporarily, so that only the thread that asks sees the wrapper.
+
+The attribute is replaced by a dispatcher, which looks up the calling thread's hooks.
+"""
 
 import contextlib
 import dataclasses

@@ -8,7 +8,7 @@ from keras_xla_dist.core.private import hooks
 
 
 class Member:
-    """A private method or property of a class, or a function of a module, as `"module:path"`."""
+    """A member is a private method, property or function, named by a `"module:path"` string."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -16,6 +16,7 @@ class Member:
         self.owner_path, self.name = path[:split], path[split + 1 :]
 
     def of(self, holder: Any, *default: Any) -> Any:
+        """Returns this member of `holder`, as `getattr` does."""
         return getattr(holder, self.name, *default)
 
     def hooked(
@@ -26,7 +27,7 @@ class Member:
         return hooks.hooked(owner, self.name, hook)
 
     def overriding(self, method: Any) -> Any:
-        """Decorates a method, which its class then has under this member's name too."""
+        """Decorates a method so that its class also has it under this member's private name."""
         name = self.name
 
         class Renamed:
@@ -38,19 +39,22 @@ class Member:
 
 
 class Field(Member):
-    """A private attribute that the code of a class or a module gives to objects."""
+    """A field is a private attribute that a class or a module sets on objects at run time."""
 
     def set(self, holder: Any, value: Any) -> None:
         setattr(holder, self.name, value)
 
 
 def undocumented(owner: str, names: str) -> list[Field]:
-    """Lists attributes that look public but are not documented. Code spells them out."""
+    """Lists attributes that look public but are not documented. Our code uses them directly."""
     return [Field(f"{owner}.{name}") for name in names.split()]
 
 
 class PrivateNames:
-    """Gives members, and what `"module:path"` texts stand for, by this package's names for them."""
+    """Offers a library's private names as attributes, under this package's own names for them.
+
+    A `Member` is returned as it is. A `"module:path"` string is resolved on first use.
+    """
 
     def __init__(self, *spelled_out: Field, **names: str | Member) -> None:
         self.spelled_out = spelled_out
@@ -65,7 +69,10 @@ class PrivateNames:
         return value
 
     def moved(self) -> list[str]:
-        """Returns the paths that the installed version lacks. Only a test can look for a field."""
+        """Returns the paths that the installed version of the library lacks.
+
+        For a `Field`, only its owner is looked up. Only a test can look for the field itself.
+        """
         missing = []
         for entry in (*self.spelled_out, *self.names.values()):
             path = entry if isinstance(entry, str) else entry.path

@@ -1,4 +1,7 @@
-"""Every private TensorFlow name that this package relies on."""
+"""Lists every private TensorFlow name that this package relies on.
+
+Other modules reach these names through `tf_private`, so a name that moves is changed only here.
+"""
 
 from keras_xla_dist.core.private.names import Field, Member, PrivateNames, undocumented
 
@@ -13,7 +16,8 @@ _VALUES = f"{_DISTRIBUTE}.values"
 # Attributes of nodes and functions.
 COLOCATION, MUST_COMPILE, NO_INLINE = "_class", "_XlaMustCompile", "_noinline"
 READ_ONLY = "_read_only_resource_inputs"
-BODY_CACHES = {"cond": "_cond_graph", "body": "_body_graph"}  # Of a loop's Python operation.
+# Where a loop's `tf.Operation` caches its bodies.
+BODY_CACHES = {"cond": "_cond_graph", "body": "_body_graph"}
 ABOUT_THE_GRAPH = frozenset({COLOCATION, "_output_shapes", "_gradient_op_type", "_XlaScope"})
 
 tf_private = PrivateNames(

@@ -1,4 +1,8 @@
-"""The hooks that record a step in a form whose activations are cheap to hold and to divide."""
+"""Records a step in a form whose activations are cheap to hold, and to split by rows.
+
+Its hooks change how three things are recorded: `tf.recompute_grad`, the gradient of a batched
+gather, and the product of a stack of matrices with one matrix.
+"""
 
 import contextlib
 import functools
@@ -16,11 +20,13 @@ _RECOMPUTING = "recompute_grad.<locals>.inner"
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
-    def custom_gradient(original: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        """Leaves a `tf.recompute_grad` to the pass that recomputes.
+    """Installs this module's hooks for the length of a recording."""
 
-        TensorFlow's would call the block's Python twice, draw other masks, and make every row wait
-        for the batch's first.
+    def custom_gradient(original: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Leaves a `tf.recompute_grad` block to this package's activation checkpointing.
+
+        TensorFlow's version would call the block's Python twice, draw other dropout masks, and make
+        every row wait for the first row of the batch.
         """
         is_own_graph = tf.compat.v1.get_default_graph() is recorder.graph
         if not is_own_graph or getattr(function, "__qualname__", "") != _RECOMPUTING:
@@ -48,28 +54,29 @@ def _gradient_of_picks(
     batch_dims: int,
     size: Any,
 ) -> Any:
-    """Keeps the gradient of a batched gather within each row, so that it divides by rows.
+    """Computes the gradient of a batched gather within each row, so that it splits by rows.
 
-    TensorFlow's own numbers the entries of all rows in one sequence, and scatters into that.
+    TensorFlow's version numbers the entries of all rows in one sequence, and scatters into that.
     """
     rank = shape.shape[0] if shape.shape.rank == 1 else None
     if not (batch_dims and rank and indices.shape.rank is not None and tf.is_tensor(values)):
         return original(shape, values, indices, batch_dims, size)
     values, shape = tf.convert_to_tensor(values), tf.cast(shape, tf.int32)
-    if indices.shape[batch_dims:].num_elements() == 1:  # As of a label's logit: it is a comparison.
+    # One pick from each row, such as a label's logit, needs only a comparison.
+    if indices.shape[batch_dims:].num_elements() == 1:
         column = tf.concat([shape[:batch_dims], [1]], 0)
         is_picked = tf.equal(tf.range(tf.cast(size, indices.dtype)), tf.reshape(indices, column))
         is_picked = is_picked[(..., *[None] * (rank - batch_dims - 1))]
         values = tf.reshape(values, tf.concat([column, shape[batch_dims + 1 :]], 0))
         return tf.where(is_picked, values, tf.zeros((), values.dtype))
-    # Outside XLA, a GPU has no kernel for this that repeats its results.
+    # Outside XLA, a GPU has no deterministic kernel for this.
     if rank > batch_dims + 1 or not recorder.config.for_xla or not values.dtype.is_floating:
         return original(shape, values, indices, batch_dims, size)
 
     @tf.custom_gradient
     def scattered(values: tf.Tensor) -> Any:
         flat = [tf.reduce_prod(shape[:-1]), tf.reduce_prod(tf.shape(indices)[batch_dims:])]
-        # The gather has noted any that are out of range, and its step will change nothing.
+        # The gather reports any index that is out of range, and the step then changes nothing.
         bins = tf.minimum(
             tf.maximum(tf.cast(tf.reshape(indices, flat), tf.int32), 0), shape[-1] - 1
         )
@@ -84,7 +91,10 @@ def _gradient_of_picks(
 
 
 def _product(original: Any, x: tf.Tensor, y: tf.Tensor, **attributes: Any) -> tf.Tensor:
-    """A stack times one matrix is one product. Else that matrix gets a gradient for each row."""
+    """Records a stack of matrices times one matrix as a single matrix product.
+
+    With a batched product, the one matrix would get a separate gradient for each row.
+    """
     is_plain = x.dtype.is_floating and not attributes.get("adj_x")
     if not (is_plain and (x.shape.rank or 0) > 2 and y.shape.rank == 2 and y.shape.num_elements()):
         return original(x, y, **attributes)

@@ -1,4 +1,8 @@
-"""Notes how each gradient of a variable travels between the replicas."""
+"""Decides how each variable's gradient is summed over the replicas, and leaves a note of that.
+
+A dense gradient takes an all-reduce. A sparse one is either all-gathered as slices or made dense,
+by default whichever moves fewer bytes. That choice is called the gradient's route.
+"""
 
 import functools
 import math
@@ -70,7 +74,7 @@ def summed(
                 dense[index].set_shape(source.shape)
     rule = functools.partial(gradient_sums.sum_dense, origin)
     sums = dict(zip(dense, recorder.note([*dense.values()], rule, takes_shards=True), strict=True))
-    # At once, so that a step which clips or scales its gradients never has them whole.
+    # Shard the sums at once, so that a step that clips or scales gradients never has them whole.
     sharded = {index: total for index, total in sums.items() if is_sharded(sources[index])}
     rule = functools.partial(gradient_sums.to_shards, origin)
     sums |= zip(sharded, recorder.note([*sharded.values()], rule, takes_shards=True), strict=True)
@@ -82,7 +86,7 @@ def summed(
 
 
 def keep_slices(recorder: Recorder, variables: Sequence[Any]) -> None:
-    """Has sparse gradients of these summed into one slice for each row in use, and no others."""
+    """Has the sparse gradients of `variables` summed to exactly one slice for each used row."""
     for key in {id(variable.handle) for variable in variables} - recorder.sliced:
         recorder.sliced.add(key)
         route = recorder.routes.get(recorder.variable_names.get(key, ""))
@@ -90,6 +94,7 @@ def keep_slices(recorder: Recorder, variables: Sequence[Any]) -> None:
 
 
 def noted(recorder: Recorder, gradient: Any, rule: Rule) -> Any:
+    """Returns a dense or sparse gradient with a note that applies `rule` to it."""
     if not isinstance(gradient, tf.IndexedSlices):
         return recorder.note([gradient], rule, takes_shards=True)[0]
     values, indices = recorder.note([gradient.values, gradient.indices], rule)
@@ -97,7 +102,7 @@ def noted(recorder: Recorder, gradient: Any, rule: Rule) -> Any:
 
 
 def with_few_lengths(recorder: Recorder, gradient: Any) -> Any:
-    """Pads slices whose number depends on the data, for XLA's sake."""
+    """Pads slices whose number depends on the data, so that XLA compiles only a few shapes."""
     if not isinstance(gradient, tf.IndexedSlices) or not recorder.config.for_xla:
         return gradient
     varies = any(

@@ -69,6 +69,7 @@ def call_with_own_tape(
 
 
 def needs_own_tape(recorder: Recorder, inputs: Any, dtypes: Any) -> bool:
+    """Returns whether a `tf.py_function` has a gradient that several local replicas would share."""
     outputs = tf.nest.flatten(dtypes)
     return (
         len(recorder.replicas.devices) > 1

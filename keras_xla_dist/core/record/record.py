@@ -1,4 +1,7 @@
-"""Records a step as one device would run it."""
+"""Records a step as one device would run it.
+
+The step's Python is traced into a graph, under the hooks of `tf_hooks`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +23,10 @@ Step = Callable[[Recorder, Any], Any]
 def record_until_built(
     step: Step, specs: Any, config: StepConfig, knows_rows: bool = False
 ) -> Recorder:
-    """Records `step(recorder, tensors)`."""
+    """Records `step(recorder, tensors)`, and records it again if the first recording is stale.
+
+    A recording is stale if, for example, it has created variables.
+    """
     sliced: set[int] = set()
     # As in `tf.function`, a trace that makes variables is dropped with what it wrote to them.
     for _ in range(2):
@@ -33,6 +39,7 @@ def record_until_built(
 def record_once(
     step: Step, specs: Any, config: StepConfig, knows_rows: bool, sliced: set[int] | None = None
 ) -> Recorder:
+    """Traces `step` once, on placeholders for `specs`, and returns its recorder."""
     made: list[Recorder] = []
 
     def run(placeholders: list[tf.Tensor]) -> list[tf.Tensor]:

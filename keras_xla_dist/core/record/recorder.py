@@ -1,4 +1,4 @@
-"""The state of one recording, which every hook reads."""
+"""Holds the state of the recording in progress, which every hook reads."""
 
 import contextlib
 import contextvars
@@ -22,7 +22,7 @@ def current() -> "Recorder | None":
 
 @contextlib.contextmanager
 def eagerly(replicas: Replicas) -> Iterator[None]:
-    """Leaves a recording, to do something once and for all replicas."""
+    """Steps out of a recording, to run something eagerly, once for all replicas."""
     with (
         tf.init_scope(),
         contextlib.nullcontext() if tf.distribute.has_strategy() else replicas.scope(),
@@ -31,7 +31,7 @@ def eagerly(replicas: Replicas) -> Iterator[None]:
 
 
 class Recorder(Recording):
-    """A recording under way."""
+    """A recorder is a `Recording` in progress, with the state that only the hooks need."""
 
     def __init__(self, config: StepConfig, knows_rows: bool, sliced: set[int]) -> None:
         super().__init__(config, tf.compat.v1.get_default_graph(), knows_rows)
@@ -43,7 +43,7 @@ class Recorder(Recording):
         self.summed_gradients: dict[int, Any] = {}
         self.is_differentiating = False
         self.replica_count_was_read = False
-        self.is_stale = False  # It has learned what would change it, and must be made again.
+        self.is_stale = False  # Whether the step must be recorded again, as after making variables.
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -54,10 +54,11 @@ class Recorder(Recording):
             _current.reset(token)
 
     def under_tape(self) -> contextlib.AbstractContextManager[None]:
-        """Marks the operations that `loss_is_scaled` leaves to each replica."""
+        """Returns a context that marks the operations which `loss_is_scaled` runs per replica."""
         return adding_to(self.scaled_ops) if self.has_scaled_loss else contextlib.nullcontext()
 
     def going_backward(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that marks the operations made in it as part of the backward pass."""
         return adding_to(self.backward_ops)
 
     @property
@@ -71,7 +72,7 @@ class Recorder(Recording):
 
     @property
     def loss_is_global(self) -> bool:
-        """Whether a helper that would now divide a loss by the number of replicas must not."""
+        """Whether the loss is the global batch's, so no helper may divide it by the replicas."""
         is_scaled = self.has_scaled_loss and tf_private.tape_is_recording()
         return self.config.is_like_one_device and not is_scaled
 
@@ -82,7 +83,7 @@ class Recorder(Recording):
 
 @contextlib.contextmanager
 def adding_to(operations: set[tf.Operation]) -> Iterator[None]:
-    """Collects the operations that are made inside it."""
+    """Adds the operations that are made in this context to `operations`."""
     graph = tf.compat.v1.get_default_graph()
     first = graph.num_operations()
     yield

@@ -1,4 +1,8 @@
-"""How the strategy and the replica's context answer a step that is being recorded."""
+"""Provides the replica context that a step sees while it is recorded.
+
+A step that is written for one device sees a single replica. In a step that is written for replicas,
+`all_reduce`, `all_gather` and the replica's id become notes for the partitioner.
+"""
 
 import contextlib
 import functools
@@ -23,7 +27,7 @@ _ALONE = types.SimpleNamespace(num_replicas_in_sync=1)
 
 
 class RecordingContext(SoloContext):
-    """The context of one device or, for a step that asks, of every replica at once."""
+    """This context plays one device or, in a step written for replicas, all of them at once."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.replicas.strategy, recorder.replicas.first_id)
@@ -96,7 +100,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         return original(strategy)
 
     def for_loss_helpers(look_up: Callable[[str], Any], name: str) -> Any:
-        """`tf.nn.compute_average_loss` and its kin divide by the replicas that they can see."""
+        """Shows helpers like `tf.nn.compute_average_loss` one replica if the loss is global."""
         if recorder.loss_is_global and name in ("get_strategy", "get_replica_context"):
             return lambda: _ALONE
         return look_up(name)
@@ -121,7 +125,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
     with (
         local_writes(recorder.replicas.strategy, aggregated, replica_count),
         tf_private.loss_helpers_library.hooked(for_loss_helpers),
-        # A `tf.random.Generator` asks so as to vary its draws, which the partitioner does for it.
+        # A `tf.random.Generator` asks for the replica's id to vary its draws. The partitioner does
+        # that for it.
         tf_private.generators_replica.hooked(lambda original: None),
         tf_private.replicas_copy.hooked(use),
         hooked(tf_private.DistributedVariable, "handle", use),

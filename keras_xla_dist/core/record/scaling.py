@@ -1,4 +1,7 @@
-"""Notices a loss that does not look the way `Options.loss_is_scaled` says."""
+"""Warns of a loss whose scaling does not match `Options.loss_is_scaled`.
+
+It looks in the recorded graph for a division of the loss by the number of replicas.
+"""
 
 import tensorflow as tf
 
@@ -10,6 +13,10 @@ _DIVISIONS = "RealDiv", "DivNoNan"
 
 
 def check(recorder: Recorder, loss: tf.Tensor) -> None:
+    """Warns, or raises, if `loss` seems to be divided by the number of replicas by mistake.
+
+    It also warns if `loss_is_scaled` is set and the loss looks like a plain mean.
+    """
     count = recorder.replicas.count
     if recorder.config.written_for is WrittenFor.SCALED_LOSS:
         scalars = op_facts.ancestors([loss], lambda tensor: tensor.shape.rank == 0)
@@ -40,7 +47,7 @@ def check(recorder: Recorder, loss: tf.Tensor) -> None:
 
 
 def _is_a_mean_over(loss: tf.Tensor, count: int) -> bool:
-    """Whether `loss` is one mean divided by the constant `count`, with any loss scale."""
+    """Returns whether `loss` is one mean divided by the constant `count`, with any loss scale."""
     op = _unscaled(loss).op
     if op.type not in _DIVISIONS or not op_facts.scales_by(op, 1 / count):
         return False

@@ -1,4 +1,7 @@
-"""The hooks that leave notes in a step while it is recorded."""
+"""Installs the hooks on TensorFlow that leave notes in a step while it is recorded.
+
+They intercept gradients, `tf.py_function` and new variables, and inline nested `tf.function`s.
+"""
 
 import contextlib
 import functools
@@ -23,6 +26,8 @@ from keras_xla_dist.core.variables import sharded
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
+    """Installs all hooks of a recording, for the current thread."""
+
     def is_tracing() -> bool:
         graph = tf.compat.v1.get_default_graph()
         while getattr(graph, "is_control_flow_graph", False):
@@ -92,7 +97,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         if recorder.has_scaled_loss:
             stack.enter_context(hooked(tf.GradientTape, "__enter__", open_tape))
             stack.enter_context(hooked(tf.GradientTape, "__exit__", close_tape))
-        else:  # Under a scaled loss, one size has two meanings.
+        else:  # Under a scaled loss, a size is a replica's on a tape and global off it: no reuse.
             stack.enter_context(reuse.of_results())
         yield
 

@@ -10,7 +10,7 @@ from keras_xla_dist.core.record.recorder import Recorder, eagerly
 
 
 def create_outside_trace(recorder: Recorder, create: Callable[..., Any], **arguments: Any) -> Any:
-    """A variable creator that makes a step's new variables at once, as eager code would."""
+    """Creates a step's new variable at once, as eager code would. It is a variable creator."""
     value = arguments["initial_value"]
     recorder.is_stale |= not tf.executing_eagerly()
     with eagerly(recorder.replicas):

@@ -1,4 +1,8 @@
-"""How each operation is partitioned. One that is not listed runs whole."""
+"""Holds the rules that say how each type of operation is partitioned.
+
+Each module here registers its rules in `table`. An operation without a rule has its inputs
+gathered, and runs whole on every replica.
+"""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Elementwise operations, reductions and contractions."""
+"""Holds the rules for elementwise operations, reductions and matrix products."""
 
 from collections.abc import Hashable, Sequence
 
@@ -118,6 +118,7 @@ def _bitcast(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signatu
 def reduced(
     rank: int, over: Sequence[int], keeps: bool, reduction: Reduction | None, is_sum: bool = False
 ) -> Signature:
+    """Returns the signature of a reduction over the axes `over`. `keeps` is its `keepdims`."""
     labels = axes(rank)
     output = without(labels, over)
     output = output if keeps else [label for label in output if label is not None]
@@ -146,7 +147,7 @@ def _reduction(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[
 
 @rule("BroadcastGradientArgs")
 def _broadcast_axes(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Where sizes cannot be compared yet, tells the sums that follow what shape they aim for."""
+    """Tells the sums that undo a broadcast their target shape, if sizes cannot be compared yet."""
     shapes = [folding.listed(builder, value) for value in inputs]
     values = emitting.run_whole(builder, op, inputs)
     for value, shape in zip(values, shapes, strict=True):

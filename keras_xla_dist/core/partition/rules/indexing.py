@@ -1,4 +1,7 @@
-"""Gathering and scattering by index."""
+"""Holds the rules for operations that gather and scatter by index.
+
+Indices that are known to stay within a replica's own rows (see `pointers`) need no exchange.
+"""
 
 from collections.abc import Hashable
 

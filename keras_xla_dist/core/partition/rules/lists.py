@@ -1,4 +1,7 @@
-"""Tensor lists, which loops use. A list is split as its elements are, never between them."""
+"""Holds the rules for tensor lists, in which loops keep their intermediates.
+
+A list is split as its elements are: each replica has its block of every element.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -124,7 +127,7 @@ def _element_shape(builder: Builder, op: tf.Operation, inputs: list[Value]) -> l
 
 
 def combine(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """The rule for `AddN` and `ZerosLike` of lists."""
+    """Partitions `AddN` and `ZerosLike` of tensor lists."""
     form = forms.form_of(inputs[0])
     for value in inputs[1:]:
         form = forms.join(form, forms.form_of(value))
@@ -166,7 +169,7 @@ def _own_shape(
 ) -> tf.Tensor:
     """Returns an `element_shape` argument for this replica's block.
 
-    A list that knows its elements gets a constant, which cannot be planned apart from it.
+    A list that knows its elements gets a constant, which the planner cannot put in another region.
     """
     if not isinstance(placement, Split) or shape.shape == ():
         return moves.whole(builder, shape)

@@ -1,4 +1,7 @@
-"""Operations that treat each row, or each matrix of a stack, by itself."""
+"""Holds the rules for operations that treat each row, or each matrix of a stack, by itself.
+
+Examples are convolutions, pooling, softmax, image operations and linear algebra.
+"""
 
 from collections.abc import Hashable
 
@@ -131,7 +134,7 @@ def _reverse_sequence(builder: Builder, op: tf.Operation, inputs: list[Value]) -
 
 @signature("SpaceToBatchND BatchToSpaceND")
 def _space_and_batch(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
-    """Dilated convolutions stack several copies of the batch."""
+    """Describes the operations with which dilated convolutions stack copies of the batch."""
     copies, rows = sizes.product(folding.integers(builder, inputs[1])), inputs[0].dims[0]
     result = rows * copies if op.type == "SpaceToBatchND" else sizes.quotient(rows, copies)
     rest = [None] * (inputs[0].rank - 1)

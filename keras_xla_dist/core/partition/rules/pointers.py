@@ -1,4 +1,7 @@
-"""Follows indices that stay within a replica's own rows, so that using them gathers nothing."""
+"""Follows indices that stay within a replica's own rows, so that using them gathers nothing.
+
+Such indices, as from `tf.range(rows)` or `tf.where(mask)`, carry a `Pointer`.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -54,7 +57,7 @@ def own_sizes(builder: Builder, value: Value, pointer: Pointer) -> tf.Tensor:
 
 
 def carried(old: Value, new: Value) -> Pointer | None:
-    """For an operation that only rearranges split indices."""
+    """Returns the pointer of `new`, which an operation made by only rearranging split indices."""
     pointer = old.pointer
     if pointer is None or pointer.split != old.split or new.split is None:
         return None
@@ -64,7 +67,7 @@ def carried(old: Value, new: Value) -> Pointer | None:
 
 
 def relabelled(old: Value, labels: Sequence[Hashable], new: Sequence[Hashable]) -> Pointer | None:
-    """For an operation that drops, adds or repeats axes other than the split one."""
+    """Returns the pointer after axes other than the split one are dropped, added or repeated."""
     pointer = old.pointer
     if pointer is None or (pointer.is_column and old.dims[-1] != 1):
         return None
@@ -77,6 +80,7 @@ def relabelled(old: Value, labels: Sequence[Hashable], new: Sequence[Hashable]) 
 def after_elementwise(
     builder: Builder, op: tf.Operation, inputs: Sequence[Value], result: Value
 ) -> Pointer | None:
+    """Returns the pointer of an elementwise result, if its indices still stay within own rows."""
     found = [index for index, value in enumerate(inputs) if value.pointer]
     if len(found) != 1 or result.dtype not in (tf.int32, tf.int64):
         return None

@@ -1,4 +1,4 @@
-"""Operations that rearrange or repeat axes, and those that make a tensor from a shape."""
+"""Holds the rules for operations that rearrange or repeat axes, or make a tensor from a shape."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence

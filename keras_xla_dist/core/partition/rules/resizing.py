@@ -1,4 +1,7 @@
-"""Concatenating, slicing and padding. Along the rows, these split only in whole batches."""
+"""Holds the rules for concatenating, slicing and padding.
+
+Along the axis of the rows, these operations stay split only if they add or remove whole batches.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -81,7 +84,7 @@ def _slice(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature
 
 @signature("XlaDynamicUpdateSlice")
 def _update_slice(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
-    """The gradient of `Slice`."""
+    """Describes `XlaDynamicUpdateSlice`, which is the gradient of `Slice`."""
     whole, part, _ = inputs
     labels = axes(whole.rank)
     pairs = zip(labels, whole.dims, part.dims, strict=True)
@@ -107,7 +110,7 @@ def _pad(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signature:
 
 
 class _Slicing(NamedTuple):
-    """What a strided slice does to the axes."""
+    """Says what a strided slice does to the axes."""
 
     labels: list[Hashable]  # Of the whole tensor.
     part_labels: list[Hashable]

@@ -1,4 +1,7 @@
-"""Operations whose results have a size that depends on the data."""
+"""Holds the rule for `tf.where(mask)`, whose result has a size that depends on the data.
+
+Each replica selects from its own rows, so the result is split into blocks of run-time sizes.
+"""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -20,7 +23,7 @@ _DEEPEST_COMPARISON = 8
 def counted_blocks(
     builder: Builder, held: Callable[[], tf.Tensor], typical: int, is_real: exchange.IsReal = None
 ) -> Blocks:
-    """Returns blocks of which each replica knows only its own size, until it needs the others'."""
+    """Returns blocks of run-time sizes. Replicas exchange those sizes only if a rule needs them."""
     held = sizes.deferred(held)
     own = sizes.deferred(lambda: exchange.only_if(is_real, held()))
 

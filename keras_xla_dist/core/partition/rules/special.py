@@ -1,4 +1,7 @@
-"""Operations that check, look up, or carry more than a signature can say."""
+"""Holds the rules for assertions, lookup tables, cuDNN, and ragged and sparse operations.
+
+Most of these need more than a signature can say.
+"""
 
 import tensorflow as tf
 
@@ -22,7 +25,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 
 @rule("Assert")
 def check(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Each replica checks its own rows. What the message shows need not be gathered."""
+    """Lets each replica assert on its own rows, without gathering the data for the message."""
     holds = inputs[0]
     condition = holds.tensor if holds.placement == Partial("all") else moves.whole(builder, holds)
     if (
@@ -53,7 +56,7 @@ def _look_up(builder: Builder, op: tf.Operation, inputs: list[Value]) -> Signatu
 
 @rule("StringSplitV2")
 def _split_strings(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Runs whole, but says how many rows there are, so that what follows can be split by them."""
+    """Splits strings whole, but notes the number of rows, so that later work can be split."""
     *parts, shape = emitting.run_whole(builder, op, inputs)
     if shape.placement is REPLICATED:
         shape.entries = folding.as_entries([inputs[0].dims[0], folding.listed(builder, shape)[1]])
@@ -62,7 +65,7 @@ def _split_strings(builder: Builder, op: tf.Operation, inputs: list[Value]) -> l
 
 @rule("RaggedTensorToTensor")
 def _pad_ragged(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """Likewise."""
+    """Pads a ragged tensor whole, but notes the number of rows, so that later work can be split."""
     shape, _, _, partition, *_ = inputs
     kind, rank = op.get_attr("row_partition_types")[0], op.outputs[0].shape.rank
     if not rank or builder.has_local_sizes:
@@ -103,7 +106,7 @@ def _frozen_batch_norm_gradient(
 
 @rule("CudnnRNN CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV3")
 def _cudnn(builder: Builder, op: tf.Operation, inputs: list[Value]) -> list[Value]:
-    """The kernel's scratch space counts as split: only its own gradient may read it."""
+    """Splits a cuDNN RNN by rows. Its scratch space counts as split: only its gradient reads it."""
     sequence = [None, "rows", None] if attribute(op, "time_major", True) else ["rows", None, None]
     is_lstm = op.get_attr("rnn_mode") == b"lstm"
 

@@ -1,4 +1,4 @@
-"""The table of rules, and the vocabulary that they are written in."""
+"""Holds the table of rules, the decorators that fill it, and helpers for labelling axes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -14,11 +14,13 @@ from keras_xla_dist.core.partition.values import NoRule, Value
 Describe = Callable[[Builder, tf.Operation, list[Value]], Signature]
 AnyDescribe = TypeVar("AnyDescribe", bound=Describe)
 RULES: dict[str, Rule] = {}
-# How each operation's axes relate. Dividing rows over time reads these too.
+# How each operation's axes relate. The memory planner's tiling reads these too.
 SIGNATURES: dict[str, Describe] = {}
 
 
 def rule(op_types: str) -> Callable[[Rule], Rule]:
+    """Registers a function as the rule for the given operation types, separated by spaces."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types.split(), function))
         return function
@@ -37,7 +39,7 @@ def describes(op_types: str) -> Callable[[AnyDescribe], AnyDescribe]:
 
 
 def signature(op_types: str) -> Callable[[AnyDescribe], AnyDescribe]:
-    """Is `describes`, for operations whose rule follows from that alone."""
+    """Works like `describes`, and also registers the rule that follows from the signature alone."""
 
     def register(describe: AnyDescribe) -> AnyDescribe:
         @rule(op_types)
@@ -55,7 +57,7 @@ def axes(count: int) -> list[Hashable]:
 
 
 def broadcast(shape: Sequence[Size]) -> list[Hashable]:
-    """Like `axes`, but an axis of size 1 has no label."""
+    """Returns labels as `axes` does, but with None for each axis of size 1."""
     return [
         None if size == 1 else label for size, label in zip(shape, axes(len(shape)), strict=True)
     ]
@@ -73,6 +75,7 @@ def axis_of(builder: Builder, value: Value, rank: int) -> int:
 
 
 def axes_of(builder: Builder, value: Value, rank: int) -> list[int]:
+    """Returns the axes that `value` lists, made non-negative, or raises `NoRule`."""
     found = folding.integers(builder, value)
     if any(not -rank <= axis < rank for axis in found):
         raise NoRule
@@ -80,4 +83,5 @@ def axes_of(builder: Builder, value: Value, rank: int) -> list[int]:
 
 
 def attribute(op: tf.Operation, name: str, default: Any = None) -> Any:
+    """Returns an attribute of `op`, or `default` if its type has no such attribute."""
     return op.get_attr(name) if any(a.name == name for a in op.op_def.attr) else default

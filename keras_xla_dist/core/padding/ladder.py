@@ -21,6 +21,7 @@ _LADDERS = (
     tuple(a / 2**n for n in range(4) for a in (1, 0.75)),
 )
 _FACTORS = 3  # Of 16, that a ladder spans.
+_USUAL_SPREAD = 12  # A job's longest rows, over its shortest.
 _MULTIPLE = 8  # Lengths are multiples of this, unless the full length is short.
 # A piece holds at least so many times its fixed cost in arithmetic. More would waste filler rows.
 _FIXED_COSTS = 2
@@ -125,13 +126,22 @@ class Ladder:
 
 
 def best(costs: Costs, shards: Sequence[np.ndarray], steps: float) -> tuple[Ladder, float]:
-    """Returns the ladder for a job of `steps` such batches, and what the job takes with it."""
-    lengths, held, found = np.concatenate(shards), max(map(len, shards)), []
-    for fineness in range(len(_LADDERS)):
-        ladder = Ladder(costs, lengths, fineness, held)
-        cost, shapes = ladder.cost(shards)
-        found.append((ladder, steps * cost + shapes * costs.of_compiling))
-    return min(found, key=lambda pair: pair[1])
+    """Returns the ladder for a job of `steps` such batches, and what the job takes with it.
+
+    It goes by the waste that each ladder has on average. This batch's luck with the rungs would
+    have the next batch choose another ladder, and the job would compile the shapes of both.
+    """
+    lengths, held = np.concatenate(shards), max(map(len, shards))
+    work = steps * held * float(costs.row(lengths).mean())
+
+    def expected(fineness: int) -> float:
+        ratio = 16 ** (1 / len(_LADDERS[fineness]))  # Between one rung and the next.
+        shapes = 1 + math.log(_USUAL_SPREAD, ratio)
+        return work * (ratio - 1) / math.log(ratio) + shapes * costs.of_compiling
+
+    ladder = Ladder(costs, lengths, min(range(len(_LADDERS)), key=expected), held)
+    cost, shapes = ladder.cost(shards)
+    return ladder, steps * cost + shapes * costs.of_compiling
 
 
 def dealt(row_costs: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:

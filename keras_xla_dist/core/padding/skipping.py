@@ -25,8 +25,8 @@ from keras_xla_dist.core.partition.trace import Trace
 
 # What XLA takes to compile one kernel, in the units of `fusion`. Repeated blocks compile once, so
 # a deep model counts no more kernels than the most.
-_CPU_COMPILING, _GPU_COMPILING, _MOST_KERNELS = 7e8, 2e13, 800
-_FRESH_MEMORY = 3  # A CPU's sums are in memory that no cache holds, whose bytes cost so much more.
+_CPU_COMPILING, _GPU_COMPILING, _MOST_KERNELS = 1e9, 2e13, 800
+_FRESH_MEMORY = 5  # A CPU's sums are in memory that no cache holds, whose bytes cost so much more.
 _PASSING = "Cast", "ExpandDims", "Reshape", "Squeeze"
 
 

@@ -1,4 +1,8 @@
-"""What each stage is told about the step, its batch and its replicas."""
+"""Defines the settings that describe a step, its batch and its replicas to the core's stages.
+
+A `StepConfig` decides how a step is traced. A `Target` adds what the passes and the planner need to
+know afterwards, and a `Layout` tells a replica at run time which rows of the batch it has.
+"""
 
 import dataclasses
 import enum
@@ -11,11 +15,11 @@ import tensorflow as tf
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.options import Options
 
-ENOUGH_ROWS = 16  # On each replica, for statistics of its own.
+ENOUGH_ROWS = 16  # The rows that each replica needs to use batch statistics of its own.
 
 
 class WrittenFor(enum.Enum):
-    """What the step's author had in mind."""
+    """Says whether a step was written for one device or for the replicas of a strategy."""
 
     ONE_DEVICE = enum.auto()  # The step sees the global batch.
     SCALED_LOSS = enum.auto()  # The same, but under a tape the step handles replicas itself.
@@ -23,7 +27,7 @@ class WrittenFor(enum.Enum):
 
 
 class Lengths(enum.Enum):
-    """How the replicas' inputs compare in the axes other than the rows."""
+    """Says how the replicas' inputs compare in the axes other than the rows."""
 
     EQUAL = enum.auto()
     UNEVEN = enum.auto()
@@ -32,19 +36,19 @@ class Lengths(enum.Enum):
 
 
 class Layout(NamedTuple):
-    """A replica's place in one step, as int32 scalars."""
+    """A layout holds a replica's id and its share of one step's batch, as int32 scalars."""
 
     replica_id: Any
-    first_row: Any  # In the global batch.
+    first_row: Any  # The index of the replica's first row in the global batch.
     rows: Any  # 0 on an idle replica, which runs on filler alone and contributes nothing.
     total_rows: Any
     busy_replicas: Any
-    held: Any  # The rows that it computes on: its own, and then any filler.
+    held: Any  # How many rows it computes on: its own, and then any filler.
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """How one gradient travels. Bytes are those that one replica receives in a step."""
+    """A route says how a gradient is exchanged, and how many bytes a replica receives per step."""
 
     variable: str
     sparse: bool
@@ -55,7 +59,7 @@ class Route:
 
 @dataclasses.dataclass(frozen=True)
 class NormChoice:
-    """What a step's batch norm normalises, apart from layers that are `synchronized`."""
+    """Says over which rows batch norm takes its statistics, except in `synchronized` layers."""
 
     is_global: bool
     reason: str
@@ -67,7 +71,7 @@ class NormChoice:
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    """Everything but the step and its arguments that decides what a trace looks like."""
+    """Holds everything that decides what a trace looks like, except the step and its arguments."""
 
     replicas: Replicas
     options: Options
@@ -76,15 +80,15 @@ class StepConfig:
     for_xla: bool = True
     typical_rows: int = 1  # In the global batch. Used to estimate sizes.
     may_fix_rows: bool = False  # Whether the trace may be for `typical_rows` rows only.
-    typical_length: int = 1  # Of any other axis whose size the step is not shown.
-    fewest_rows: int = 0  # That any replica has. 0 if that is not known.
+    typical_length: int = 1  # The assumed size of any other axis that is unknown to the step.
+    fewest_rows: int = 0  # The fewest rows that any replica has, or 0 if that is not known.
     some_idle: bool = False
     may_pad_rows: bool = False  # Whether to make the trace fit shards that end in filler too.
     lengths: Lengths = Lengths.EQUAL
     # Inputs that every replica is given whole, by their place among the leaves.
     whole_inputs: frozenset[int] = frozenset()
     inputs_with_own_rows: frozenset[int] = frozenset()  # Shards of other lengths than the batch's.
-    # Whether products run on all positions under a mask, where the step picks some beforehand.
+    # Whether a product on selected positions runs on all positions instead, under a mask.
     masks_products: bool = False
     returns_rows: bool = False  # The caller joins the replicas' results.
     routes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Decided earlier.
@@ -99,7 +103,7 @@ class StepConfig:
 
     @property
     def is_like_one_device(self) -> bool:
-        """Whether several replicas together have to give the result of one device."""
+        """Returns whether several replicas together have to give the result of one device."""
         return self.written_for is not WrittenFor.REPLICA and self.replicas.count > 1
 
     @property
@@ -113,14 +117,15 @@ class StepConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What the passes and the planner know from outside the graph."""
+    """A target holds what the passes and the planner need to know beyond the graph itself."""
 
     config: StepConfig
-    overlaps: bool = False  # Whether gradients leave in stages.
+    overlaps: bool = False  # Whether gradients are sent in stages, during the backward pass.
     # Eager handles, by the id of their placeholder.
     resources: Mapping[int, tf.Tensor] = dataclasses.field(default_factory=dict)
-    equal_variables: frozenset[int] = frozenset()  # The ids of those whose copies never differ.
-    ragged_inputs: Sequence[tf.Tensor] = ()  # Those whose size depends on the data.
+    # The ids of the variables whose copies never differ.
+    equal_variables: frozenset[int] = frozenset()
+    ragged_inputs: Sequence[tf.Tensor] = ()  # The inputs whose size depends on the data.
     ring: Sequence[int] | None = None  # The replicas in the collectives' order, if that is known.
     backward_end: float = math.inf  # The position of the first operation after all gradients.
     updates_in_parts: bool = False  # Whether several regions may share the update among them.

@@ -1,4 +1,8 @@
-"""What kind of device a name stands for. Whatever differs between CPUs and GPUs asks here."""
+"""Says what kind of device a name stands for, and how much memory a GPU has.
+
+All code that treats CPUs and GPUs differently asks this module, so that tests can replace
+`hardware` and have logical CPUs play GPUs.
+"""
 
 import functools
 import re
@@ -10,12 +14,12 @@ import tensorflow as tf
 
 from keras_xla_dist.core.private.tf_private import tf_private
 
-# It tells machines apart, which host names do not. All containers on a machine see the same one.
+# The boot id tells machines apart, unlike host names: all containers on a machine see the same one.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Hardware:
-    """This machine's own. The dry run puts one in its place whose logical CPUs play GPUs."""
+    """Describes this machine's devices. The dry run swaps in a version whose CPUs play GPUs."""
 
     def kind(self, device: str) -> str:
         """Returns "CPU" or "GPU"."""
@@ -28,11 +32,11 @@ class Hardware:
         return [f"{_BOOT_ID.read_text().strip()} {bus}" for bus in buses]
 
     def memory(self, gpu: str) -> int:
-        """Returns the bytes that TensorFlow may use of it."""
+        """Returns how many bytes of the GPU's memory TensorFlow may use."""
         return _gpus()[_index(gpu)].memory_limit
 
     def memory_in_use(self, gpu: str) -> int:
-        """Returns the bytes that this process's tensors take of that."""
+        """Returns how many bytes this process's tensors occupy on the GPU."""
         return tf.config.experimental.get_memory_info(f"GPU:{_index(gpu)}")["current"]
 
 
@@ -44,12 +48,15 @@ def kind_of(device: str) -> str:
 
 
 def cards_of(devices: Sequence[str]) -> list[str]:
-    """Returns none, unless all are GPUs."""
+    """Returns the name of each device's card, or an empty list unless all devices are GPUs."""
     return hardware.cards(devices) if all(kind_of(one) == "GPU" for one in devices) else []
 
 
 def memory_of(devices: Sequence[str], own_bytes: int) -> int | None:
-    """Returns the least that any leaves to a job whose variables take `own_bytes`, for GPUs."""
+    """Returns the bytes that a job may use on the fullest GPU, or None unless all are GPUs.
+
+    `own_bytes` is the size of the job's own variables, which count as part of what it may use.
+    """
     if not all(kind_of(one) == "GPU" for one in devices):
         return None
     # The rest of the process, such as a teacher or a reference model, keeps what it holds.

@@ -1,6 +1,7 @@
-"""The way from a recorded step to its schedule. A new pass is a file in `passes/` and a line here.
+"""Turns a recorded step into a schedule, by partitioning it, running the passes and planning it.
 
-`memory/` may then rewrite the schedule, once the size of a batch is known.
+To add a pass, put a file in `passes/` and a line in `PASSES`. `memory/` may rewrite the schedule
+later, once the size of a batch is known.
 """
 
 from typing import Any
@@ -36,7 +37,10 @@ PASSES: tuple[flows.Pass, ...] = (
 def plan_step(
     recording: Recording, specs: Any, config: StepConfig, transport: Transport, is_strict: bool
 ) -> tuple[Trace, Target, Schedule]:
-    """`specs` describes one replica's arguments. A strict step raises if XLA refuses a part."""
+    """Returns the partitioned trace of a recorded step, its target and its schedule.
+
+    `specs` describes one replica's arguments. A strict step raises if XLA refuses a part of it.
+    """
     with graph_phase("dividing it among the replicas"):
         trace = partition(recording, specs, config)
     with graph_phase("planning"), reuse.of_constants():
@@ -49,7 +53,8 @@ def plan_step(
             trace.ragged_inputs,
             transport.ring(),
             trace.backward_end,
-            # Until XLA has taken the last part, a strict one keeps all that the others overwrite.
+            # A strict step would have to back up all that the parts of an update overwrite, until
+            # XLA has accepted the last part.
             updates_in_parts=not is_strict,
         )
         for run_pass in PASSES:

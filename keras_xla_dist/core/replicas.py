@@ -1,4 +1,8 @@
-"""Where the replicas of a strategy are, and what each of them holds of a resource."""
+"""Describes where the replicas of a strategy are, and which copy of a variable each one uses.
+
+`Replicas` gives the same view of every kind of strategy. The functions below it inspect the
+resource handles that a graph captures.
+"""
 
 import contextlib
 import dataclasses
@@ -14,11 +18,11 @@ from keras_xla_dist.core.private.tf_private import tf_private
 
 @dataclasses.dataclass(frozen=True)
 class Replicas:
-    """The replicas of a strategy, as this process sees them."""
+    """Describes the replicas of a strategy, as this process sees them."""
 
     strategy: tf.distribute.Strategy
-    devices: tuple[str, ...]  # Of this process's replicas.
-    count: int  # In all processes.
+    devices: tuple[str, ...]  # The devices of this process's replicas.
+    count: int  # The number of replicas in all processes.
     first_id: int
 
     @classmethod
@@ -53,27 +57,30 @@ class Replicas:
 
     @property
     def have_own_memory(self) -> bool:
-        """Whether a batch must be copied from the host to reach them."""
+        """Returns whether a batch must be copied from the host to reach the replicas."""
         return self.device_type != "CPU"
 
     def read_each_other(self, collective: str) -> bool:
-        """Whether they use each other's tensors in place, given `Options.collective`."""
+        """Returns whether the replicas read each other's tensors in place, with no collective.
+
+        `collective` is the value of `Options.collective`.
+        """
         return collective == "auto" and not self.have_own_memory and self.worker_count == 1
 
     @property
     def mirrors_variables(self) -> bool:
-        """Whether the strategy gives each replica a copy of each variable."""
+        """Returns whether the strategy gives each replica a copy of each variable."""
         kinds = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
         return isinstance(self.strategy, kinds)
 
     @property
     def scatters_in_order(self) -> bool:
-        """Whether a scatter adds repeated indices in the same order on every replica."""
+        """Returns whether a scatter adds repeated indices in the same order on every replica."""
         return self.device_type == "CPU"
 
     @property
     def use_collectives(self) -> bool:
-        """Whether the strategy does, as all do that were not given other `cross_device_ops`."""
+        """Returns whether the strategy uses collectives, and not other `cross_device_ops`."""
         route = tf_private.cross_device_ops.of(self.strategy.extended, None)
         return self.worker_count > 1 or isinstance(route, tf_private.CollectiveAllReduce)
 
@@ -81,7 +88,7 @@ class Replicas:
     def chosen_collective(self) -> str:
         """Returns "ring" if the strategy's `communication_options` ask for it, else "auto"."""
         if not isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            return "auto"  # No other takes them from the user.
+            return "auto"  # No other strategy takes these options from the user.
         options = tf_private.communication_options.of(self.strategy.extended)
         return "ring" if options.implementation.name == "RING" else "auto"
 
@@ -93,12 +100,12 @@ class Replicas:
         return [copy.handle for copy in variable.values]
 
     def own(self, handle: tf.Tensor) -> bool:
-        """Whether every replica has this variable on its own device, as XLA requires."""
+        """Returns whether every replica has this variable on its own device, as XLA requires."""
         devices = (copy.device for copy in self.copies(handle))
         return is_variable(handle) and all(map(same_device, devices, self.devices))
 
     def share(self, handle: tf.Tensor) -> bool:
-        """Whether several replicas use one copy of this variable."""
+        """Returns whether several replicas use one copy of this variable."""
         copies = self.copies(handle)
         return is_variable(handle) and len(copies) > 1 and copies[0] is copies[1]
 
@@ -110,13 +117,13 @@ def distributed_variable(handle: tf.Tensor) -> Any:
 
 
 def link_copies(variable: Any) -> None:
-    """Lets `distributed_variable` find one that was made inside a `tf.function`, too."""
+    """Lets `distributed_variable` find `variable` even if it was made inside a `tf.function`."""
     if isinstance(variable, tf_private.DistributedVariable):
         tf_private.container.set(variable.values[0].handle, weakref.ref(variable))
 
 
 def is_variable(handle: tf.Tensor) -> bool:
-    """Tells variables from tables, iterators and writers, whose handles carry no shape."""
+    """Returns whether a handle is a variable's. Tables, iterators and writers carry no shape."""
     description = tf_private.handle_data.of(handle, None)
     return handle.dtype == tf.resource and bool(description and description.shape_and_type)
 

@@ -1,1 +1,4 @@
-"""The one way in which tensors and messages travel between devices and between workers."""
+"""This package carries all tensors and messages between devices and between workers.
+
+Start at `transport.py` for tensors, and at `team.py` for small messages between workers.
+"""

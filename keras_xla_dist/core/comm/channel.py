@@ -1,4 +1,9 @@
-"""One round of sums and gathers between replicas, in one process or in several."""
+"""Runs one round of collectives between replicas, in one process or in several.
+
+A round may mix all-reduces, all-gathers and reduce-scatters. Between workers, a roll call first
+checks that all are about to send the same thing, unless the round was forecast. Tensors whose rows
+differ by replica are gathered in one `GatherBuffer`, along with any small sums.
+"""
 
 import functools
 import itertools
@@ -23,11 +28,11 @@ _rings: dict[Any, tuple[int, ...]] = {}
 
 
 class Expendable(list[tf.Tensor]):
-    """Terms that an eager exchange may replace with their sums, to free each as soon as it can."""
+    """Holds terms that an eager exchange may replace with their sums, to free each one early."""
 
 
 class Load(NamedTuple):
-    """What one replica sends or receives in a round."""
+    """A load holds the tensors that one replica sends or receives in a round."""
 
     sums: Sequence[tf.Tensor] = ()
     gathers: Sequence[tf.Tensor] = ()  # Joined along their first axis, in the replicas' order.
@@ -37,6 +42,11 @@ class Load(NamedTuple):
 
 
 class Channel:
+    """A channel exchanges loads between replicas by TensorFlow's collectives.
+
+    `wish` asks for an implementation: "auto", "nccl" or "ring".
+    """
+
     def __init__(
         self, devices: tuple[str, ...], roll_call: RollCall, wish: str, compresses: bool = False
     ) -> None:
@@ -54,7 +64,7 @@ class Channel:
 
     @property
     def knows_ring(self) -> bool:
-        """Whether `ring` can be asked without the other workers."""
+        """Returns whether `ring` can answer without talking to the other workers."""
         return self._roll_call.workers == 1 or self._identity in _rings
 
     def ring(self) -> tuple[int, ...]:
@@ -77,12 +87,13 @@ class Channel:
     def exchange(
         self, loads: Sequence[Load], remark: str | tf.Tensor = "", in_ring_order: bool = False
     ) -> list[Load]:
-        """Takes and returns a load for each local device.
+        """Sends a load from each local device, and returns the load that each one receives.
 
         Args:
             loads: Sums must have the same shape on all replicas, and gathers the same rows.
             remark: Anything else that must be the same on all workers, in whole lines.
-            in_ring_order: Whether the rows of scatters and stacks are, which saves copying them.
+            in_ring_order: Whether the rows of scatters and stacks are in the order of `ring`, which
+                saves copying them.
         """
         is_alone, first = self._roll_call.workers == 1, loads[0]
         if first.scatters or first.stacks or (first.gathers and is_alone):
@@ -101,7 +112,7 @@ class Channel:
             )
 
     def _opening(self, load: Load) -> forecast.Opening | None:
-        """Returns the first collective, or None for a gather of parcels."""
+        """Returns the round's first collective, or None if that is a gather of `GatherBuffer`s."""
         opening: forecast.Opening
         if load.gathers or not any(load):
             return None
@@ -111,7 +122,7 @@ class Channel:
             opening = "gather", load.stacks[0].dtype
         else:
             opening = "scatter", load.scatters[0].dtype
-        # Between workers, it must be one that can be foreseen.
+        # Between workers, the first collective must be one that can be forecast.
         return opening if self._roll_call.workers == 1 or opening in forecast.OPENINGS else None
 
     def _exchange(
@@ -179,7 +190,10 @@ class Channel:
         return Parcel(self._replica(index), self.group.size, [*load.gathers, *riders])
 
     def _by_size(self, tensor: tf.Tensor, if_small: Callable[[], T], if_not: Callable[[], T]) -> T:
-        """Workers choose alike, even if only some know the size while tracing."""
+        """Returns `if_small()` if `tensor` is small enough to sum by a gather, else `if_not()`.
+
+        All workers choose alike, even if only some know the size while tracing.
+        """
         # Between two replicas, a gather moves no more bytes than a sum.
         most = (2**21 if self.group.size == 2 else 2**15) // tensor.dtype.size
         if (size := tensor.shape.num_elements()) is None:
@@ -200,7 +214,10 @@ class Channel:
         arrived: dict[tuple[Kind, int], tf.Tensor],
         in_ring_order: bool,
     ) -> Load:
-        """Sends the rest. `arrived` has the first collective's result, by its kind and place."""
+        """Runs the round's remaining collectives, and returns the load that a replica receives.
+
+        `arrived` has the first collective's result, by its kind and its place in the load.
+        """
 
         def moved(kind: Kind, place: int, flatten: Callable[[], tf.Tensor]) -> tf.Tensor:
             got = arrived.get((kind, place))
@@ -255,7 +272,8 @@ class Channel:
         flat = tf.reshape(tf.cast(real, self._summed_as(tensor.dtype)), [-1])
         if tensor.shape.num_elements():
             return flat
-        # It may be empty, which can crash the collective. Padding by nothing is no copy.
+        # An empty tensor can crash the collective, so it gets one zero. Padding by zero elements
+        # makes no copy.
         missing = 1 - tf.minimum(tf.size(flat), 1)
         if flat.dtype.is_integer:
             return with_zeros(flat, after=missing)
@@ -303,7 +321,7 @@ def _subject(load: Load, head: str, remark: str | tf.Tensor, foot: str) -> str |
 
 
 def packed(tensors: Sequence[tf.Tensor]) -> str:
-    """Returns a remark about tensors that share a buffer, whose size alone does not tell them."""
+    """Describes tensors that share a buffer, since its size alone does not identify them."""
     return "".join(f"a sum of {t.dtype.name}{_in_words(t.shape)} among others\n" for t in tensors)
 
 

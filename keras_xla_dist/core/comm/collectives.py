@@ -1,4 +1,4 @@
-"""TensorFlow's collective operations, with keys that do not depend on who calls them, or how.
+"""Runs TensorFlow's collective operations, with keys that do not depend on the caller.
 
 TensorFlow keeps a record of each instance key for ever, and a new key costs a round trip to the
 leader. The members of a group make the same calls in the same order, one at a time, so calls of
@@ -26,9 +26,9 @@ _FIRST_KEY, _KEY_MODULUS = 2**30, 2**30 - 35
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Devices that run collectives together: equally many in each of the workers."""
+    """A group is the devices that run collectives together, equally many in each worker."""
 
-    devices: tuple[str, ...]  # This worker's.
+    devices: tuple[str, ...]  # Only this worker's devices.
     workers: int
     implementation: str = "ring"
 
@@ -38,7 +38,10 @@ class Group:
 
     @property
     def can_scatter(self) -> bool:
-        """NCCL has a reduce-scatter, and the ring of CPUs an all-to-all. GPUs' has neither."""
+        """Returns whether the group can reduce-scatter, as all can but the ring of GPUs.
+
+        NCCL has a reduce-scatter, and the ring of CPUs has an all-to-all.
+        """
         return self.implementation == "nccl" or kind_of(self.devices[0]) == "CPU"
 
     @property

@@ -1,4 +1,8 @@
-"""Ends the other replicas' wait when one fails before it has joined them in a collective."""
+"""Keeps replicas from waiting in a collective for a replica that has failed.
+
+If a step fails on only some devices or workers, the collectives are aborted with that error's
+message, so that the others raise too.
+"""
 
 import concurrent.futures
 import contextlib
@@ -13,7 +17,7 @@ from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.errors import WorkerError
 
 T = TypeVar("T")
-# An abort is for good, so the others get these seconds to finish, or to fail too.
+# An abort is permanent, so the others first get these seconds to finish, or to fail too.
 _PATIENCE_FOR_DEVICES, _PATIENCE_FOR_WORKERS = 2, 5
 _LONGEST_QUOTE = 2000
 _failed_steps = itertools.count()
@@ -38,7 +42,7 @@ def on_all_workers(replicas: Replicas) -> Iterator[None]:
     """Surrounds a step. If it fails on some workers only, the others fail with that error."""
     try:
         yield
-    except WorkerError:  # All have it.
+    except WorkerError:  # Every worker has this error already.
         raise
     except Exception as error:
         if replicas.worker_count > 1 and not _fails_everywhere():
@@ -48,11 +52,15 @@ def on_all_workers(replicas: Replicas) -> Iterator[None]:
 
 @contextlib.contextmanager
 def around_a_graph(replicas: Replicas) -> Iterator[None]:
-    """An error cancels a graph's collectives halfway. The next step might get what they left."""
+    """Surrounds a graph's call, and aborts all workers' collectives if the graph fails.
+
+    An error cancels the graph's collectives halfway, and the next step might receive what they left
+    behind.
+    """
     try:
         yield
     except tf.errors.OpError as error:
-        # That one is the end of the data, which comes before any exchange.
+        # `OutOfRangeError` is the end of the data, which comes before any exchange.
         if replicas.worker_count > 1 and not isinstance(error, tf.errors.OutOfRangeError):
             _tell_workers(replicas, error)
         raise
@@ -61,7 +69,7 @@ def around_a_graph(replicas: Replicas) -> Iterator[None]:
 def _tell_workers(replicas: Replicas, error: Exception) -> None:
     """Aborts the collectives of all workers."""
     obituary = _obituary(f"Worker {replicas.worker_index}", error, "all workers")
-    with contextlib.suppress(tf.errors.OpError):  # Another may have been first.
+    with contextlib.suppress(tf.errors.OpError):  # Another worker may have been first.
         tf_private.context().report_error_to_cluster(tf.errors.ABORTED, obituary)
     tf_private.context().abort_collective_ops(tf.errors.ABORTED, obituary)
 

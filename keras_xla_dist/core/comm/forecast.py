@@ -1,8 +1,9 @@
-"""Foresees the workers' next exchange from those before it, so that it needs no roll call.
+"""Forecasts the workers' next exchange from earlier ones, so that it needs no roll call.
 
-Only what all workers have agreed on is noted, so all foresee the same. They then begin with the
-foreseen collective, whatever they have to send. One that has something else fills it with NaN,
-which calls the others to a roll call. So a wrong forecast costs time, and never a value.
+Only exchanges that all workers have agreed on are noted, so all make the same forecast. They then
+begin with the forecast collective, whatever they have to send. A worker that has something else to
+send fills it with NaN, which calls the others to a roll call. So a wrong forecast costs time, and
+never changes a value.
 """
 
 import functools
@@ -15,7 +16,7 @@ from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_threa
 from keras_xla_dist.core.devices import kind_of
 
 Opening = tuple[Kind, tf.DType]
-# The collectives that can be foreseen. Their codes count from 1.
+# The collectives that can be forecast. Their codes count from 1.
 OPENINGS: tuple[Opening, ...] = (
     ("gather", tf.float16),
     ("gather", tf.float32),
@@ -25,27 +26,34 @@ OPENINGS: tuple[Opening, ...] = (
 )
 _SLOTS = 16381  # A prime.
 _LEAST_REPEATS = 2
-# Every graph must be able to spoil a foreseen collective, so only the first group's are foreseen.
+# Every graph must be able to join a forecast collective with NaN, so only the first group's
+# collectives are forecast.
 _groups: list[Group] = []
 
 
 def code_of(group: Group, opening: Opening) -> int:
-    """Returns 0 for a collective that is never foreseen."""
+    """Returns a collective's code in the history, or 0 if its group's are never forecast."""
     _groups[:] = _groups or [group]
     return OPENINGS.index(opening) + 1 if group == _groups[0] else 0
 
 
 def group() -> Group | None:
+    """Returns the one group whose collectives are forecast, or None before the first exchange."""
     return _groups[0] if _groups else None
 
 
 class History:
-    """What has followed each series of recent subjects. An entry is [subject, code, length]."""
+    """Remembers which exchange has followed each series of recent ones.
+
+    An entry holds the hash of the exchange's description, and the code and the length of its first
+    collective.
+    """
 
     def __init__(self) -> None:
         with tf.device(HOST):
             self._recent = tf.Variable(np.int64(0), trainable=False)
-            # An entry, how often it has come in a row, and after how many the last run broke off.
+            # A slot holds an entry, how often it has come in a row, and how long the last such run
+            # was.
             self._slots = tf.Variable(tf.zeros([_SLOTS, 5], tf.int64), trainable=False)
 
     def next(self) -> tf.Tensor:
@@ -54,6 +62,7 @@ class History:
         return entry * tf.cast((run >= _LEAST_REPEATS) & (run != last_run), tf.int64)
 
     def note(self, entry: tf.Tensor, starts_afresh: bool = False) -> tf.Operation:
+        """Records that `entry` has followed the recent exchanges, and adds it to them."""
         recent = self._recent.read_value()
         old, run, last_run = tf.split(self._slots.sparse_read(recent % _SLOTS), [3, 1, 1])
         counts = tf.where(
@@ -62,7 +71,7 @@ class History:
             tf.concat([tf.ones_like(run), tf.where(run > 1, run, last_run)], 0),
         )
         slot = tf.IndexedSlices(tf.concat([entry, counts], 0)[None], [recent % _SLOTS])
-        # Each subject shifts the earlier ones by six bits, until they drop out.
+        # Each exchange's hash shifts the earlier ones by six bits, until they drop out.
         earlier = 0 if starts_afresh else recent % 2**54 * 2**6
         return tf.group(self._slots.scatter_update(slot), self._recent.assign(earlier + entry[0]))
 
@@ -74,7 +83,7 @@ def history() -> History:
 
 @functools.cache
 def spoiler(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Returns a function that joins an entry's collective with NaN."""
+    """Returns a function that joins a history entry's collective, and sends only NaN."""
 
     def join(kind: Kind, dtype: tf.DType, length: tf.Tensor) -> tf.Tensor:
         results = []

@@ -1,4 +1,8 @@
-"""What the workers find out together about the link between them, before a step is planned."""
+"""Measures the link between the workers, before a step is planned.
+
+The workers time a few all-reduces together. On a slow link it pays to overlap the exchange of
+gradients with the backward pass.
+"""
 
 import time
 
@@ -15,7 +19,7 @@ from keras_xla_dist.options import Options
 # Above this, there is too little waiting to pay for the cuts in the backward pass.
 _SLOW_BYTES_PER_SECOND = 75e6
 _PROBE_BYTES, _PROBES = 2**22, 4
-_speeds: list[float] = []  # Has one, once it is measured.
+_speeds: list[float] = []  # Holds the link's speed, once it has been measured.
 
 
 def channel_for(replicas: Replicas, options: Options) -> Channel:
@@ -25,7 +29,10 @@ def channel_for(replicas: Replicas, options: Options) -> Channel:
 
 
 def measure(replicas: Replicas, options: Options) -> None:
-    """Does so once in a process, if a choice depends on it. All workers must call it together."""
+    """Learns the ring's order and the link's speed, if a choice depends on them.
+
+    Each is found only once in a process. All workers must call this function together.
+    """
     if options.shard and replicas.worker_count > 1:
         channel_for(replicas, options).ring()
     has_a_choice = options.overlap == "auto" and not replicas.have_own_memory
@@ -47,5 +54,5 @@ def measure(replicas: Replicas, options: Options) -> None:
 
 
 def is_slow() -> bool:
-    """Asks nobody, and is false until the workers have met."""
+    """Returns whether `measure` has found the link slow. It does not talk to other workers."""
     return any(speed < _SLOW_BYTES_PER_SECOND for speed in _speeds)

@@ -1,4 +1,8 @@
-"""Decides between NCCL and TensorFlow's ring, and starts NCCL where it cannot hang the process."""
+"""Chooses between NCCL and TensorFlow's ring, and starts NCCL so that it cannot hang the process.
+
+NCCL needs a separate GPU for each replica, so the workers first compare their cards. Its first
+collective runs in background threads, under a timeout.
+"""
 
 import concurrent.futures
 import hashlib
@@ -14,7 +18,7 @@ from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.devices import cards_of, identity
 from keras_xla_dist.errors import WorkerError
 
-# Workers trace at different times, so each choice is discussed only once.
+# Workers trace at different times, so they agree on each choice only once.
 _groups: dict[Hashable, Group] = {}
 
 

@@ -1,4 +1,8 @@
-"""One buffer for all the tensors that a replica gives to a gather."""
+"""Packs all the tensors that a replica gives to an all-gather into one flat buffer.
+
+The replicas' tensors may differ in their number of rows, but a collective needs equal sizes. So the
+buffers are padded to one length, and each starts with a head that says what it holds.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +17,15 @@ from keras_xla_dist.words import size_in_words
 UNIT = tf.float16
 OPENING: Opening = "gather", UNIT
 _UNITS_OF_INTEGER = tf.int64.size // UNIT.size
-# The lengths that buffers have. Each takes a key, so lengths which keep changing must need few.
+# The lengths that a buffer may have. Each length takes a collective key, so there are few.
 _LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
 
 
 class Parcel:
-    """Its head has a zero, its length, the sender's id, and the rows of each tensor."""
+    """Holds one replica's tensors for an all-gather, and unpacks the gathered result.
+
+    The buffer's head has a zero, the buffer's length, the sender's id, and each tensor's rows.
+    """
 
     def __init__(self, replica: int, count: int, tensors: Sequence[tf.Tensor]) -> None:
         self._tensors = tensors
@@ -80,7 +87,7 @@ class Parcel:
 
 
 def _require_room(units: tf.Tensor, count: int) -> tf.Operation | None:
-    """Places in the gathered buffers are 32-bit integers."""
+    """Asserts that every position in the gathered buffers fits a 32-bit integer."""
     most = max(length for length in _LENGTHS if length * count < 2**31)
     message = (
         f"The step gathers more than {size_in_words(most * UNIT.size)} from one of {count} "

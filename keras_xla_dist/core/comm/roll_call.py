@@ -1,7 +1,9 @@
-"""The message in which the workers compare what they are about to send, unless it was foreseen.
+"""Implements the roll call, in which the workers compare what they are about to send.
 
-It always has the same size and key, so workers that disagree still meet in it, and can say how they
-differ. Collectives of different sizes would wait for each other for ever.
+Collectives of different sizes would wait for each other for ever. The roll call always has the same
+size and key, so workers that disagree still meet in it, and can say how they differ. It is skipped
+for an exchange that `forecast` has predicted. The text that describes what a replica sends is
+called its subject.
 """
 
 import dataclasses
@@ -16,14 +18,14 @@ import tensorflow as tf
 from keras_xla_dist.core.comm import forecast, watchdog
 from keras_xla_dist.core.comm.collectives import HOST, Group, sealed
 
-ROOM = 123  # The integers that travel in the roll call itself. More take a second message.
+ROOM = 123  # How many integers travel in the roll call itself. More take a second message.
 _NEXT_REPLICA = "\f"
 _SUBJECTS = tf.TensorSpec([None], tf.string)
 _INTEGERS = tf.TensorSpec([None], tf.int64)
 
 
 class Role(enum.IntEnum):
-    """Whether a message may be put off for another worker's sake."""
+    """Says whether a message may be put off for another worker's, or puts others off itself."""
 
     INSISTS = 0
     YIELDS = 1
@@ -32,7 +34,11 @@ class Role(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class RollCall:
-    """`subjects` has a text for each local replica, with a line for each thing that it sends."""
+    """Checks that all workers are about to exchange the same thing.
+
+    In its methods, `subjects` has a text for each local replica, with a line for each thing that
+    the replica sends.
+    """
 
     workers: int
     worker: int
@@ -46,7 +52,8 @@ class RollCall:
         """Starts the watchdog's clock, and compares the subjects unless they were foreseen.
 
         Returns:
-            Whether they were, and the code and length of the collective that all now begin with.
+            Whether the subjects were foreseen, and the code and length of the collective that all
+                workers now begin with.
         """
         wish = tf.stack([code, length])
         return _begin(self, forecast.group())(subjects, tf.cast(wish, tf.int64))
@@ -54,22 +61,25 @@ class RollCall:
     def confirm(
         self, subjects: tf.Tensor, terms: tf.Tensor, marks: tf.Tensor, lengths: tf.Tensor
     ) -> tf.Tensor:
-        """Follows that collective, and fails on all workers if one has spoiled it.
+        """Fails on all workers if one had something else to send than the forecast collective.
 
         Args:
             terms: What `begin` returned.
-            marks: Values from the result, of which a spoiled one has a NaN.
-            lengths: Those that the replicas need. The longest is returned.
+            marks: Values from that collective's result. A worker that disagrees makes one NaN.
+            lengths: The lengths that the replicas need. The longest is returned.
         """
         return _confirm(self)(subjects, terms, tf.cast(marks, tf.float32), lengths)
 
     def end(self, checks_for_abort: bool = False) -> tf.Tensor:
-        """Stops the watchdog's clock. With `checks_for_abort`, fails if it is too late."""
+        """Stops the watchdog's clock. With `checks_for_abort`, fails if there was an abort."""
         with tf.device(HOST):
             return _end(self.worker, checks_for_abort)()
 
     def gather(self, subject: str, values: np.ndarray, role: Role = Role.INSISTS) -> np.ndarray:
-        """Is a whole exchange of integers, from eager code. Has no rows if it was interrupted."""
+        """All-gathers integers from eager code, and returns a row for each worker.
+
+        The result has no rows if a worker has interrupted the exchange.
+        """
         if self.workers == 1:
             return values[None]
         with watchdog.watching(), tf.device(HOST):
@@ -84,7 +94,7 @@ class RollCall:
 
 @functools.cache
 def _compare(call: RollCall) -> Callable[..., tf.Tensor]:
-    """The function takes a role and then the values, and returns a row of them for each worker."""
+    """Returns a function that compares subjects, and all-gathers a role and some values."""
 
     def compare(subjects: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         hashes = _hashes(subjects)
@@ -125,7 +135,7 @@ def _compare(call: RollCall) -> Callable[..., tf.Tensor]:
 def _unforeseen(
     call: RollCall, group: Group | None, foreseen: tf.Tensor, *message: tf.Tensor
 ) -> tf.Tensor:
-    """Joins the collective that the others may have begun with, and then compares."""
+    """Joins with NaN the collective that other workers may have begun, and then compares."""
     spoiled = foreseen
     if group:
         spoil = functools.partial(forecast.spoiler(group), foreseen)

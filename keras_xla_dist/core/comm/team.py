@@ -1,4 +1,8 @@
-"""Small messages between the worker processes of a job, sent from host to host."""
+"""Sends small messages between the worker processes of a job, from host to host.
+
+Every message is an all-gather of integers through the roll call, under a topic that must be the
+same on all workers. Bytes, JSON and tensors are encoded as such integers.
+"""
 
 import contextlib
 import json
@@ -13,14 +17,17 @@ from keras_xla_dist.core.graph.op_facts import byte_size
 from keras_xla_dist.errors import WorkerError
 from keras_xla_dist.words import size_in_words
 
-# In bytes. Both travel in protocol buffers, which hold less than 2 GiB.
+# In bytes. Parts and tensors travel in protocol buffers, which hold less than 2 GiB.
 _LONGEST_PART, _LARGEST_TENSORS = 2**28, 2 * 10**9
 _chores: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
 def on_call(chore: Callable[[], None]) -> Iterator[None]:
-    """Lets any one worker have all do `chore` together, with `Team.summon`. All must enter it."""
+    """Lets any one worker make all workers run `chore` together, by calling `Team.summon`.
+
+    All workers must enter this context.
+    """
     _chores.append(chore)
     try:
         yield
@@ -33,7 +40,7 @@ def is_on_call() -> bool:
 
 
 class Team:
-    """The workers. All of them must call the same methods in the same order."""
+    """A team is a job's workers. All of them must call the same methods in the same order."""
 
     def __init__(self, size: int, index: int, timeout: float) -> None:
         self.size = size
@@ -54,12 +61,13 @@ class Team:
         return table
 
     def summon(self, topic: str) -> None:
-        """Does the chores of `on_call`. The others join in at their next message."""
+        """Runs the chores of `on_call`. The other workers join in at their next message."""
         self._roll_call.gather(f"a call for {topic}", np.zeros(0, np.int64), Role.INTERRUPTS)
         for chore in _chores:
             chore()
 
     def any(self, flags: Sequence[bool], topic: str) -> list[bool]:
+        """Returns, for each flag, whether it is true on any worker."""
         return [bool(column.any()) for column in self.gather_integers(flags, topic).T]
 
     def gather_bytes(self, message: bytes, topic: str) -> list[bytes]:

@@ -1,4 +1,7 @@
-"""Moves tensors between replicas. Each method takes and returns a value per local replica."""
+"""Moves tensors between replicas, by whichever means suits the strategy and the options.
+
+The methods that move tensors take and return one value for each local replica.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +16,7 @@ from keras_xla_dist.options import NO_BFLOAT16, Options
 
 
 class Transport:
-    """Collectives, plain reads where replicas share their memory, or the strategy's own route."""
+    """A transport uses collectives, plain reads of shared memory, or the strategy's `reduce_to`."""
 
     def __init__(self, replicas: Replicas, options: Options) -> None:
         self._replicas = replicas

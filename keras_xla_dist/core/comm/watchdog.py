@@ -1,4 +1,4 @@
-"""Ends an exchange that has waited too long, and explains why exchanges fail.
+"""Aborts an exchange that has waited too long, and explains why exchanges fail.
 
 An exchange notes its start and its end in a variable, from inside the graph, so that only waiting
 counts and not arithmetic or compilation. One thread looks at that variable.
@@ -25,14 +25,18 @@ _LOST_WORKER = (
     tf.errors.FailedPreconditionError,  # It has been restarted.
     tf.errors.UnavailableError,
 )
-# A look is an operation, and TensorFlow can crash on one while another thread loads a library of
-# operations, as `import keras_nlp` does. So there are none while no exchange can be under way.
+# Reading the variable runs an operation, and TensorFlow can crash on one while another thread loads
+# a library of operations, as `import keras_nlp` does. So the thread reads it only while an exchange
+# may be under way.
 _reasons_to_look: set[object] = set()
-# Our last error. A graph can raise only TensorFlow's, and may just say that it was cancelled.
+# The last error's message. A graph can raise only TensorFlow's errors, and may just say that it was
+# cancelled.
 _letters: list[str] = []
 
 
 class Watchdog:
+    """A watchdog is a thread that aborts the collectives when an exchange outlasts its timeout."""
+
     def __init__(self, worker: int) -> None:
         self.worker = worker
         self.verdict: str | None = None  # Set when it has aborted the collectives.
@@ -103,7 +107,8 @@ def watching() -> Iterator[None]:
         with tf.init_scope():
             watchdog.end()
         abort = _abort() if isinstance(error, _LOST_WORKER) else None
-        if isinstance(abort, tf.errors.AbortedError):  # As by `failures`, with a worker's error.
+        # `failures` aborts like this, with the failed worker's error as the message.
+        if isinstance(abort, tf.errors.AbortedError):
             message = f"{lost_worker(watchdog.worker)} TensorFlow says: {abort.message}"
         elif abort or (was_waiting and isinstance(error, _LOST_WORKER)):
             message = watchdog.verdict or lost_worker(watchdog.worker)
@@ -117,7 +122,7 @@ def watching() -> Iterator[None]:
 
 
 def fail_if_aborted() -> tf.Tensor:
-    """Whoever aborted, even a collective with no partner now fails."""
+    """Runs a collective with no partner, which fails only if the collectives have been aborted."""
     host = tf.config.list_logical_devices("CPU")[0].name
     return Group((host,), 1).run("sum", host, tf.zeros([1]))
 
@@ -131,19 +136,20 @@ def _abort() -> tf.errors.OpError | None:
 
 
 def watch_from_now_on() -> None:
-    """Is for exchanges in the user's own graph, which may run at any time."""
+    """Keeps the watchdog on for good, since exchanges in a user's own graph may run at any time."""
     _reasons_to_look.add("a user's graph")
 
 
 def reported(message: str) -> str:
-    """Keeps an error for `watching`, and returns it as TensorFlow is to raise it."""
+    """Keeps an error's message for `watching`, and returns the text for TensorFlow to raise."""
     _letters[:] = [message]
-    if "a user's graph" in _reasons_to_look:  # Nothing of ours is there to raise it.
+    if "a user's graph" in _reasons_to_look:  # No `watching` surrounds a user's graph.
         logging.getLogger(__name__).error(message)
     return f"WorkerError: {message}"
 
 
 def lost_worker(worker: int, timeout: float | None = None) -> str:
+    """Returns the error message for a worker that has lost touch with another."""
     restart = "Restart all workers, with `keras.callbacks.BackupAndRestore` to resume"
     if timeout is None:
         return (

@@ -1,1 +1,1 @@
-"""Says, in the user's terms, what a step costs and what could not be compiled."""
+"""This package tells the user what a step is waiting for, and what could not be compiled."""

@@ -1,4 +1,8 @@
-"""Says, in the user's terms, what runs outside XLA and why."""
+"""Says, in the user's terms, what runs outside XLA and why.
+
+Each operation is traced back to its layer by its name scope, and to a line of the user's code by
+its traceback.
+"""
 
 import dataclasses
 import os
@@ -19,7 +23,7 @@ _MOST_LINES = 5
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """Operations of one type and layer that run outside XLA for one reason."""
+    """A finding stands for operations of one type and layer that run outside XLA for one reason."""
 
     operation: str
     reason: str
@@ -36,7 +40,10 @@ def place(layer: str | None, source: str | None) -> str:
 
 
 def place_of(ops: Sequence[tf.Operation], layer_scopes: Mapping[str, str]) -> str:
-    """Takes an operation, and then those in whose bodies it lies."""
+    """Returns an operation's layer and source line, in words.
+
+    `ops` has the operation, and then the branches or loops in whose bodies it lies.
+    """
     layers = (layer_of(op, layer_scopes) for op in ops)
     return place(next(filter(None, layers), None), next(filter(None, map(user_source, ops)), None))
 
@@ -75,6 +82,7 @@ def layer_of(op: tf.Operation, layer_scopes: Mapping[str, str]) -> str | None:
 
 
 def user_source(op: tf.Operation) -> str | None:
+    """Returns "file:line" of the user's code that made an operation, or None."""
     for frame in reversed(list(marks.origin_of(op).traceback or ())):
         is_library = _LIBRARIES.search(frame.filename) or frame.filename.startswith(_THIS_PACKAGE)
         if not is_library and not frame.filename.endswith("contextlib.py"):

@@ -1,4 +1,8 @@
-"""A line on the terminal that says what a long wait is for, and goes when the wait ends."""
+"""Shows a line on the terminal that says what a long wait is for, and erases it afterwards.
+
+Code names its phases with `phase`, and a background thread prints the current ones. Nothing is
+shown unless stderr is a terminal.
+"""
 
 import contextlib
 import dataclasses
@@ -29,7 +33,10 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def phase(text: str, patience: float = 0.5) -> Iterator[None]:
-    """Names what happens inside it. The outermost phase says how many seconds pass unremarked."""
+    """Names what happens inside this context, for the progress line.
+
+    The line appears once the outermost phase has lasted its `patience`, in seconds.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return
@@ -46,7 +53,10 @@ def phase(text: str, patience: float = 0.5) -> Iterator[None]:
 
 @contextlib.contextmanager
 def graph_phase(text: str) -> Iterator[None]:
-    """Is a phase that makes a graph's many objects. Collecting garbage would only walk them."""
+    """Enters a phase that builds a graph, with garbage collection off.
+
+    A graph has many objects, and the collector would only walk them again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

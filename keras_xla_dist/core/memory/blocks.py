@@ -23,8 +23,10 @@ from keras_xla_dist.core.plan.plan import Plan, plan_of
 # What one more part costs, in the units of `fusion`, and the share of a step that all may take.
 _CPU_LAUNCH, _GPU_LAUNCH = 2e6, 6e10
 _LAUNCHES_SHARE = 0.03
-_FEWEST_KERNELS = 16  # Of a part. Less compiles in no time.
-_FEWEST_TIMES = 5  # That a block comes. The first and the last are often compiled apart anyway.
+_FEWEST_KERNELS = 16  # The fewest kernels in a part. Fewer compile in no time.
+# The fewest times that a block must come to be cut out. The first and the last are often compiled
+# apart anyway.
+_FEWEST_TIMES = 5
 
 Parts = list[list[Task]]
 
@@ -123,7 +125,11 @@ def _cuts(run: runs.Run, size: float) -> range:
 
 
 def _in_order(group: Sequence[Task]) -> list[Task]:
-    """Keeps the order of the two passes. After them, each variable's work is brought together."""
+    """Orders a group's tasks for the search for repeats.
+
+    The forward and backward passes keep their order. After them, the work on each variable is
+    brought together.
+    """
     graph = Graph(group := with_logs_first(group), ())
     by_node = {task.node: task for task in group if task.node and not task.make}
 

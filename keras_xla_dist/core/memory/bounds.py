@@ -42,15 +42,17 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 class Bounds:
-    """What is known of the integers in one step that no graph can compute from its shapes."""
+    """Tracks upper bounds for a step's integers that depend on values, and not only on shapes."""
 
     def __init__(self, replicas: int) -> None:
         self._replicas = replicas
-        self._entries: dict[Item, np.ndarray] = {}  # Of small tensors, in terms of bounded sizes.
-        self._largest: dict[Item, int] = {}  # Of any entry of a tensor of counts.
+        # The entries of small tensors, in terms of bounded sizes.
+        self._entries: dict[Item, np.ndarray] = {}
+        # The largest that any entry of a tensor of counts can be.
+        self._largest: dict[Item, int] = {}
 
     def informed(self, task: Task) -> Task:
-        """Returns a copy of `task` whose inputs have these entries, to work out shapes from."""
+        """Returns `task` with the bounded entries of its inputs filled in, to work out shapes."""
         if not any(item in self._entries for item in task.inputs):
             return task
         inputs = [

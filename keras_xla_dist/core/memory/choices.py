@@ -1,4 +1,8 @@
-"""Lists the ways to run a step, and prices each. Nothing here makes an operation."""
+"""Lists the ways to run a step in less memory, and estimates the bytes and the time of each.
+
+A choice combines micro-batches, tiles and recomputing (activation checkpointing). This module works
+on lists of tasks only, and makes no TensorFlow operation.
+"""
 
 import dataclasses
 import functools
@@ -16,28 +20,32 @@ from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import sizes
 
 _PARTS = None, 4, 16, 64
-_STEPS = 8  # Of the share that is recomputed.
+_STEPS = 8  # The share that is recomputed grows in this many steps.
 _AS_LEAN = 1.03
 
 
 class Choice(NamedTuple):
-    rows: int | None = None  # Of a micro-batch.
-    parts: int | None = None  # Of the largest tensor. None takes the default tiles.
-    share: float = 0  # Of the activations, that is recomputed.
+    """A choice says how far a step uses micro-batches, tiles and recomputing."""
+
+    rows: int | None = None  # The rows of a micro-batch, or None for no micro-batches.
+    parts: int | None = None  # How many tiles the largest tensor has. None takes the default tiles.
+    share: float = 0  # The share of the activations that is recomputed.
 
 
 class Pieces(Protocol):
-    """Takes the place of micro-batches in a step that skips padding."""
+    """Provides the loop that takes the place of micro-batches in a step that skips padding."""
 
-    rows: int  # Of full length, in the piece that is fastest.
+    rows: int  # How many rows of full length the fastest piece has.
 
     def of(self, rows: int | None) -> Sequence[Task] | None: ...
 
 
 class Choices:
+    """Builds and prices the tasks for each `Choice` of one step, and searches among the choices."""
+
     def __init__(self, draft: Draft, pieces: Pieces | None = None) -> None:
         self._draft, self._pieces = draft, pieces
-        self.first = Choice(pieces.rows if pieces else None)  # The one to take if it fits.
+        self.first = Choice(pieces.rows if pieces else None)  # The choice to take if it fits.
         self.tasks: Callable[[Choice], Sequence[Task]] = functools.lru_cache(2)(self._tasks)
         self.footprint: Callable[[Choice], Footprint] = functools.cache(self._footprint)
         self._in_micro_batches = functools.cache(self._micro_batched)
@@ -46,10 +54,11 @@ class Choices:
     def fastest(
         self, excess: Callable[[Choice], float], most_cost: float, may_divide: bool
     ) -> Choice | None:
-        """Takes by how many bytes a choice is too large, and a cost that is not worth matching.
+        """Returns the cheapest choice that fits and costs less than `most_cost`, or None.
 
-        Micro-batches are among the choices if it `may_divide` the rows.
-        It relies on each lever to take more time and less memory, the further it goes.
+        `excess` says by how many bytes a choice is too large. Micro-batches are tried only if
+        `may_divide` is true. The search assumes that each way of saving takes more time and less
+        memory, the further it goes.
         """
         best = None
         for rows in self._rows if may_divide else [None]:
@@ -81,6 +90,7 @@ class Choices:
         return next(one for n in steps if excess(one := none._replace(share=n / _STEPS)) <= 0)
 
     def leanest(self, may_divide: bool) -> Choice:
+        """Returns the fastest of the choices that need about the least memory."""
         ends = dict.fromkeys([None, self._rows[-1] if may_divide else None])
         all_ = list(itertools.starmap(Choice, itertools.product(ends, _PARTS, (0, 1))))
         peaks = {choice: self.footprint(choice).peak(self._draft.on_rows(1)) for choice in all_}
@@ -135,7 +145,7 @@ class Choices:
 
 
 class _TaskList:
-    """Tasks that are tiled and recomputed apart from any others."""
+    """Holds tasks that are tiled and recomputed by themselves: the step's, or a loop body's."""
 
     def __init__(
         self, draft: Draft, listed: Sequence[Task], results: Sequence[Item], tile_bytes: int | None
@@ -151,7 +161,8 @@ class _TaskList:
         if not share and all(task.block is None for task in self._listed):
             return self._listed
         listed = self._recomputing.of(share)
-        # What no longer waits for the backward pass may now be tiled too, as attention's scores.
+        # What no longer waits for the backward pass, such as attention scores, may now be tiled
+        # too.
         return listed if self._tile_bytes is None else self._tiled(listed)
 
     def _tiled(self, listed: Sequence[Task]) -> Sequence[Task]:

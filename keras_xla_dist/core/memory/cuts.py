@@ -1,4 +1,8 @@
-"""How an operation works on one tile of its rows. It is partitioning, over time."""
+"""Works out how an operation runs on one tile, which is a slice of its tensors' rows.
+
+It uses the partitioner's signatures of operations, but the slices run one after another on one
+device, and not side by side on replicas. A result is either tiled too, or a term of a reduction.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,14 +15,16 @@ from keras_xla_dist.core.partition.signatures import Labels, Signature
 from keras_xla_dist.core.partition.sizes import Size
 from keras_xla_dist.core.partition.values import NoRule, Shape
 
-MASKED = "sum", "mean"  # Other reductions may see an entry twice.
+# These reductions need overlapping tiles masked. Others may see an entry twice.
+MASKED = "sum", "mean"
 
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """Reads `span` axes from `axis` on as `(outer, extent, inner)`, and tiles the extent.
+    """A cut says along which axes a tensor is divided into tiles.
 
-    With two axes, rows and time, a tile is a run of tokens, and its first axis has size 1.
+    It reads `span` axes from `axis` on as `(outer, extent, inner)`, and tiles the extent. With two
+    axes, rows and time, a tile is a run of tokens, and its first axis has size 1.
     """
 
     axis: int
@@ -40,11 +46,14 @@ class Cut:
         return (*dims[: self.axis], *run, *dims[self.axis + self.span :])
 
 
-# What a tile has of an item: a part, its term of a reduction, or, for None, all of it.
+# A form says what a tile has of an item: a slice (`Cut`), its term of a reduction (the reduction's
+# name), or all of it (None).
 Form = Cut | str | None
 
 
 class Division(NamedTuple):
+    """A division gives the form of each input and output of a task that runs on one tile."""
+
     inputs: Sequence[Form]
     outputs: Sequence[Form]
     run: Labels = ()
@@ -72,7 +81,7 @@ def divide(task: Task, item: Item, cut: Cut, extent: Size) -> Division | None:
 
 
 def on_terms(task: Task, terms: Sequence[bool]) -> Division | None:
-    """Returns how a linear task works on the terms of sums, which some of its inputs are."""
+    """Returns how a linear task works on the terms of sums, or None. `terms` flags such inputs."""
     places = {index for index, is_term in enumerate(terms) if is_term}
     others = (item for index, item in enumerate(task.inputs) if index not in places)
     if not task.is_free or any(item.from_batch for item in others):
@@ -172,7 +181,8 @@ def _reducing(task: Task, signature: Signature, division: Division) -> Division:
     reduction = "mean" if is_mean else signature.reduction
     tiled = [index for index, form in enumerate(division.inputs) if form]
     grows = task.outputs[0].count > sum(task.inputs[index].count for index in tiled)
-    if reduction in (None, "prod") or (grows and not signature.is_heavy):  # As a scatter does.
+    # A scatter, for one, has a result that outgrows its tiles.
+    if reduction in (None, "prod") or (grows and not signature.is_heavy):
         raise NoRule
     masked = None
     if reduction in MASKED:

@@ -1,4 +1,8 @@
-"""Estimates the bytes and the time that a list of tasks takes, as XLA would fuse and run it."""
+"""Estimates the bytes and the time that a list of tasks takes, as XLA would fuse and run it.
+
+It finds the tensors that fusion leaves in memory, and then walks through the tasks in order,
+keeping count of the live bytes and adding up the cost of the kernels.
+"""
 
 import dataclasses
 import itertools
@@ -10,22 +14,23 @@ from keras_xla_dist.core.memory.tasks import Item, Task
 from keras_xla_dist.core.partition import sizes
 from keras_xla_dist.core.plan.placement import Lane
 
-_FEWEST_REDONE = 2**14  # Elements.
+_FEWEST_REDONE = 2**14  # The fewest elements of a result that a later region computes again.
 
 
 class Lanes(NamedTuple):
-    """Of the schedule's groups."""
+    """Holds the lane of each group of the schedule, which says whether XLA compiles the group."""
 
     lanes: Sequence[Lane | None]  # None for exchanges.
-    open_lane: Lane  # The one whose tasks may be rewritten.
+    open_lane: Lane  # The lane whose tasks may be rewritten.
     are_on_gpus: bool = False
 
     def is_open(self, group: int) -> bool:
+        """Returns whether the tasks of a group may be rewritten."""
         return self.lanes[group] is self.open_lane
 
 
 class Stage(NamedTuple):
-    """The bytes in use while one group runs."""
+    """Holds the bytes in use while one group runs."""
 
     held: int  # Made earlier, and still needed.
     scratch: int
@@ -34,6 +39,8 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
+    """A footprint is the estimated memory of each group, and the estimated time of all groups."""
+
     stages: dict[int, Stage]  # By group.
     cost: float
 
@@ -42,7 +49,11 @@ class Footprint:
         return max((stage.scratch for stage in self.stages.values()), default=0)
 
     def peak(self, scales: Mapping[int, float] | None = None) -> int:
-        """`scales` correct groups' scratch space, as by what XLA has said of a similar plan."""
+        """Returns the most bytes in use at any time.
+
+        `scales` corrects each group's scratch space, for example by what XLA has reported for a
+        similar plan.
+        """
         totals = (
             stage.held + int((scales or {}).get(group, 1) * stage.scratch) + stage.results
             for group, stage in self.stages.items()

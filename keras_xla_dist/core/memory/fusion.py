@@ -1,4 +1,7 @@
-"""Which operations XLA fuses into one kernel, and what a kernel costs, on each kind of device."""
+"""Models which operations XLA fuses into one kernel, and what a kernel costs.
+
+`footprint` bases its estimates on these models, of which there is one for CPUs and one for GPUs.
+"""
 
 from collections.abc import Container, Iterable, Sequence
 
@@ -15,7 +18,7 @@ _FUSED = frozenset(
     SplitV StridedSlice StridedSliceGrad Tile TileOf Transpose Unpack XlaDynamicSlice
     """.split()
 )
-# ...and these only if that is one kernel.
+# ...but these costly ones only if a single kernel reads them.
 _COSTLY = frozenset("Cos DivNoNan Erf Erfc Exp GatherV2 Log Pow RealDiv Rsqrt Sigmoid Tanh".split())
 _READ_FUSED = _FUSED | frozenset(
     """
@@ -32,12 +35,13 @@ _FEWEST_COUNTED = 4096  # Smaller tensors are fused away.
 
 
 def is_flip(task: Task) -> bool:
-    """Whether it transposes a matrix of weights, which XLA leaves to the product that reads it."""
+    """Returns whether a task transposes a matrix of weights, which XLA folds into the product."""
     is_transpose = task.type == "Transpose" and task.is_free
     return is_transpose and len(task.inputs[0].dims) == 2 and not task.inputs[0].from_batch
 
 
 def is_view(task: Task) -> bool:
+    """Returns whether a task's result shares the memory of its input."""
     if task.type == "Transpose" and (order := task.inputs[1].entries) is not None:
         return is_flip(task) or order.tolist() == list(range(order.size))
     mark = task.node and task.node.exchange
@@ -45,7 +49,7 @@ def is_view(task: Task) -> bool:
 
 
 class Cpu:
-    """How XLA compiles some tasks for a CPU."""
+    """Models how XLA compiles some tasks for a CPU."""
 
     fused, read_fused = _FUSED, _READ_FUSED
     # What a byte read or written, and the start of a kernel, cost in arithmetic operations.
@@ -76,7 +80,7 @@ class Cpu:
 
 
 class Gpu(Cpu):
-    """How XLA compiles them for a GPU, as fitted to its code for an H100.
+    """Models how XLA compiles some tasks for a GPU. It is fitted to XLA's code for an H100.
 
     It repeats any arithmetic that saves bytes, and a kernel takes the longer of its arithmetic and
     its traffic. Costs are in operations on 16-bit floats, of which there are 800 trillion a second.

@@ -21,10 +21,10 @@ from keras_xla_dist.core.partition.values import Shape
 
 
 class Writer(Protocol):
-    """The graph that a loop is written in."""
+    """A writer adds tasks' operations to a graph: the step's own, or a loop's body."""
 
     sizer: Sizer
-    begun: Mapping[Item, tf.Tensor]  # What a loop around it has added to these sums so far.
+    begun: Mapping[Item, tf.Tensor]  # What an enclosing loop has added to these sums so far.
 
     def tensor(self, item: Item) -> tf.Tensor: ...
 
@@ -36,7 +36,7 @@ class Writer(Protocol):
 
 
 class Walk(Protocol):
-    """How a loop goes through its extent. A place is the tensors that tell it where it is."""
+    """A walk defines how a loop goes through its axis. A `place` is the loop's position."""
 
     is_even: bool  # Whether all parts have one shape.
 
@@ -92,7 +92,10 @@ def copy_of(task: Task, inputs: Sequence[Item], outputs: Sequence[Item], **more:
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    """Looks the label's logit up. XLA's own makes one more tensor of the logits' size for that."""
+    """Returns the sparse cross-entropy and its gradient, by looking up the label's logit.
+
+    XLA's own version makes one more tensor of the logits' size to find that logit.
+    """
     precise = logits if logits.dtype == tf.float64 else tf.cast(logits, tf.float32)
     largest = tf.reduce_max(precise, 1, keepdims=True)
     powers = tf.exp(precise - largest)
@@ -104,7 +107,7 @@ def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
 
 
 class Body:
-    """Turns the tasks of a whole into those of one tile."""
+    """Builds a loop's body, by turning tasks on whole tensors into tasks on one tile."""
 
     def __init__(self, extent: Size, most: int, group: int) -> None:
         self.extent, self.group = extent, group
@@ -116,7 +119,7 @@ class Body:
             self.size = tasks.measured(lambda n: -(-n(extent) // n(self.count)), size, 1)
         self.start, self.repeated = Item((), tf.int32), Item((), tf.int32)
         self.tasks: list[Task] = []
-        self.forms: dict[Item, Form] = {}  # Of what the body computes.
+        self.forms: dict[Item, Form] = {}  # The form of each item that the body computes.
         self.parts: dict[tuple[Item, Form], Item] = {}
         self._flags: dict[Hashable, Item] = {}
 
@@ -235,7 +238,7 @@ class _Tiles:
 
 
 def write_loop(task: Task, scope: Writer) -> tuple[list[tf.Tensor], tf.Operation]:
-    """Returns the results, and the loop's own operation."""
+    """Adds a task's loop to the graph, and returns its results and the loop's own operation."""
     loop = task.loop
     assert loop is not None
     plans, walk = list(zip(task.outputs, loop.results, loop.forms, strict=True)), loop.walk
@@ -258,7 +261,7 @@ def write_loop(task: Task, scope: Writer) -> tuple[list[tf.Tensor], tf.Operation
             joined.append(new)
         return next_place, joined
 
-    # Or XLA would fill the buffers of all loops when the step begins.
+    # Without this dependency, XLA would fill the buffers of all loops when the step begins.
     given = [item for item in task.inputs if item.from_batch and item.dtype.is_floating]
     is_due = tasks.true_after(list(map(scope.tensor, given)))
     first = [
@@ -318,7 +321,7 @@ def _take(
 
 
 def around(dims: Shape, cut: Cut, extent: Size) -> tuple[Size, Size]:
-    """Returns how many elements lie before and after the extent, as factors."""
+    """Returns the sizes `before` and `after` that reshape a tensor to `(before, extent, after)`."""
     inner = cut.inner(dims, extent)
     assert inner is not None
     later = dims[cut.axis + cut.span :]

@@ -1,4 +1,8 @@
-"""Adds up what XLA says that a plan's regions need, in the order in which they run."""
+"""Measures a plan's peak memory with XLA's own figures.
+
+It goes through the regions in the order in which they run, and adds each one's scratch space, as
+XLA reports it, to the tensors that are alive at that time.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +18,7 @@ Measure = Callable[[Region, Sequence[Item]], int | None]
 
 
 class Unmeasurable(Exception):
-    """XLA cannot size a region."""
+    """Signals that XLA cannot say how much memory a region needs."""
 
 
 def peak_of(
@@ -31,7 +35,8 @@ def peak_of(
     """
     most = 0
     for step in steps:
-        if isinstance(step, Control):  # The loop over micro-batches takes its sums over.
+        # The loop over micro-batches reuses the memory of the inputs that it reads last.
+        if isinstance(step, Control):
             body, given = step.bodies[-1], step.node.inputs
             pairs = ((a, b) for a, b in zip(body.inputs, given, strict=True) if id(b) in live)
             inside = {id(a): live.pop(id(b)) for a, b in pairs if ends.get(id(b)) is step}

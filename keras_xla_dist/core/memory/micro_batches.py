@@ -14,15 +14,16 @@ from keras_xla_dist.core.memory.stages import Divisions
 from keras_xla_dist.core.memory.tasks import Graph, Item, Task
 from keras_xla_dist.core.partition.sizes import Size
 
-_FEWEST_TO_REPEAT = 64  # Elements.
+_FEWEST_TO_REPEAT = 64  # A smaller result that does not depend on the batch stays outside the loop.
 
 
 class MicroBatches:
-    """How the step's tasks divide along the batch's rows, whatever their number at a time."""
+    """Finds how a step's tasks divide along the batch's rows, for micro-batches of any size."""
 
     def __init__(self, draft: Draft, listed: Sequence[Task]) -> None:
         inputs, results, lanes = draft.inputs, draft.results, draft.lanes
-        if draft.is_staged:  # Or each stage's loop would keep all that the backward pass reads.
+        # Without recomputing, each stage's loop would keep all that the backward pass reads.
+        if draft.is_staged:
             listed = Recomputing(listed, results, lanes).of(1)
         self.graph, self._results, self.lanes = Graph(listed, results), results, lanes
         self._by_stage = draft.is_staged
@@ -47,7 +48,9 @@ class MicroBatches:
     def of(
         self, most: int, loop_of: Callable[..., Task] = loops.loop_of, barred: Container[Task] = ()
     ) -> list[Task] | None:
-        """Returns the step with at most so many rows at a time, or None if rows meet too often.
+        """Returns the step's tasks in loops over at most `most` rows.
+
+        Returns None if too much of the work needs all rows at once.
 
         Args:
             barred: Tasks that must stay out of the loops.
@@ -69,7 +72,7 @@ class MicroBatches:
         return tasks.pruned(listed, self._results) if has_loops else None
 
     def _shrinking(self, members: Divisions, barred: Container[Task]) -> Divisions:
-        """Returns linear work that makes sums smaller, as LoRA's does of a kernel's gradient."""
+        """Returns the linear work that makes sums smaller, as LoRA does to a kernel's gradient."""
         graph, linear = self.graph, {}
         terms = {item for item, form in stages.forms_of(members).items() if form == "sum"}
         for task in graph.tasks:
@@ -97,5 +100,5 @@ class MicroBatches:
 
 
 def _within(divisions: Divisions, group: int) -> Divisions:
-    """Leaves out the work on sums, whose terms may come from another stage's loop."""
+    """Returns one group's divisions, except work on sums, whose terms may span several stages."""
     return {t: own for t, own in divisions.items() if t.group == group and "sum" not in own.inputs}

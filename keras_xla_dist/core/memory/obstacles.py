@@ -1,4 +1,7 @@
-"""Says which ways to save memory a step does not allow, and which of its lines is to blame."""
+"""Explains which ways to save memory a step does not allow, for the error when nothing fits.
+
+Each explanation names the operation to blame, with its layer and its line in the user's code.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,12 +21,17 @@ _LARGE_SHARE = 0.15  # Of a plan's peak. A smaller tensor is not what keeps it f
 
 
 class Obstacles:
+    """Finds what keeps one step from using micro-batches, tiles or recomputing."""
+
     def __init__(self, draft: Draft, layer_scopes: Mapping[str, str]) -> None:
         self._draft, self._layer_scopes = draft, layer_scopes
         self._graph = Graph(draft.tasks, draft.results)
 
     def to_micro_batches(self, rows: MicroBatches, are_possible: bool) -> list[str]:
-        """Explains why the step, or some of it if they `are_possible`, needs all rows at once."""
+        """Explains why the step needs all rows at once.
+
+        If micro-batches `are_possible`, it explains why a part of the step stays outside them.
+        """
         if sizes.estimate(rows.rows) == 1:
             return ["Micro-batches cannot be used, because each replica has only one row."]
         forms, graph = stages.forms_of(rows.members), self._graph
@@ -112,6 +120,7 @@ class Obstacles:
 
 
 def without_a_bound(operations: Sequence[str]) -> str:
+    """Returns the warning about an operation whose result's size has no known bound."""
     return (
         f"The step may take more memory than was planned, because {operations[0]} gives a size "
         "that depends on the data and has no known bound. Give that tensor a fixed shape, for "

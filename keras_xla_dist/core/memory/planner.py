@@ -1,4 +1,4 @@
-"""Takes the fastest way to run a step that fits a device's memory.
+"""Chooses the fastest way to run a step that fits a device's memory.
 
 Estimates rank the choices. Near the limit, XLA's own buffer assignment has the last word.
 """
@@ -25,9 +25,11 @@ from keras_xla_dist.core.partition.trace import Trace
 from keras_xla_dist.core.plan.placement import Lane
 from keras_xla_dist.core.plan.plan import Control, Plan, Region, last_uses
 
-# An estimate that fits so many times is trusted. One cannot size what a loop keeps in its lists.
+# An estimate that fits this many times is trusted. A step with loops needs a wider margin, since
+# estimates cannot size what a loop keeps in its tensor lists.
 _MARGIN, _MARGIN_WITH_LOOPS = 2, 64
-_MARGIN_ON_DEVICES = 1.5  # There, a first step that runs out moves to a leaner plan.
+# For a device's own limit: a first step that runs out moves to a leaner plan.
+_MARGIN_ON_DEVICES = 1.5
 _HOPEFUL = 0.6  # XLA is asked about the plain step, if this much of its estimate would fit.
 _MOST_TRIES = 4
 _WORTH_A_TRY = 1.03  # The gain in speed for which one more plan is compiled.
@@ -35,7 +37,7 @@ _GPU_ALIGNMENT = 256  # Bytes, to which the allocator rounds each buffer up.
 
 
 class Saving(NamedTuple):
-    """Bytes that the caller could free on each device, and what a step's time is multiplied by."""
+    """A saving is bytes that the caller could free on each device, and a factor on step time."""
 
     bytes: int
     cost: float
@@ -44,7 +46,7 @@ class Saving(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Room:
-    """A device's memory, in bytes."""
+    """Describes a device's memory in bytes: the variables, the limit and possible savings."""
 
     resident: int  # Weights and optimizer state.
     limit: int | None = None
@@ -55,12 +57,12 @@ class Room:
 
 @dataclasses.dataclass(frozen=True)
 class MemoryPlan:
-    """What a step does to save memory."""
+    """Describes what a step does to save memory."""
 
-    tiles: dict[str, int]  # How many, by the layer whose result is never whole.
+    tiles: dict[str, int]  # The number of tiles, by the layer whose result is never whole.
     micro_batches: int
     recomputed: float  # The share of the forward pass that runs twice.
-    cost: float  # The estimated time, over that of the step with none of these.
+    cost: float  # The estimated time, relative to the step with no savings.
     shards_optimizer: bool = False
     shards_weights: bool = False
 
@@ -83,18 +85,20 @@ class MemoryPlan:
 
 
 class Usage(NamedTuple):
-    """Bytes beside the resident ones."""
+    """Holds the bytes that a step needs in addition to the weights and the optimizer's state."""
 
     peak: int
-    temporaries: int | None  # While the batch is worked on, as XLA has said.
+    temporaries: int | None  # The bytes in use while the batch is worked on, as XLA reports them.
     scales: Mapping[int, float]  # XLA's scratch space over the estimate, by group.
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
+    """Holds the planner's choice, the savings that it needs, and whether it fits."""
+
     choice: Choice
     saving: int = 0  # How many of the room's savings it needs.
-    usage: Usage | None = None  # None if there was no need to ask.
+    usage: Usage | None = None  # None if there was no need to measure it.
     fits: bool = True
 
 
@@ -129,7 +133,11 @@ class Planner:
         )
 
     def decide(self, room: Room, asks_xla: bool = True) -> Decision:
-        """Returns at once if a saving is needed, since the step must then be traced again."""
+        """Returns the fastest choice that fits `room`, or else the leanest.
+
+        It returns at once if one of the room's savings is needed, since the step must then be
+        traced again.
+        """
         first = self._choices.first
         if room.limit is None:
             return Decision(first)
@@ -164,7 +172,7 @@ class Planner:
         return self._bettered(Decision(choice, 0, usage, usage.peak <= spare[0]), spare[0], refused)
 
     def _bettered(self, known: Decision, spare: int, refused: set[tuple[Choice, int]]) -> Decision:
-        """Tries one faster plan, if what XLA has said of this one shows that estimates are high."""
+        """Tries one faster plan, if XLA's figures for `known` show that estimates are high."""
         if not (self._draft.lanes.are_on_gpus and known.fits and known.usage):
             return known
         scales = self._draft.on_rows(1) | dict(known.usage.scales)
@@ -176,6 +184,7 @@ class Planner:
 
     @property
     def knows_all_sizes(self) -> bool:
+        """Returns whether the size of every activation follows from the batch's shape."""
         on_rows = (task for task in self._draft.tasks if task.group in self._draft.groups_on_rows)
         made = (item for task in on_rows for item in task.outputs if item.from_batch)
         return all(tasks.are_exact(item.dims) for item in made)
@@ -190,7 +199,7 @@ class Planner:
 
     @functools.cached_property
     def unbounded(self) -> list[str]:
-        """The operations whose results may be larger than any plan has counted."""
+        """Names the operations whose results may be larger than any plan has counted."""
         return self._obstacles.of_unbounded_sizes()
 
     @functools.cached_property

@@ -1,4 +1,8 @@
-"""Turns a scheduled flow into tasks, and works out the size of each tensor."""
+"""Turns a scheduled flow into tasks, and works out the size of each tensor.
+
+Sizes are formulas in the batch's rows and lengths where possible. A size that depends on the
+batch's values gets an upper bound, and any other a guess.
+"""
 
 import dataclasses
 import functools
@@ -31,7 +35,7 @@ _Known = Sequence[Size | None] | None
 
 @dataclasses.dataclass(frozen=True)
 class Draft:
-    """A step before any memory is saved."""
+    """A draft is a step's list of tasks before any memory is saved."""
 
     schedule: Schedule
     target: Target
@@ -40,12 +44,12 @@ class Draft:
     inputs: Sequence[Item]  # The batch.
     results: Sequence[Item]
     lanes: Lanes
-    measurements: Sequence[Node]  # Of shapes that are known without the tensor.
-    groups_on_rows: frozenset[int]  # The others only exchange and update.
+    measurements: Sequence[Node]  # The nodes that read a shape which is known without the tensor.
+    groups_on_rows: frozenset[int]  # The groups that work on the batch. Others exchange and update.
 
     @functools.cached_property
     def is_staged(self) -> bool:
-        """Whether the step gathers sharded weights, in one stage after another."""
+        """Returns whether the step gathers sharded weights, in one stage after another."""
         return any(node.stage for node in self.schedule.flow.nodes)
 
     def on_rows(self, scale: float) -> dict[int, float]:
@@ -56,7 +60,10 @@ class Draft:
 def read(
     schedule: Schedule, target: Target, sample: Sample, trace: Trace, fixes_lengths: bool = False
 ) -> Draft:
-    """Describes a step for batches no larger than `sample` or, if asked, of just its lengths."""
+    """Returns a step's draft, for batches no larger than `sample`.
+
+    With `fixes_lengths`, the draft holds only for the sample's own lengths.
+    """
     flow, reader, fields = schedule.flow, _Reader(target, schedule.places), len(Layout._fields)
     # A single replica's step then has the number of rows written into its shapes.
     has_fixed_rows = trace.fixed_rows is not None and target.replicas.count == 1
@@ -92,7 +99,10 @@ def read(
 
 
 def _block_numbers(blocks: Sequence[set[tf.Operation]]) -> dict[tf.Operation, int]:
-    """Of nested blocks the outer counts, unless it is most of the model and so saves nothing."""
+    """Numbers the operations by their `recompute_grad` block.
+
+    Of nested blocks the outer one counts, unless it is most of the model and so saves nothing.
+    """
     numbers: dict[tf.Operation, int] = {}
     total = len(set().union(*blocks))
     for number, block in enumerate(blocks):
@@ -159,7 +169,7 @@ class _Reader:
         return [self.items[id(tensor)] for tensor in inputs]
 
     def item(self, tensor: tf.Tensor) -> Item:
-        """Constants and captured tensors are described on first use."""
+        """Returns a tensor's item. Constants and captured tensors are described on first use."""
         if (item := self.items.get(id(tensor))) is None:
             is_variable = tensor.dtype == tf.resource
             dims = () if is_variable else self._dims(tensor, None, ())
@@ -272,7 +282,7 @@ class _Reader:
         return _by_labels(task)
 
     def _integer(self, tensor: tf.Tensor, item: Item) -> Size | None:
-        """Returns a scalar's value if it is a known size, also as a float, as positions are."""
+        """Returns a scalar's value if it is a known size, even if it was cast to a float."""
         if item.entries is not None:
             return item.entries.item()
         if tensor.op.type == "Const":
@@ -285,7 +295,10 @@ class _Reader:
     def _dims(
         self, tensor: tf.Tensor, known: _Known, inputs: Sequence[Item], cause: Node | None = None
     ) -> tuple[Size, ...]:
-        """Guesses the sizes that are not `known`. `cause` takes those from the batch's values."""
+        """Returns a tensor's sizes, with guesses for those that are not `known`.
+
+        `cause` is the node, if any, that takes the unknown sizes from the batch's values.
+        """
 
         def guessed(typical: int) -> Size:
             return (

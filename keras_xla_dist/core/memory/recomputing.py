@@ -1,6 +1,8 @@
-"""Computes activations again in the backward pass, in place of keeping them.
+"""Implements activation checkpointing: the backward pass recomputes activations that it needs.
 
-Only pure operations are repeated. A dropout mask is one: it follows from a seed that is kept.
+The forward pass is divided into segments where the fewest bytes cross, and a segment's tasks are
+copied to just before the backward pass reads them. Only pure operations are repeated. A dropout
+mask counts as pure, since it follows from a seed that is kept.
 """
 
 import dataclasses
@@ -15,9 +17,9 @@ from keras_xla_dist.core.memory.fusion import is_view
 from keras_xla_dist.core.memory.tasks import Graph, Item, Sizer, Task
 
 _FEWEST_ELEMENTS = 16
-# Other rounding could change their picks, and with them the function whose gradient is taken.
+# Different rounding could change what these select, and so the function that is differentiated.
 _PICKS = "ArgMax", "ArgMin", "TopKV2"
-_FINEST = 1024  # Segments.
+_FINEST = 1024  # The most segments to aim for.
 Segment = list[Task]
 
 
@@ -39,7 +41,11 @@ class Recomputing:
         self._offered: list[tuple[Segment, int]] | None = None
 
     def of(self, share: float) -> Sequence[Task]:
-        """Recomputes the step's own blocks, and the cheapest that hold `share` of the rest."""
+        """Returns the tasks with about `share` of the kept bytes recomputed, cheapest first.
+
+        Blocks that the step itself has marked with `recompute_grad` are always recomputed, and do
+        not count towards `share`.
+        """
         chosen = list(self._asked.values())
         if share:
             self._offered = self._by_price() if self._offered is None else self._offered
@@ -75,12 +81,13 @@ class Recomputing:
         return kept
 
     def _by_price(self) -> list[tuple[Segment, int]]:
-        """Returns segments with the bytes that they keep, those first that are cheap to repeat."""
+        """Returns the segments with the bytes that each keeps, the cheapest to repeat first."""
         graph, kept = self._graph, self._kept_bytes()
         forward = [task for task in self._forward if task.block is None]
         places = {task: index for index, task in enumerate(forward)}
         changes = [0] * (len(forward) + 1)
-        views: dict[Item, Item | None] = {}  # Whose memory each item is. None is a variable's.
+        # The item whose memory each item uses, or None for a variable's memory.
+        views: dict[Item, Item | None] = {}
         ends: dict[Item, int] = {}
         for index, task in enumerate(forward):
             for item in task.outputs if task.type != "ReadVariableOp" else ():
@@ -105,7 +112,7 @@ class Recomputing:
         segments = [(forward[a + 1 : b + 1], sum(sizes[a + 1 : b + 1])) for a, b in spans]
 
         def price(pair: tuple[Segment, int]) -> float:
-            # Rounded, so that like segments keep their order: the first are held the longest.
+            # Rounded, so that equal segments keep their order: the first are held the longest.
             return round(sum(task.operations for task in self._repeated(pair[0])) / pair[1] / 16)
 
         return sorted((pair for pair in segments if pair[1]), key=price)
@@ -135,9 +142,9 @@ class Recomputing:
         return found[::-1]
 
     def _on_later_weights(self, segment: Segment) -> tuple[Segment, int]:
-        """Has what is repeated use the weights that the backward pass gathers, if it does.
+        """Returns a segment's repeated tasks, and the place after which they can run.
 
-        Also returns the place after which it can run.
+        Where the backward pass gathers a sharded weight again, the tasks read that copy.
         """
         graph, repeated = self._graph, self._repeated(segment)
         end, instead = graph.place[segment[-1]], {}
@@ -191,7 +198,7 @@ class Recomputing:
 
 
 def _by_stage(segment: Segment) -> list[Segment]:
-    """A stage of the backward pass has the weights of only one in the forward pass."""
+    """Splits a segment by stage, since a backward stage has only one forward stage's weights."""
     stages = itertools.accumulate((task.node.stage if task.node else 0 for task in segment), max)
     pairs = itertools.groupby(zip(stages, segment, strict=True), lambda pair: pair[0])
     return [[task for _, task in own] for _, own in pairs]
@@ -202,7 +209,10 @@ def _is_large(item: Item) -> bool:
 
 
 def _ends(sizes: list[int], crossing: list[int], limit: int) -> list[int]:
-    """Ends each segment where the least crosses, once it keeps between half of `limit` and all."""
+    """Returns the end of each segment, at the place where the fewest bytes cross.
+
+    Each segment aims to keep between half of `limit` bytes and all of them.
+    """
     ends, first = [], 0
     while first < len(sizes):
         total, best = 0, None
@@ -226,7 +236,10 @@ class _Copies:
 
 
 def _copies(repeated: Segment, awaited: list[Item], group: int) -> _Copies:
-    """Each copy follows from `awaited`, or XLA would merge it with the original or run it early."""
+    """Returns copies of the `repeated` tasks that depend on the `awaited` gradients.
+
+    Without that dependency, XLA would merge a copy with its original, or run it early.
+    """
     token = Item((), tf.bool)
     made = _Copies([Task("Token", awaited, [token], group, make=_token)], {})
     gated: dict[Item, Item] = {}

@@ -1,4 +1,8 @@
-"""The sizes of the batch that a step is planned for."""
+"""Describes the sizes of the batch that a step's memory is planned for.
+
+Input axes that have equal sizes form a class. A plan relies on those equalities, and holds for any
+batch that has the same classes and is no larger.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ _Likeness = tuple[object, tuple[int, ...]]  # The second is each replica's size.
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """A plan relies on which sizes are equal, and holds for any batch that is no larger."""
+    """A sample says which unknown axes of a batch have equal sizes, and how large they are."""
 
     classes: tuple[frozenset[Axis], ...]  # The axes of unknown size, by their size.
     sizes: tuple[int, ...]  # The largest that a replica has, for each class.
@@ -28,7 +32,7 @@ class Sample:
         inputs: Sequence[Sequence[tf.Tensor]],
         replicas: int,
     ) -> "Sample":
-        """Takes each local replica's layout and inputs. In a graph, some sizes stay unknown."""
+        """Returns the sample for the local replicas' inputs. In a graph, sizes may be unknown."""
         found: dict[_Likeness, list[Axis]] = {}
         for place, (traced, *given) in enumerate(zip(placeholders, *inputs, strict=False)):
             for axis, size in enumerate(traced.shape if traced.shape.rank else ()):
@@ -48,6 +52,7 @@ class Sample:
         return cls(tuple(map(frozenset, found.values())), tuple(sizes), rows, total)
 
     def covers(self, other: "Sample") -> bool:
+        """Returns whether a plan for this sample also holds for `other`."""
         is_alike = (self.classes, self.rows) == (other.classes, other.rows)
         return is_alike and all(map(int.__ge__, self.sizes, other.sizes))
 

@@ -22,13 +22,13 @@ from keras_xla_dist.core.partition.sizes import Size
 Divisions = dict[Task, Division]
 # Two towers on several replicas take four loops, but compute each product in only two of them.
 _MOST_LOOPS, _MOST_PASSES = 8, 3
-# A task's group, and its turn in that. Loops have the odd turns.
+# A turn is a task's group, and its order within that group. Loops have the odd turns.
 _Turn = tuple[int, int]
 _LAST_TURN = sys.maxsize - 1
 
 
 class Looped(NamedTuple):
-    """What takes the place of a run of tasks."""
+    """Holds the tasks, loops among them, that replace the tasks from `first` to `last`."""
 
     first: int
     last: int
@@ -43,7 +43,11 @@ class Looped(NamedTuple):
 def spread(
     graph: Graph, starts: Mapping[Item, Cut], extent: Size, follows: Callable[[Item], bool]
 ) -> Divisions:
-    """Carries cuts to the tasks that make or read their items, and on through those that follow."""
+    """Propagates the cuts in `starts` through the graph, and returns each task's division.
+
+    A cut goes to the tasks that make or read its item, and on through those of their items for
+    which `follows` is true.
+    """
     found: Divisions = {}
     known: dict[Item, Cut] = {}
     order, pending = itertools.count(), []  # type: ignore[var-annotated]
@@ -80,7 +84,10 @@ def looped(
     most: int,
     loop_of: Callable[..., Task] = loops.loop_of,
 ) -> Looped | None:
-    """Moves `members` into loops. Those copy what they need of `feeders`, which stay."""
+    """Moves `members` into loops over tiles, or returns None if that cannot be done well.
+
+    The loops copy the tasks that they need from `feeders`, whose originals stay where they are.
+    """
     groups = [task.group for task in members if task.operations] or [t.group for t in members]
     if not groups:
         return None
@@ -144,7 +151,10 @@ def _turns(
     members: Divisions,
     is_inside: Callable[[Task, int], bool],
 ) -> dict[Task, _Turn]:
-    """Members, and what they need, move up to the first group that has their inputs."""
+    """Returns each task's turn.
+
+    Members, and the tasks that they need, move up to the first group that has their inputs.
+    """
     window = list(window)
     by_node = {task.node: task for task in window if task.node and not task.make}
 

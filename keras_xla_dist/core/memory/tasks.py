@@ -1,6 +1,7 @@
-"""A step as a list of tasks with sizes, which is cheap to rewrite and to price.
+"""Represents a step as a list of tasks with sizes, which is cheap to rewrite and to price.
 
-Only the list that the planner chooses is turned into operations.
+A `Task` stands for an operation, and an `Item` for a tensor. Only the list that the planner chooses
+is turned into TensorFlow operations.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ Make = Callable[["Task", list[tf.Tensor], Sizer], Sequence[tf.Tensor]]
 
 
 class Measured(sizes.Unknown):
-    """A size that follows from the step's inputs. No graph can compute any other unknown."""
+    """Stands for a size that follows from the step's inputs, the only kind a graph can compute."""
 
     def __init__(self, make: Callable[[Sizer], tf.Tensor], typical: int, least: int) -> None:
         super().__init__(_not_here, typical, least)
@@ -35,7 +36,7 @@ class Measured(sizes.Unknown):
 
 
 class OfTheData(sizes.Unknown):
-    """A size that `node` takes from a batch's values. Its `typical` is a bound, or else a guess."""
+    """Stands for a size that `node` takes from the data. `typical` is a bound or a guess."""
 
     def __init__(self, typical: int, node: Node, is_bound: bool) -> None:
         super().__init__(_not_here, typical, 0)
@@ -55,6 +56,7 @@ def guessed(typical: int) -> Formula:
 
 
 def are_exact(shape: Iterable[Size]) -> bool:
+    """Returns whether a graph can compute all these sizes, so that none is a bound or a guess."""
     formulas = (size for size in shape if isinstance(size, Formula))
     return all(isinstance(one, Measured) for size in formulas for one in sizes.unknowns(size))
 
@@ -65,21 +67,22 @@ def _not_here() -> tf.Tensor:
 
 @dataclasses.dataclass(eq=False)
 class Item:
-    """A tensor. One with `entries` needs no task: any graph can compute it."""
+    """An item stands for a tensor. One with `entries` needs no task: any graph can compute it."""
 
     dims: Shape
     dtype: tf.DType
-    tensor: tf.Tensor | None = None  # Unless it is yet to be made.
+    tensor: tf.Tensor | None = None  # None if the tensor is yet to be made.
     entries: np.ndarray | None = None
     from_batch: bool = False
     from_variables: bool = False
-    # With another activation, as with its own maximum. Computed again, it may round differently.
+    # Whether it is compared with another activation, such as its own maximum. It must then not be
+    # recomputed, since it might round differently.
     is_compared: bool = False
-    weight: Hashable = None  # Of a gathered weight: equal for the copies that the stages have.
+    weight: Hashable = None  # For a gathered weight, a key that all stages' copies share.
 
     @functools.cached_property
     def count(self) -> int:
-        """Of its elements, in the batch that is planned for."""
+        """Returns the number of elements, in the batch that is planned for."""
         count = 1
         for size in self.dims:
             count *= size if isinstance(size, int) else max(sizes.estimate(size), 0)
@@ -97,20 +100,20 @@ class Item:
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """An operation of the flow, a copy of one, or something that `make` adds."""
+    """A task stands for an operation of the flow, a copy of one, or something that `make` adds."""
 
     type: str
     inputs: Sequence[Item]
     outputs: Sequence[Item]
-    group: int  # Of the schedule.
+    group: int  # The index of its group in the schedule.
     node: Node | None = None
     make: Make | None = None  # None if the flow has it already.
     is_free: bool = True  # Whether it may be moved, repeated or dropped.
     is_backward: bool = False
-    block: int | None = None  # Of the step's own `recompute_grad`.
+    block: int | None = None  # The number of the step's own `recompute_grad` block that it is in.
     is_recomputed: bool = False
-    has_any_start: bool = False  # Of a tile whose start may come from outside its region.
-    operations: int = 0  # Of a product. Other arithmetic takes the time of its bytes.
+    has_any_start: bool = False  # Whether it takes a tile whose start may come from another region.
+    operations: int = 0  # The arithmetic operations of a product. Other tasks are priced by bytes.
     scratch: int = 0  # Bytes that it needs inside, as a branch does.
     loop: "Loop | None" = None
 
@@ -129,19 +132,19 @@ class Loop:
     """Runs `body` on one part of an axis after another."""
 
     extent: Size
-    size: Size  # Of a tile.
+    size: Size  # The length of a tile.
     count: Size
     start: Item
     repeated: Item  # How many of the tile's first entries the previous tile had too.
     body: Sequence[Task]
-    results: Sequence[Item]  # Of the body, for each output of the loop's task.
+    results: Sequence[Item]  # The body's item for each output of the loop's task.
     forms: Sequence[Any]  # How each of those is joined to the other tiles'.
     walk: Any  # A `loops.Walk`.
     is_micro_batch: bool = False
 
     @functools.cached_property
     def continued(self) -> set[Item]:
-        """The sums that a loop in the body adds to directly, with no accumulator of its own."""
+        """Returns the sums that an inner loop adds to directly, with no accumulator of its own."""
 
         def sums(items: Sequence[Item], loop: Loop) -> set[Item]:
             return {item for item, form in zip(items, loop.forms, strict=True) if form == "sum"}
@@ -152,7 +155,7 @@ class Loop:
 
 
 class Graph:
-    """Who makes and who reads each item of some tasks, which are in an order that can run."""
+    """Indexes which task makes and which tasks read each item. `tasks` are in running order."""
 
     def __init__(self, tasks: Sequence[Task], results: Iterable[Item]) -> None:
         self.tasks, self.results = tasks, set(results)
@@ -167,7 +170,10 @@ class Graph:
 def described(
     function: Callable[[Any, tf.Operation, list[Value]], T], op: tf.Operation, items: Iterable[Item]
 ) -> T | None:
-    """Asks one of the partitioner's functions, which need no builder for a replica's own values."""
+    """Applies one of the partitioner's functions to items, or returns None if it has no rule.
+
+    The items pass as a replica's local values, for which those functions need no builder.
+    """
     values = [Value(_not_here, LOCAL, i.dims, i.dtype, entries=i.entries) for i in items]
     try:
         return function(None, op, values)
@@ -176,6 +182,7 @@ def described(
 
 
 def pruned(tasks: Sequence[Task], results: Iterable[Item]) -> list[Task]:
+    """Returns the tasks without those that neither lead to `results` nor have an effect."""
     needed, kept = set(results), []
     for task in reversed(tasks):
         if not task.is_free or not needed.isdisjoint(task.outputs):
@@ -204,7 +211,10 @@ def masking(flags: Item, item: Item, model: Task) -> Task:
 
 
 def true_after(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Returns True, in a way that no compiler sees through. XLA's own barrier is lost on CPUs."""
+    """Returns a true scalar that depends on `tensors` in a way that no compiler sees through.
+
+    It serves as a barrier, since XLA's own is lost on CPUs.
+    """
     firsts = [tf.cast(tf.reshape(tensor, [-1])[:1], tf.float32) for tensor in tensors]
     joined = tf.concat([*firsts, [0.0]], 0)
     return ~tf.reduce_any((joined < -1) & (joined > 1))

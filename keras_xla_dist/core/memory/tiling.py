@@ -1,4 +1,8 @@
-"""Keeps a large tensor that is made and consumed row by row, such as logits, from being whole."""
+"""Computes a large tensor, such as the logits, in tiles, so that it is never whole in memory.
+
+The search starts at a seed: a task whose result is far larger than its input. It follows that
+result through the tasks that consume it row by row, and puts them into a loop.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,20 +18,24 @@ from keras_xla_dist.core.partition.sizes import Size
 # A tile costs little time if its products have this many rows, and it has this many bytes.
 # On CPUs, more rows win back about a tenth of a step, and lose much of the saving.
 _CPU_TILE, _GPU_TILE = (64, 2**20), (4096, 2**28)
-# How many times the rest a tensor must be: to be tiled unasked, and when memory is short.
+# How many times larger than its input a result must be to be tiled: by default, and when memory is
+# short.
 _FREE_GROWTH, _GROWTH = 8, 2
 _SMALLEST_UNASKED = 2**22
-# A round makes loops that lie apart. Nested ones, as of every layer's two passes, are left to
-# recomputing, or planning would take the square of the layers.
+# Each round makes loops that do not overlap. Nested ones, as of every layer's two passes, are left
+# to recomputing, or planning would take time quadratic in the layers.
 _MOST_ROUNDS = 4
-_ENOUGH_TO_TELL = 32  # Tasks.
+_ENOUGH_TO_TELL = 32  # How many tasks are compared to tell whether two seeds are alike.
 
 
 def tiled(
     listed: Sequence[Task], results: Sequence[Item], lanes: Lanes, tile_bytes: int | None
 ) -> Sequence[Task]:
-    """Without `tile_bytes`, makes only the loops that cost little time."""
-    refused: set[tuple[object, ...]] = set()  # Like layers fail alike.
+    """Returns the tasks with large tensors computed in tiles of about `tile_bytes`.
+
+    Without `tile_bytes`, it makes only the loops that cost little time.
+    """
+    refused: set[tuple[object, ...]] = set()  # Layers that look alike fail alike, so try only one.
     for _ in range(_MOST_ROUNDS):
         if not (seeds := [task for task in listed if _is_seed(task, lanes, tile_bytes)]):
             break
@@ -49,11 +57,12 @@ def tiled(
 
 
 def largest_seed(listed: Sequence[Task], lanes: Lanes) -> int:
+    """Returns the bytes of the largest result that tiling could start from."""
     return max((t.outputs[0].bytes for t in listed if _is_seed(t, lanes, 0)), default=0)
 
 
 def _is_seed(task: Task, lanes: Lanes, tile_bytes: int | None) -> bool:
-    """Whether `task` makes far more of the batch than it takes."""
+    """Returns whether tiling should start at `task`, whose result then far outgrows its input."""
     if not task.is_free or task.is_backward or task.loop or not task.outputs:
         return False
     result = task.outputs[0]
@@ -100,7 +109,8 @@ def _best_loops(graph: Graph, lanes: Lanes, seed: Task, tile_bytes: int | None) 
         if seed not in members:
             continue
         members |= _between(graph, lanes, members, extent)
-        if tile_bytes is None:  # Each tile also reads and writes every sum, as a head's gradient.
+        # Each tile also reads and writes every sum, such as a head's gradient.
+        if tile_bytes is None:
             forms = stages.forms_of(members).items()
             summed = sum(one.bytes for one, form in forms if not isinstance(form, Cut))
             most = max(most, total * summed // (2 * large.bytes))
@@ -140,7 +150,8 @@ def candidates(
         options = [Cut(0, axis + 1) for axis in reversed(leading)] + [
             Cut(axis) for axis in leading[1:]
         ]
-        for cut in [*options, Cut(0, outer=2)] if options else ():  # As of two batches joined.
+        # `outer=2` suits two batches that have been joined.
+        for cut in [*options, Cut(0, outer=2)] if options else ():
             extent = sizes.quotient(sizes.product(cut.sizes(item.dims)), cut.outer)
             before = sizes.product(item.dims[: cut.axis]) * cut.outer
             if extent and 1 not in cut.sizes(item.dims) and (before, extent) not in seen:
@@ -168,7 +179,7 @@ def _between(graph: Graph, lanes: Lanes, members: Divisions, extent: Size) -> Di
 
 
 def _flips(graph: Graph, members: Divisions) -> Divisions:
-    """Returns transposes of weights, as of a tied table. Outside the loop they would be copies."""
+    """Returns transposes of weights, such as a tied table's, which outside the loop are copies."""
     makers = (graph.maker.get(item) for task in members for item in task.inputs)
     return {task: Division([None, None], [None]) for task in makers if task and is_flip(task)}
 

@@ -1,4 +1,8 @@
-"""Turns tasks back into a scheduled flow."""
+"""Turns a list of tasks back into a scheduled flow.
+
+New tasks, such as loops and recomputed copies, get new operations in the step's graph. The
+operations that were there already are rewired to read their results.
+"""
 
 import collections
 import functools
@@ -20,12 +24,16 @@ from keras_xla_dist.core.plan.plan import Schedule
 
 
 class Written(NamedTuple):
+    """Holds the rewritten schedule, and says how its tensors and operations match the tasks."""
+
     schedule: Schedule  # Its groups keep their numbers.
     items: Mapping[int, Item]  # By the id of a tensor, in the bodies of new loops too.
-    operations: Mapping[Task, Sequence[tf.Operation]]  # That give a new task its results.
+    # The operations that give each new task its results.
+    operations: Mapping[Task, Sequence[tf.Operation]]
 
 
 def write(draft: Draft, listed: Sequence[Task]) -> Written:
+    """Adds the new tasks in `listed` to the draft's graph, and returns the new schedule."""
     old, items = draft.schedule, dict(draft.items)
     graph, edit = old.flow.graph, Edit(old.flow)
     results: dict[Task, Sequence[tf.Operation]] = {}
@@ -45,7 +53,8 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
                 if list(map(id, new)) != list(map(id, node.inputs)):
                     edit.change(node, inputs=new)
             marks.append(graph.num_operations())
-        for node in draft.measurements:  # Or a shape would keep the whole tensor alive.
+        # Shapes are computed from known sizes, since reading one would keep the whole tensor alive.
+        for node in draft.measurements:
             for tensor in node.op.outputs:
                 edit.replace(tensor, size := _Writer({}, {}, {}).listed(items[id(tensor)]))
                 items[id(size)] = items[id(tensor)]
@@ -81,7 +90,7 @@ def _scheduled(old: Schedule, flow: Flow, groups: Mapping[tf.Operation, int]) ->
 
 
 class _Writer:
-    """The tensors of the step's graph or, given `begun`, of a loop's body."""
+    """Writes tasks, and holds their tensors, in the step's graph or, given `begun`, a loop body."""
 
     def __init__(
         self,

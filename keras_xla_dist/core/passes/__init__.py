@@ -1,1 +1,4 @@
-"""Passes from one `Flow` to another. `pipeline.PASSES` gives their order."""
+"""Each pass in this package rewrites the graph of a partitioned step, from one `Flow` to another.
+
+`pipeline.PASSES` gives their order.
+"""

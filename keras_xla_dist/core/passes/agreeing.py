@@ -28,6 +28,7 @@ _LABEL = "rounded values"
 
 
 def agree_on_rounding(flow: Flow, target: Target) -> Flow:
+    """Averages results that may round differently by worker, before they reach a variable."""
     is_needed = target.replicas.worker_count > 1 and target.replicas.have_own_memory
     return _agree(flow, target) if is_needed else flow
 
@@ -55,7 +56,7 @@ def _agree(edit: Edit, target: Target) -> None:
 def _shared_inputs(flow: Flow, target: Target) -> Iterator[tuple[Node, int]]:
     """Yields the inputs that reach, without an exchange, a variable whose copies are all equal.
 
-    All replicas mean to have the same values in these, and only such values may be averaged.
+    All replicas should have the same values in these inputs, so only these may be averaged.
     """
     needed: set[int] = set()
     for node in reversed(flow.nodes):
@@ -78,7 +79,7 @@ def _shared_inputs(flow: Flow, target: Target) -> Iterator[tuple[Node, int]]:
 
 
 def _is_time(node: Node, elements: float) -> bool:
-    """Returns whether to agree on inputs now, because later would cost more or be too late."""
+    """Returns whether to average a node's inputs now, as later would cost more or be too late."""
     if node.writes or node.bodies or not all(t.dtype.is_floating for t in node.op.outputs):
         return True
     return node.type not in _REORDERED and elements < max(map(_size, node.op.outputs))

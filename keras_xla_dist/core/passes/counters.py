@@ -1,7 +1,7 @@
-"""Hands a counter's new value straight to those who read it next, such as a seed's.
+"""Hands a counter's new value, such as a seed's, straight to the operations that read it next.
 
-Its writes can then wait for the end of the step, where one that has a fault leaves them out, and
-the forward and backward passes change no variable.
+The counter's writes can then wait for the end of the step, so the forward and backward passes
+change no variable. A step that has a fault leaves those writes out.
 """
 
 import tensorflow as tf
@@ -14,6 +14,7 @@ _MOST_ENTRIES = 4
 
 
 def forward_counters(flow: Flow, target: Target) -> Flow:
+    """Replaces each read of a small integer variable with the value last assigned to it."""
     edit = Edit(flow)
     latest: dict[int, tf.Tensor] = {}  # By the id of a handle.
     for node in flow.nodes:

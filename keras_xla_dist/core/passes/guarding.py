@@ -1,6 +1,7 @@
-"""Keeps a step that has a fault from changing any variable, at the cost of no further exchange.
+"""Keeps a step that has a fault from changing any variable, without an extra exchange.
 
-A write that can wait until the fault is known is held back. An earlier one is undone at the end.
+A fault is a failed run-time check, such as an index out of range. A write that can wait until the
+fault is known is held back, and then changes nothing. An earlier write is undone at the end.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ _BASE, _DIGITS = 2**22, 3
 
 
 def share_fault(flow: Flow, target: Target) -> Flow:
-    """Makes one replica's fault that of all, if the others have to know of it."""
+    """Sends each replica's fault to all replicas, if the others have to know of it."""
     edit, replicas = Edit(flow), target.replicas
     for node in flow.marked(faults.OwnFault):
         if replicas.worker_count == 1:
@@ -46,6 +47,7 @@ def share_fault(flow: Flow, target: Target) -> Flow:
 
 
 def guard_writes(flow: Flow, target: Target) -> Flow:
+    """Makes every write to a variable conditional on the step having no fault."""
     edit = Edit(flow)
     for verdict in flow.marked(faults.Verdict):
         before = reached([verdict], lambda node: node.earlier)
@@ -124,7 +126,8 @@ def _gated_body(target: Target, body: Flow) -> Flow:
 
 def _ahead_of(fault: Node, nodes: Sequence[Node]) -> set[Node]:
     """Returns the nodes that would put an exchange off if they waited for `fault`."""
-    behind: dict[Node, int] = {}  # The most exchanges on a way to each node, and on from it.
+    # The most exchanges on a path to each node. `ahead` has the most on a path from it.
+    behind: dict[Node, int] = {}
     ahead = dict.fromkeys(nodes, 0)
     for node in nodes:
         behind[node] = max((behind[one] for one in node.earlier), default=0) + bool(node.exchange)

@@ -1,4 +1,8 @@
-"""Packs the tensors that are exchanged at the same time into a few flat buffers."""
+"""Packs the tensors that are exchanged at the same time into a few flat buffers.
+
+One collective on a large buffer is faster than many on small tensors. If exchanges overlap the
+backward pass, the gradients are first divided into stages, and each stage is packed by itself.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -20,6 +24,7 @@ _SMALLEST_STAGE = 2**21
 
 @in_every_body
 def pack_exchanges(edit: Edit, target: Target) -> None:
+    """Replaces each round's all-reduces, reduce-scatters and stacks with a few packed ones."""
     if not edit.flow.marked(marks.Exchange):
         return
     for group in levels.group_by_exchange(edit.flow.nodes):
@@ -80,7 +85,8 @@ def _sums(parts: list[tf.Tensor], labels: list[str], target: Target) -> list[tf.
     filled = buckets.fill(parts, config.options.bucket_bytes, config.shares_memory)
 
     def add_up(buffers: list[tf.Tensor]) -> list[tf.Tensor]:
-        # In the region that uses the sum, which XLA cannot run if the data decide its size.
+        # Each replica then adds the terms in the region that uses the sum. XLA could not run that
+        # region if the data decided the sum's size.
         if config.shares_memory and count <= _MOST_READERS and marks.TABLE_ROWS not in labels:
             blocks = marks.exchange(buffers * count, "blocks", *labels)
             copies = (blocks[index :: len(buffers)] for index in range(len(buffers)))
@@ -96,9 +102,10 @@ def _sums(parts: list[tf.Tensor], labels: list[str], target: Target) -> list[tf.
 def packed_rows(
     tables: list[tf.Tensor], kind: marks.Kind, labels: list[str], target: Target
 ) -> list[tf.Tensor]:
+    """Scatters or stacks matrices in packed buffers, and returns the result for each matrix."""
     filled = buckets.fill(tables, target.config.options.bucket_bytes, target.config.shares_memory)
     buffers = [tf.concat([tables[index] for index in bucket], 1) for bucket in filled]
-    ring = target.ring or ()  # XLA puts the rows in its order as part of the copy that packs them.
+    ring = target.ring or ()  # XLA puts the rows in ring order while it packs them.
     if kind == "scatter":
         buffers = [buckets.in_order(buffer, ring) for buffer in buffers]
     with marks.exchanges_with(in_ring_order=bool(ring)):

@@ -1,4 +1,8 @@
-"""Other spellings of a few operations, for which XLA's code is unsafe, or slow on CPUs."""
+"""Rewrites a few operations for which XLA's code is unsafe, or slow on CPUs.
+
+Two tables at the end give, for each type of operation, a test of whether the rewrite applies, the
+rewrite itself, and the sentence that `explain` shows for it.
+"""
 
 import itertools
 import math
@@ -25,6 +29,7 @@ Tensors = Sequence[tf.Tensor]
 
 @in_every_body
 def respell_for_xla(edit: Edit, target: Target) -> None:
+    """Replaces each operation in this module's tables with an equivalent that suits XLA."""
     table = _FOR_SAFETY | (_FASTER_ON_CPUS if target.compiles_for_cpus else {})
     for node in edit.flow.nodes if target.config.for_xla else ():
         if node.type in table:
@@ -59,7 +64,7 @@ def _max_pool_gradient(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
     _, height, width, channels = images.shape
     _, down, across, _ = op.get_attr("ksize")
     tiles = tf.reshape(images, [-1, height // down, down, width // across, across, channels])
-    # Not by comparing with the forward maxima: XLA may compute the images again, and round
+    # Comparing with the forward maxima would be unsafe: XLA may compute the images again, and round
     # differently.
     first, best = tf.constant(0), tiles[:, :, 0, :, 0]
     for place, (row, column) in enumerate(np.ndindex(down, across)):
@@ -72,7 +77,7 @@ def _max_pool_gradient(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
 
 
 def _depthwise_shapes(op: tf.Operation, inputs: Tensors) -> list[tf.TensorShape]:
-    """Returns those of the image and the kernel. A gradient is given one of them as a tensor."""
+    """Returns the shapes of the image and the kernel. A gradient gets one of them as a tensor."""
     shapes = [tensor.shape for tensor in inputs[:2]]
     if (wanted := _DEPTHWISE_GRADIENTS.get(op.type)) is not None:
         shapes[wanted] = tf_private.value_as_shape(inputs[wanted])
@@ -127,7 +132,10 @@ def _depthwise_convolution(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
 
 
 def _is_in_gelu(op: tf.Operation, inputs: Tensors) -> bool:
-    """Whether it is `x / 2 * erfc(-x * c)`. Elsewhere the tail's relative precision may matter."""
+    """Returns whether an `erfc` is part of GELU's `x / 2 * erfc(-x * c)`.
+
+    Elsewhere `1 - erf` is no substitute, since the tail's relative precision may matter.
+    """
     scaled, users = inputs[0].op, op.outputs[0].consumers()
     if inputs[0].dtype != tf.float32 or scaled.type != "Mul" or scaled.inputs[0].op.type != "Neg":
         return False
@@ -141,7 +149,11 @@ def _one_minus_erf(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
 
 
 def _rgb_to_hsv(op: tf.Operation, inputs: Tensors) -> tf.Tensor:
-    """XLA's own form tests which channel equals their maximum, and none may if it rounds again."""
+    """Converts RGB to HSV by comparing the channels with each other.
+
+    XLA's own form tests which channel equals their maximum. If it computes a channel again and
+    rounds differently, none may be equal.
+    """
     red, green, blue = tf.unstack(inputs[0], 3, axis=-1)
     value = tf.maximum(tf.maximum(red, green), blue)
     spread, zero = value - tf.minimum(tf.minimum(red, green), blue), tf.zeros((), value.dtype)

@@ -1,4 +1,4 @@
-"""Gives an optimizer a dense gradient for a table, without ever making that gradient.
+"""Lets an optimizer treat a table's sparse gradient as dense, without making the dense tensor.
 
 A gradient from slices is a background, zero at first, with a few rows overwritten. Elementwise
 arithmetic keeps that form, so it is repeated on the background and on the rows. A write to a
@@ -26,7 +26,7 @@ _SCALINGS = "Mul", "RealDiv", "Neg", "Identity", "SelectV2"
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
-    """A table that equals `background`, or zero, except at `indices`."""
+    """Stands for a table that equals `background`, or zero, except at `indices`."""
 
     shape: tf.TensorShape
     indices: tf.Tensor
@@ -39,6 +39,7 @@ class _Rows:
 
 @in_every_body
 def update_by_rows(edit: Edit, target: Target) -> None:
+    """Rewrites elementwise arithmetic on a sparse gradient to work on its rows and a background."""
     tables: dict[int, _Rows] = {}  # By the id of the dense tensor.
     for node in edit.flow.nodes:
         operands = [tables.get(id(tensor)) for tensor in node.inputs]
@@ -93,13 +94,14 @@ def _write(node: Node, rows: _Rows, target: Target) -> tf.Operation:
         combine = tf.add if is_add else tf.subtract
         values, background = combine(tf.gather(old, rows.indices), values), combine(old, background)
     if target.config.for_xla and target.replicas.have_own_memory:
-        # Or XLA would read the old rows inside the scatter, from a copy of the whole table.
+        # Without the barrier, XLA would read the old rows inside the scatter, from a copy of the
+        # whole table.
         (values,) = tf_private.xla.optimization_barrier(values)
     # Always true. It makes XLA read the old rows before the pass over the table, which can then
     # work in place.
     rows_are_read = ~(tf.reduce_sum(values[:1]) > math.inf)
     shape = rows.shape
-    if not shape.is_fully_defined():  # Of a block, whose length depends on the replica.
+    if not shape.is_fully_defined():  # The length of a shard depends on the replica.
         shape = tf.shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=values.dtype))
     background = tf.where(rows_are_read, tf.broadcast_to(background, shape), zero)
     new = tf.tensor_scatter_nd_update(background, rows.indices[:, None], values)

@@ -1,7 +1,8 @@
-"""Says in which stage of a step with sharded weights each operation runs.
+"""Decides in which stage of a step with sharded weights each operation runs.
 
-An even stage works with one unit of weights. The odd stage after it sends that unit's gradients
-off, and starts the gather for the even stage after the next.
+A unit is a group of weights that are all-gathered together, as in FSDP. An even stage works with
+one unit. The odd stage after it reduce-scatters that unit's gradients, and starts the all-gather
+for the even stage after the next.
 """
 
 import collections
@@ -22,10 +23,11 @@ _CHEAP = op_facts.VIEWS | {"BroadcastTo", "Fill", "Tile"}
 
 
 class Kind(enum.Enum):
-    """Of an operation that runs in each stage that needs its result."""
+    """Classifies the operations that run again in each stage that needs their result."""
 
-    READ = enum.auto()  # Of a variable. It alone runs just once, in the first such stage.
-    FIXED = enum.auto()  # Of fixed size, from constants, whole variables and the layout.
+    READ = enum.auto()  # Reads a variable. Only this kind runs just once, in the first such stage.
+    # Has a fixed size, and follows from constants, whole variables and the layout.
+    FIXED = enum.auto()
     BLOCK = enum.auto()  # Works on the block of a sharded variable.
     WHOLE = enum.auto()  # Gathers blocks, or works on gathered ones and on nothing of the batch.
     VIEW = enum.auto()
@@ -45,7 +47,11 @@ def sent_by(node: Node) -> tf.Tensor:
 
 
 class Stages:
-    """`of` has each node's stages in their order, with the node that it is there for."""
+    """Assigns the nodes of a flow to stages.
+
+    `of` maps each node to its stages in their order, and each stage to the node that needs the
+    result there.
+    """
 
     def __init__(self, flow: Flow, target: Target) -> None:
         self._nodes, self._target = list(flow.nodes), target
@@ -94,7 +100,7 @@ class Stages:
         return Kind.FIXED if op_facts.is_static(node.op.outputs[0]) else Kind.BLOCK
 
     def _find_uses(self) -> dict[Node, list[Node]]:
-        """Returns the work that takes whole weights, each with their gathers."""
+        """Returns each node that uses whole weights, with the gathers of those weights."""
         gathers: dict[Node, list[Node]] = {}
         for node in self._nodes:
             handed = (gathers[source] for source in node.sources if source in self.kinds)
@@ -104,7 +110,7 @@ class Stages:
         return {node: own for node, own in gathers.items() if own and node not in self.kinds}
 
     def _sort_as_recorded(self) -> None:
-        """Sorts by position, although exchanges that travel together have tied some work up.
+        """Sorts the nodes into their recorded order, as far as packed exchanges allow.
 
         What a node needs moves up to it. If that would move a weight's use, the node waits instead.
         """
@@ -139,7 +145,8 @@ class Stages:
             if node in self._uses:
                 unit = max(unit_of[gather] for gather in self._uses[node])
                 if unit != current and previous >= 0:
-                    # So that a unit's backward stage mirrors its forward one, and can repeat it.
+                    # This cut makes a unit's backward stage mirror its forward one, so that it can
+                    # recompute it.
                     cuts.add(previous + 1 if unit > furthest else place)
                 previous, current, furthest = place, unit, max(furthest, unit)
         return cuts
@@ -172,9 +179,10 @@ class Stages:
             self.of[node], ready[node] = {stage: node}, stage + stage % 2
 
     def _leaves_early(self, node: Node, is_late: bool, for_scatters: set[Node]) -> bool:
-        """Whether it was recorded after the backward pass, and its inputs should not wait for it.
+        """Returns whether a node should run as soon as its inputs are ready, to free them.
 
-        So are metrics, and what makes a finished gradient ready to be sent.
+        That holds for metrics, which are recorded after the backward pass, and for the work that
+        makes a finished gradient ready to be sent.
         """
         is_movable = self._is_pure(node) or bool(node.exchange and node.exchange.is_staged)
         is_packing = node in for_scatters and all(map(op_facts.is_static, node.inputs))
@@ -183,7 +191,8 @@ class Stages:
     def _place_the_update(self) -> None:
         last = max(stage + stage % 2 for own in self.of.values() for stage in own)
         awaited: set[Node] = set()
-        for node in reversed(self._nodes):  # Such as a seed's write, which no work waits for.
+        # A write that no work waits for, such as a seed's, goes into the last stage.
+        for node in reversed(self._nodes):
             if node.writes and not node.bodies and node not in awaited:
                 self.of[node] = {last: node}
             else:
@@ -195,7 +204,8 @@ class Stages:
         for node in reversed(self._nodes):
             if kind := self.kinds.get(node):
                 own = sorted(wanted[node].items()) or [(last, node)]
-                if kind is Kind.WHOLE:  # All at the start, for what the stage may compute again.
+                # Whole weights are made at the stage's start, for any work that it recomputes.
+                if kind is Kind.WHOLE:
                     own = [(stage, self._first_uses.get(stage, user)) for stage, user in own]
                 self.of[node] = dict(own[:1] if kind is Kind.READ else own)
             for earlier in filter(self.kinds.__contains__, node.earlier):

@@ -1,6 +1,7 @@
-"""Has each stage gather the weights that it uses, so that few are whole at a time.
+"""Makes each stage all-gather the sharded weights that it uses, so that few are whole at a time.
 
-A weight that the backward pass needs is gathered again, and so is free in between.
+A weight that the backward pass needs is gathered again, so its memory is free in between.
+`stages.py` decides where each operation runs, and this pass copies and packs accordingly.
 """
 
 import collections
@@ -18,7 +19,7 @@ from keras_xla_dist.core.passes.stages import Kind, Stages, is_gather, is_scatte
 
 
 class _Load(NamedTuple):
-    """Tells apart the exchanges that cannot share their buffers."""
+    """Serves as a key that is equal for the exchanges that can share their buffers."""
 
     kind: marks.Kind
     labels: tuple[str, ...]
@@ -28,6 +29,7 @@ class _Load(NamedTuple):
 
 
 def stage_weights(flow: Flow, target: Target) -> Flow:
+    """Gives each stage of a step with sharded weights its own packed gathers and scatters."""
     if not any(node.exchange and node.exchange.is_staged for node in flow.nodes):
         return flow
     return _packed(_in_stages(flow, Stages(flow, target)), target)
@@ -51,7 +53,9 @@ def _in_stages(flow: Flow, stages: Stages) -> Flow:
                     op = copies[node.op, wanted_in] = copy_op(node.op, inputs)
                 for new, old in zip(op.outputs, node.op.outputs, strict=True):
                     new.set_shape(old.shape)
-            else:  # Where a copy would be, so that like stages list their work alike.
+            # The original moves to where a copy would be, so that equal stages list their work in
+            # the same order.
+            else:
                 edit.change(node, inputs=inputs, position=user.position)
             facts[op] = stage, twin_of
     staged = edit.linked()

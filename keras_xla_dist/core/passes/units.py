@@ -1,4 +1,7 @@
-"""Divides a model's sharded weights into the units that are whole together."""
+"""Divides a model's sharded weights into units, each of which is all-gathered together.
+
+Units aim for one size in bytes, and follow the model's repeating layers where they can.
+"""
 
 from collections.abc import Sequence
 
@@ -6,17 +9,18 @@ from keras_xla_dist.core.graph.runs import Run, runs_in
 
 # A few units are whole at a time, so each is a small share of the model.
 _FEWEST_UNITS = 16
-_SMALLEST_UNIT = 2**20  # Bytes. Less is not worth a round.
-_MOST_EXCESS = 4  # How many times the wanted size one period may be, before it is divided.
+_SMALLEST_UNIT = 2**20  # In bytes. A smaller unit is not worth a round of exchanges.
+# A repeating block is divided if it has more than this many times the wanted size.
+_MOST_EXCESS = 4
 
 
 def unit_size(total: int, most: int) -> int:
-    """Returns the bytes that a unit aims for, given those of all weights."""
+    """Returns the bytes that a unit aims for, given the `total` bytes of all weights."""
     return max(min(total // _FEWEST_UNITS, most), _SMALLEST_UNIT)
 
 
 def units_of(sizes: Sequence[int], most: int) -> list[int]:
-    """Takes the weights' bytes in the order of their first use, and returns each one's unit.
+    """Returns each weight's unit, given the weights' bytes in the order of their first use.
 
     Where the sizes repeat, as a transformer's do, the units repeat too, and can share their code.
     """

@@ -1,1 +1,4 @@
-"""Decides which operations are compiled together. Runs nothing."""
+"""This package decides which operations XLA compiles together, and runs nothing itself.
+
+Start at `plan.py`, which turns a `Flow` into a `Plan`.
+"""

@@ -1,4 +1,8 @@
-"""Lets regions share their code although a constant differs, as a layer's seed or scale may."""
+"""Lets regions share compiled code although a constant differs, such as a layer's seed or scale.
+
+Groups of nodes are compared by their types and shapes. Among groups that match, the constants whose
+values differ become arguments.
+"""
 
 import collections
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +13,7 @@ from keras_xla_dist.core.graph.flow import Node
 
 
 def differing_constants(groups: Sequence[Sequence[Node]]) -> Mapping[int, Sequence[tf.Tensor]]:
-    """Returns the constants in which each group differs from its like, by the group's id."""
+    """Returns the constants in which each group differs from matching groups, by the group's id."""
     alike: dict[Hashable, dict[int, list[tf.Tensor]]] = collections.defaultdict(dict)
     for nodes in groups:
         constants = [t for node in nodes for t in node.inputs if t.op.type == "Const"]

@@ -12,8 +12,8 @@ import tensorflow as tf
 from keras_xla_dist.core.graph import op_facts
 from keras_xla_dist.core.graph.flow import Flow, Node
 
-# A change of size is found where it starts, so not in its measurements. Nor in a gradient's loop,
-# which pops what the forward loop has pushed, and follows it out of XLA.
+# A change of size is reported where it starts, so its measurements are ignored. So is a gradient's
+# loop, which pops what the forward loop has pushed, and follows it out of XLA.
 _STEADY = op_facts.MEASUREMENTS | {"TensorListPopBack"}
 
 

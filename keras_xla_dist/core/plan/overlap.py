@@ -1,11 +1,15 @@
-"""Cuts the backward pass, so that its first gradients travel while it computes the others."""
+"""Overlaps the exchange of gradients with the backward pass.
+
+The backward pass is cut into stages, so that one stage's gradients travel while the next stage is
+computed.
+"""
 
 from keras_xla_dist.core.graph.flow import Node
 from keras_xla_dist.core.graph.walks import reached
 
 
 def interleaved(work: list[Node], exchanges: list[Node]) -> list[list[Node]]:
-    """Takes two rounds. Returns rounds in which each stage leaves as soon as it is computed."""
+    """Splits a round of work and its exchanges, so that each stage is sent once it is computed."""
     stages: dict[int, list[Node]] = {}
     for node in exchanges:
         if node.exchange and node.exchange.turn is not None:
@@ -24,7 +28,8 @@ def interleaved(work: list[Node], exchanges: list[Node]) -> list[list[Node]]:
 
     for turn in sorted(stages)[:-1]:
         now = reached(stages[turn], tied_to)
-        for node in work:  # Such as metrics, which would keep the logits alive.
+        # Other ready work runs now too, since waiting metrics would keep the logits alive.
+        for node in work:
             is_ready = all(one in now or one not in left for one in node.earlier)
             if is_ready and node not in backward and node not in users_of_lists:
                 now.add(node)

@@ -25,16 +25,20 @@ def cut(schedule: Schedule, fixed: Mapping[tf.Operation, int]) -> Schedule:
 
     Args:
         fixed: The number of the part for each operation that must run just once, in their order.
-            Any other pure one is computed by each part that reads it, so no cut has to keep it.
+            Any other pure operation is computed by each part that reads it, so that its result need
+                not be kept across a cut.
     """
     flow, places = schedule.flow, schedule.places
     awaited = {earlier for node in flow.nodes for earlier in node.after}
     firsts = ((group, nodes[0]) for group, nodes in enumerate(schedule.groups) if nodes)
     compiled = {g for g, node in firsts if not node.exchange and places[node].lane is Lane.XLA}
     members: dict[_Part, list[Node]] = collections.defaultdict(list)
-    homes: dict[Node, _Part] = {}  # Of a loose node: the first part that could compute it.
-    loose: dict[Node, _Part] = {}  # Each with the start of its group.
-    wanted = {tensor.op for tensor in flow.outputs}  # Outside XLA.
+    # Each node's part. For a loose node, the first that could compute it.
+    homes: dict[Node, _Part] = {}
+    # The nodes that any part may repeat, each with its group's first part.
+    loose: dict[Node, _Part] = {}
+    # The operations whose results are read outside XLA.
+    wanted = {tensor.op for tensor in flow.outputs}
     for group, nodes in enumerate(schedule.groups):
         start = group, min((fixed[node.op] for node in nodes if node.op in fixed), default=0)
         for node in nodes:
@@ -66,7 +70,7 @@ def cut(schedule: Schedule, fixed: Mapping[tf.Operation, int]) -> Schedule:
 def around_loops(
     schedule: Schedule, loops: Mapping[tf.Operation, Mapping[tf.Operation, int]]
 ) -> Schedule:
-    """Takes loops out of XLA, and cuts their bodies. Each comes with what `cut` takes for that."""
+    """Takes loops out of XLA, and cuts their bodies. `loops` has `cut`'s `fixed` for each body."""
     places, groups, bodies = dict(schedule.places), [], {}
     results: set[Node] = set()
     for node in schedule.flow.nodes:

@@ -1,4 +1,8 @@
-"""Decides, for each operation, whether XLA runs it."""
+"""Decides, for each operation, whether XLA runs it, and records the reason if not.
+
+An operation stays outside if XLA has no kernel for it, if its size depends on the data, if it uses
+another device or the host's resources, or if XLA has already refused it.
+"""
 
 import dataclasses
 import enum
@@ -14,7 +18,7 @@ from keras_xla_dist.core.private.tf_private import COLOCATION
 from keras_xla_dist.core.replicas import Replicas, is_variable, same_device
 
 OF_THE_DATA = "its size depends on the data"
-# These turn values of any number back into rows.
+# These operations turn a varying number of values back into rows.
 _BACK_TO_ROWS = (
     *("RaggedTensorToTensor", "SparseToDense", "SparseTensorDenseMatMul", "ScatterNd"),
     *("Segment", "UnsortedSegment", "SparseSegment", "DynamicStitch", "ParallelDynamicStitch"),
@@ -23,6 +27,8 @@ _BACK_TO_ROWS = (
 
 
 class Lane(enum.IntEnum):
+    """A lane says how an operation is run: by XLA, or in one of three ways outside it."""
+
     PLAIN = 0  # TensorFlow's ordinary kernels, on each replica.
     XLA = 1
     ONCE = 2  # Writes to a variable that the replicas share.
@@ -31,6 +37,8 @@ class Lane(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Place:
+    """A place is an operation's lane, with the reason if that lane is not XLA."""
+
     lane: Lane
     reason: str = ""
     culprit: str = ""  # The type of the operation that the reason is about.
@@ -79,6 +87,7 @@ def place_nodes(
 
 
 def is_arithmetic(node: Node) -> bool:
+    """Returns whether a node, or any operation in its bodies, computes floats from floats."""
     if node.type == "Mul" and any(map(_is_mask, node.inputs)):
         return False  # It only selects, as the gradient of a sharded lookup does.
     return any(map(xla_support.is_arithmetic, node.within()))
@@ -138,7 +147,7 @@ def _obstacle(node: Node, within: list[Node], around: Target) -> tuple[str, str]
 
 
 def is_pinned(definition: tf.compat.v1.NodeDef, replicas: Replicas) -> bool:
-    """Whether the step asked for a device that is not the replica's."""
+    """Returns whether the step asked for a device that is not the replica's."""
     if not definition.device or COLOCATION in definition.attr:
         return False
     home = tf.DeviceSpec.from_string(replicas.devices[0])

@@ -1,4 +1,8 @@
-"""Cuts a graph into regions, exchanges and control flow, to be run one after another."""
+"""Cuts a graph into regions, exchanges and control flow, to be run one after another.
+
+`make_schedule` sorts the nodes into groups, which `memory/` may still rewrite. `plan_of` then turns
+the groups into a plan's steps, and works out the inputs and outputs of each region.
+"""
 
 import dataclasses
 import itertools
@@ -15,7 +19,7 @@ from keras_xla_dist.core.plan.placement import Lane, Place
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
-    """Operations that run as one function: compiled if the lane is XLA."""
+    """A region is a set of operations that run as one function, compiled if the lane is XLA."""
 
     lane: Lane
     nodes: tuple[Node, ...]
@@ -30,18 +34,18 @@ class Region:
 
     @property
     def writes(self) -> list[tf.Tensor]:
-        """The resources among its inputs that it changes."""
+        """Returns the resources among the region's inputs that it changes."""
         return list({id(t): t for node in self.nodes for t in node.writes}.values())
 
     @property
     def updates(self) -> bool:
-        """Whether XLA changes variables in it."""
+        """Returns whether the region is compiled and changes variables."""
         return self.lane is Lane.XLA and any(node.writes for node in self.nodes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Round:
-    """Exchanges that travel at the same time."""
+    """A round is a set of exchanges that travel at the same time."""
 
     nodes: tuple[Node, ...]
     not_before: tuple[tf.Tensor, ...] = ()
@@ -53,13 +57,13 @@ class Round:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Control:
-    """A branch, loop or call, with a plan for each of its bodies."""
+    """Stands for a branch, loop or call that runs outside XLA, with a plan for each body."""
 
     node: Node
     place: Place
     bodies: tuple["Plan", ...]
     is_over_rows: bool = False  # It is the loop over micro-batches or pieces, which always runs.
-    is_shared: bool = False  # As a region may be.
+    is_shared: bool = False  # Whether the first replica's device serves all, as in `Region`.
 
 
 Step = Region | Round | Control
@@ -67,6 +71,8 @@ Step = Region | Round | Control
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
+    """A plan lists the regions, rounds and control flow of a graph, in the order of running."""
+
     inputs: tuple[tf.Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[tf.Tensor, ...]
@@ -75,16 +81,18 @@ class Plan:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
-    """A flow's nodes in groups, each of exchanges or of one lane, that run one after another."""
+    """A schedule has a flow's nodes in ordered groups, each of exchanges or of a single lane."""
 
     flow: Flow
     groups: list[list[Node]]
     places: Mapping[Node, Place]
     parts: Collection[int] = ()  # The groups that are cut from a larger one, and stay compiled.
-    bodies: Mapping[Flow, "Schedule"] = dataclasses.field(default_factory=dict)  # If they are cut.
+    # The schedules of the loop bodies that are cut into parts.
+    bodies: Mapping[Flow, "Schedule"] = dataclasses.field(default_factory=dict)
 
 
 def make_schedule(flow: Flow, target: Target) -> Schedule:
+    """Groups a flow's nodes by round of exchanges, and between the rounds by lane."""
     rounds = levels.group_by_exchange(flow.nodes)
     for index in reversed(range(1, len(rounds))) if target.overlaps else ():
         work, exchanges = rounds[index - 1 : index + 1]
@@ -94,6 +102,7 @@ def make_schedule(flow: Flow, target: Target) -> Schedule:
 
 
 def plan_of(schedule: Schedule, target: Target) -> Plan:
+    """Turns a schedule's groups into the steps of a plan."""
     flow = schedule.flow
     steps = _steps(schedule, flow.outputs, target)
     if target.overlaps and target.replicas.have_own_memory:
@@ -156,7 +165,7 @@ def _paced(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 def _one_unit_ahead(steps: Sequence[Step]) -> Iterator[Step]:
-    """Holds a gather back until the work before it has ended, or all would start at once."""
+    """Holds each gather of weights back until the work before it ends, lest all start at once."""
     latest: tuple[tf.Tensor, ...] = ()
     for step in steps:
         if isinstance(step, Control):
@@ -269,7 +278,11 @@ def _steps(schedule: Schedule, outputs: Sequence[tf.Tensor], around: Target) -> 
 
 
 def _can_share(nodes: list[Node], around: Target) -> bool:
-    """Each device compiles for itself. Logical CPUs need not, for work that changes no variable."""
+    """Returns whether one compilation of `nodes` can serve all replicas.
+
+    Usually each device compiles for itself. Logical CPUs need not, for work that changes no
+    variable.
+    """
     if not (around.config.shares_memory and around.config.is_like_one_device):
         return False
     own = (node for node in nodes if _uses_own_copy(node, around))

@@ -1,4 +1,8 @@
-"""What a region had better work out again than be handed by an earlier one."""
+"""Copies cheap operations into the regions that need their results.
+
+A region reads a variable again to avoid a copy of its value. On GPUs it also computes sizes again,
+so that the host need not wait for the device.
+"""
 
 from collections.abc import Sequence
 
@@ -28,7 +32,10 @@ def repeat_reads(groups: Groups) -> None:
 
 
 def repeat_sizes(groups: Groups, sizes: set[Node]) -> None:
-    """XLA leaves a size on the GPU, and needs it on the host, which would have to wait for it."""
+    """Lets a region compute sizes again, instead of being handed them by a compiled region.
+
+    XLA leaves a size on the GPU but needs it on the host, which would have to wait for it.
+    """
     compiled: dict[Node, None] = {}
     for lane, group in groups:
         if lane in (Lane.XLA, Lane.PLAIN):
@@ -41,7 +48,7 @@ def repeat_sizes(groups: Groups, sizes: set[Node]) -> None:
 
 
 def size_nodes(nodes: Sequence[Node]) -> set[Node]:
-    """Returns those that measure a tensor, or compute a few integers from that and the layout."""
+    """Returns the nodes that measure a tensor, or compute a few values from sizes or layout."""
     found: set[Node] = set()
     for node in nodes:
         if any(tensor.dtype in (tf.variant, tf.resource, tf.string) for tensor in node.inputs):
@@ -59,5 +66,5 @@ def _operands(node: Node) -> Sequence[Node]:
 
 
 def _may_be_a_size(tensor: tf.Tensor) -> bool:
-    """Of a step's own inputs, only the layout is on the host for certain."""
+    """Rules out a step's inputs other than the layout, which alone is surely on the host."""
     return tensor.op.type != "Placeholder" or (tensor.dtype == tf.int32 and tensor.shape.rank == 0)

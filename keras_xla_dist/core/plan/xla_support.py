@@ -1,4 +1,8 @@
-"""What XLA can run, judged from an operation's definition alone."""
+"""Says whether XLA can run an operation, judging from its definition alone.
+
+It looks up XLA's kernels for the device and the dtypes, and also rules out the operations that XLA
+would accept but run differently.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +18,7 @@ _OVERRIDES = {
     "CheckNumerics": "XLA drops numeric checks",
     "CheckNumericsV2": "XLA drops numeric checks",
 }
-# With this attribute, a write past the end of a list. XLA overwrites the last element instead.
+# This attribute lets a write go past the end of a list. XLA overwrites the last element instead.
 _GROWS = "resize_if_index_out_of_bounds"
 _DATA_MOVEMENT = frozenset(
     """
@@ -53,7 +57,7 @@ def refusal(node: Node, device_type: str) -> str | None:
 
 
 def is_arithmetic(node: Node) -> bool:
-    """Whether an operation computes floats from floats, as opposed to moving them."""
+    """Returns whether an operation computes floats from floats, as opposed to moving them."""
     if not _may_compute(node.type) or not _any_real(node.op.outputs):
         return False
     return node.type in op_facts.PYTHON_CALLS or _any_real(node.inputs)

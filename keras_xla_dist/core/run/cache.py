@@ -1,4 +1,8 @@
-"""The programs of one step, and which of its shapes are compiled."""
+"""Caches the programs of one step, and decides which of its input shapes XLA compiles.
+
+XLA compiles again for each shape, so only a limited number are admitted. Further shapes run without
+XLA, unless they keep coming.
+"""
 
 import collections
 import copy
@@ -16,7 +20,7 @@ _MOST_COUNTED = 4096
 
 
 class ProgramCache:
-    """Admits the first shapes to XLA, and then those that keep coming."""
+    """Keeps a step's drivers, and admits to XLA the first shapes and those that keep coming."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -26,7 +30,7 @@ class ProgramCache:
         self._refused = 0
 
     def driver(self, key: Hashable, rows: int | None, make: Callable[[], Driver]) -> Driver:
-        """Returns the one for `key` that fits a global batch of `rows`, made on first use."""
+        """Returns the driver for `key` that fits a global batch of `rows`, made on first use."""
         driver = self.drivers.get((key, None)) or self.drivers.get((key, rows))
         if driver is None:
             driver = make()
@@ -49,7 +53,7 @@ class ProgramCache:
         return False
 
     def for_a_preview(self) -> "ProgramCache":
-        """Returns a copy with the programs that have run, whose use changes no later step."""
+        """Returns a copy with the programs that have run. Using the copy changes no later step."""
         twin = copy.copy(self)
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         twin.drivers = {key: driver for key, driver in self.drivers.items() if driver.has_run}

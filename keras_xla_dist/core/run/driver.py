@@ -1,4 +1,8 @@
-"""The one way in which a program is run, whoever calls it."""
+"""Runs a program on a batch. Every step goes through here, whoever calls it.
+
+The first batch of a shape is fitted into memory and then run eagerly, region by region, so that a
+refusal by XLA does no harm. Later batches of that shape run as one graph.
+"""
 
 import contextlib
 import time
@@ -33,27 +37,29 @@ Tables = Callable[[int | None], list[tf.Tensor]]
 
 
 class Driver:
-    """Runs a new shape region by region, so that XLA can fail without harm, then as one graph."""
+    """A driver runs one trace, and keeps a program and a graph for the shapes that have run."""
 
     def __init__(
         self, program: Program, spread: Spread, collect: Collect, skipping: Skipping | None = None
     ) -> None:
-        self.program = program  # Of the last call. They differ only in how they save memory.
+        self.program = program  # The last call's. Its programs differ only in how they save memory.
         self.skipping = skipping
         self._plain = program
-        self._skippers: list[Driver] = []  # Those that run its trace without padding.
+        self._skippers: list[Driver] = []  # The drivers that run the same trace without padding.
         self._fitting = Fitting(program, skipping)
         self._programs: dict[Hashable, Program] = {}
-        self._most_rows: int | None = None  # Of full length, that the memory allows in a piece.
+        # How many rows of full length the memory allows in a piece.
+        self._most_rows: int | None = None
         self._spread = spread
         self._collect = collect
-        # The shapes that have run, each with the bits of the compiled branches that it has not.
+        # The shapes that have run, each with a bit for each compiled branch that it has not yet
+        # taken.
         self.proven: dict[Hashable, int] = {}
         # Shapes that host operations have handed to compiled regions.
         self.inner_shapes: set[bytes] = set()
         self.compiled_late: str | None = None  # Why the last call compiled, if its shape had run.
         self._graphs: dict[Hashable, Any] = {}
-        self._seconds = 0.0  # Of the last call.
+        self._seconds = 0.0  # How long the last call took.
 
     def run(
         self,
@@ -69,7 +75,7 @@ class Driver:
         Args:
             key: Equal only for calls whose tensors have equal shapes.
             compiling: Surrounds the first run of a key.
-            room: The memory for it. By default, what the variables that it uses leave.
+            room: Returns the memory for the step. By default, that is what its variables leave.
             tables: Needed by a driver that skips padding.
         """
         self.program.prepare_variables()
@@ -170,6 +176,7 @@ class Driver:
         program.rehearse(bodies_only=tf.executing_eagerly())
 
     def can_loop(self, key: Hashable) -> bool:
+        """Returns whether `run_many` can run steps of this shape."""
         is_regular = not self.program.trace.ragged_inputs and len(self.inner_shapes) <= 1
         return is_regular and key in self.proven
 
@@ -188,7 +195,7 @@ class Driver:
         return list(notices.faults.so_far(devices)) if self.program.trace.checks else []
 
     def _note(self, key: Hashable, notices: Notices, shapes: Any, bits: Any, found: Any) -> None:
-        """Takes in what a step has said about itself."""
+        """Records the inner shapes, the branches and the faults that a step has reported."""
         program, self.compiled_late = self.program, None
         if shapes and (sizes := shapes[0].numpy().tobytes()) not in self.inner_shapes:
             self.inner_shapes.add(sizes)
@@ -288,6 +295,6 @@ def _ran_out(fitted: Fitted) -> str:
 
 
 def _returned_in_place(original: Any, dependencies: Any, tensor: Any) -> Any:
-    """Or a result would go by way of the first device, and the call would wait for those copies."""
+    """Keeps each output on its own device, so that the call need not wait for a copy."""
     with tf.device(getattr(tensor, "device", None) or None):
         return original(dependencies, tensor)

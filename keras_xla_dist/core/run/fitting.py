@@ -1,4 +1,8 @@
-"""Finds, for each size of batch, the program that fits a device's memory."""
+"""Finds, for each size of batch, the program that fits a device's memory.
+
+It asks `memory.planner` for a plan, lets that measure regions by compiling them, and caches the
+result. If a device runs out of memory anyway, it finds a leaner plan.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -22,7 +26,7 @@ from keras_xla_dist.words import size_in_words
 
 _AFTER_RUNNING_OUT = 0.6  # The share of what did not fit that the next plan may take.
 _MOST_MEASURED = 256
-_NEAR = 4  # A step is near its limit if so many of it would not fit.
+_NEAR = 4  # A step is near its limit if this many times its peak would not fit.
 
 
 # XLA's scratch space, by a trial's identity. A step that is traced again need not compile again.
@@ -30,15 +34,17 @@ _measured: dict[Hashable, int | None] = {}
 
 
 class NeedsSaving(Exception):
-    """The best plan needs the first `count` of the room's savings. Nothing has run."""
+    """Signals, before anything has run, that the best plan needs the first `count` savings."""
 
     def __init__(self, count: int) -> None:
         self.count = count
 
 
 class Fitted(NamedTuple):
+    """Holds the program that was chosen for a batch, and what the choice was based on."""
+
     program: Program
-    plain: Program  # With the same trace, and no plan.
+    plain: Program  # The program of the same trace that saves no memory.
     sample: Sample
     room: Room
     planner: Planner
@@ -47,9 +53,10 @@ class Fitted(NamedTuple):
 
     @property
     def spare(self) -> int:
-        """The host's bytes that it is worth to keep the variables through a first run.
+        """Returns the host's bytes that are worth using to back up variables in a first run.
 
-        Only one replica updates them in the region that may run out. A CPU's limit is the host's.
+        A backup is made only for a single replica, which updates its variables in the region that
+        may run out. A CPU with a limit makes none, since that limit is the host's.
         """
         replicas, limit = self.program.replicas, self.room.limit
         if replicas.count > 1 or (limit and not replicas.have_own_memory):
@@ -81,7 +88,7 @@ class Fitted(NamedTuple):
 
 
 class Fitting:
-    """The programs of one trace or, given `skipping`, those that skip one shape's padding."""
+    """Keeps the programs of a trace or, given `skipping`, those that skip a shape's padding."""
 
     def __init__(self, plain: Program, skipping: Skipping | None = None) -> None:
         self._plain, self._skipping = plain, skipping
@@ -98,9 +105,10 @@ class Fitting:
         return self._planner(self._plain, sample).knows_all_sizes
 
     def fitted(self, sample: Sample, room: Callable[[], Room] | None) -> Fitted:
-        """Raises if nothing fits."""
+        """Returns the program that fits for `sample`, and raises if there is none."""
         for known in self._fitted:
-            # A smaller batch may have a faster plan. Without XLA, sizes are too many to look.
+            # A smaller batch may have a faster plan. Without XLA, there are too many sizes to plan
+            # for each.
             is_as_written = known.plain is self._plain and not known.planner.saves(
                 known.decision.choice
             )
@@ -116,14 +124,17 @@ class Fitting:
         return found
 
     def preview(self, sample: Sample, room: Room, asks_xla: bool) -> Fitted:
-        """Is like `fitted`, but changes no later step, and returns a plan even if none fits."""
-        for known in self._fitted:  # It knows what XLA has refused, and what has run out.
+        """Returns a plan as `fitted` does, even if none fits, and changes no later step."""
+        for known in self._fitted:  # A plan in use reflects what XLA has refused, and what ran out.
             if (known.sample, known.room.limit) == (sample, room.limit):
                 return known._replace(room=room, is_in_use=True)
         return self._decided(sample, room, asks_xla=asks_xla)
 
     def leaner(self, failed: Fitted) -> Fitted | None:
-        """Returns a plan that needs much less than one that has run out, or else the least."""
+        """Returns a plan that needs much less memory than `failed`, or else the leanest one.
+
+        Returns None if no plan needs less.
+        """
         planner, room = failed.planner, failed.room
         before = planner.estimated(failed.decision.choice).peak
         decision = self._under(int(_AFTER_RUNNING_OUT * before), planner, failed.decision)
@@ -154,9 +165,10 @@ class Fitting:
         return Planner(draft, plain.trace, plain.plan, self._measure)
 
     def _needs_masks(self, planner: Planner, room: Room) -> bool:
-        """Returns whether to give up the picks that spare a step products, for tiles and XLA.
+        """Returns whether products on selected positions should run on all, under a mask.
 
-        That changes the step's exchanges, so all workers must decide alike: by estimates alone.
+        That costs arithmetic, but allows tiles and XLA. It also changes the step's exchanges, so
+        all workers must decide alike, and only estimates count.
         """
         plain, trace = self._plain, self._plain.trace
         if not any(selection.repeats_products for selection in trace.recording.selections):

@@ -1,4 +1,8 @@
-"""Turns a region into a function of TensorFlow's runtime."""
+"""Turns a region into a function of TensorFlow's runtime.
+
+The function's definition is written straight from the region's nodes, with no tracing. A compiled
+region is named by a hash of its content, so that equal regions share XLA's code.
+"""
 
 import functools
 import hashlib
@@ -26,7 +30,7 @@ _serial_numbers = itertools.count()
 
 
 class RegionFunction:
-    """A region that can be called eagerly or in a graph, on any replica's device."""
+    """Wraps a region so that it can be called eagerly or in a graph, on any replica's device."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
@@ -52,7 +56,8 @@ class RegionFunction:
         )
         if self._is_compiled:
             tf_private.set_attr.of(op)("f", self._as_called_eagerly())
-        if self._region.is_shared:  # Or the graph would have the replicas take turns.
+        # Unless the variables are marked read-only, the graph makes the replicas take turns.
+        if self._region.is_shared:
             handles = [i for i, tensor in enumerate(arguments) if tensor.dtype == tf.resource]
             tf_private.set_attr.of(op)(READ_ONLY, tf.compat.v1.AttrValue(list={"i": handles}))
         for result, traced in zip(op.outputs, outputs, strict=True):
@@ -60,7 +65,10 @@ class RegionFunction:
         return list(op.outputs), op
 
     def _as_called_eagerly(self) -> tf.compat.v1.AttrValue:
-        """XLA finds compiled code by a function's name and attributes. An eager call adds these."""
+        """Returns a reference to the function with the attributes that an eager call adds.
+
+        XLA finds compiled code by a function's name and attributes, so both calls then share it.
+        """
         options = tf_private.context().function_call_options
         reference = tf.compat.v1.AttrValue()
         reference.func.name = self.name
@@ -95,7 +103,8 @@ def _function_of(
         names.update(zip(map(id, node.op.outputs), _output_names(copy), strict=True))
     for node, copy in copies.items():
         copy.input.extend(names[id(tensor)] for tensor in node.inputs)
-        # Sorted, since their order follows addresses, and the name must be that of the last run.
+        # Sorted, since their order follows memory addresses, and the function's hash must be the
+        # same in every run.
         copy.input.extend(sorted({f"^{copies[n].name}" for n in node.after if n in copies}))
         if placement.is_pinned(node.definition, region.around.replicas):
             copy.device = node.definition.device
@@ -107,7 +116,8 @@ def _function_of(
             children += bodies.functions_called(node.op.graph, copy)
         is_stateful = op_facts.is_stateful(node.type)
         signature.is_stateful |= is_stateful
-        # Reads too: once the function is inlined, the next region waits for these alone.
+        # Reads are control outputs too: once the function is inlined, the next region waits only
+        # for those.
         if node.has_effect or is_stateful:
             signature.control_output.append(copy.name)
             definition.control_ret[copy.name] = copy.name

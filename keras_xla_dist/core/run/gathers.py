@@ -1,4 +1,8 @@
-"""Says, in the user's terms, where a step needs all replicas' rows, and what that costs."""
+"""Says, in the user's terms, where a step needs all replicas' rows, and what that costs.
+
+The work after such an all-gather may run whole on every replica. If that is a large share of the
+step's arithmetic, the user gets a warning.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -14,12 +18,12 @@ _MOST_LINES = 3
 
 @dataclasses.dataclass(frozen=True)
 class Gather:
-    """Rows that an operation needs from all replicas."""
+    """Describes an all-gather of the rows that one operation needs from all replicas."""
 
     operation: str
     layer: str | None
     source: str | None  # "file:line" in the user's code.
-    bytes: int  # Of the whole tensor. Sizes that are not known yet are estimated.
+    bytes: int  # The whole tensor's bytes. Sizes that are not known yet are estimated.
 
     def __str__(self) -> str:
         return f"{self.bytes:,} bytes for {self.operation}{findings.place(self.layer, self.source)}"

@@ -1,4 +1,8 @@
-"""Carries out a plan's steps for the local replicas, eagerly or by building a graph."""
+"""Carries out a plan's steps for the local replicas, eagerly or by building a graph.
+
+Each replica's values live in a `Frame`. The interpreter calls each region's function, hands each
+round to the transport, and runs the bodies of branches and loops in the same way.
+"""
 
 import concurrent.futures
 import contextlib
@@ -24,13 +28,14 @@ from keras_xla_dist.core.run.regions import Regions
 
 @dataclasses.dataclass
 class Frame:
-    """One replica's values, by the id of the traced tensor that each stands for."""
+    """A frame holds one replica's values, by the id of the traced tensor that each stands for."""
 
     device: str
     values: dict[int, tf.Tensor]
     previous: list[Any] = dataclasses.field(default_factory=list)  # Graph operations to wait for.
-    checks: Sequence[Any] = ()  # Those of them that must pass before it sends anything.
-    branches: Sequence[tf.Tensor] = ()  # The bits of those that it has taken.
+    # The operations with checks that must pass before it sends anything.
+    checks: Sequence[Any] = ()
+    branches: Sequence[tf.Tensor] = ()  # The bits of the branches that it has taken.
 
     def value(self, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.op.type == "Const":
@@ -45,7 +50,7 @@ class Frame:
 
 
 class Interpreter:
-    """Runs eagerly the first time that a shape is seen, so that XLA can fail without harm.
+    """Runs a plan's steps, eagerly for a new shape, so that XLA can fail without harm.
 
     A region that fails to compile has done nothing, so it can be split and the step can go on.
     """
@@ -55,11 +60,13 @@ class Interpreter:
         self._transport = transport
         self._writes_shared = _has_lane(steps, Lane.ONCE)
         self.last_uses: Mapping[int, Step] = {}  # By the id of a tensor.
-        # The parts of an update but the last. The weights are of no one step until that has run.
+        # All parts of an update but the last. Until the last has run, only some weights are
+        # updated.
         self.unfinished: Container[Step] = ()
         self.parts_tried = 0
         self.written: set[int] = set()  # The ids of the eager handles that any replica has changed.
-        self.has_acted = False  # In a way that a step must not do twice, as by calling Python.
+        # Whether it did something that must not be repeated, like a Python call.
+        self.has_acted = False
         self.freed: list[tf.Tensor] = []  # The eager handles that a region had when it ran out.
         self._updates: running_out.RunningUpdates | None = None
         # Each body with compiled code has a bit, and a run ends with those that it has entered.
@@ -68,7 +75,7 @@ class Interpreter:
         self.branch_bits = {body: 1 << index % 31 for index, body in enumerate(compiled)}
 
     def start(self, updates: running_out.RunningUpdates | None) -> None:
-        """Comes before a run. Given `updates`, the graph flags its compiled updates there."""
+        """Resets the state before a run. Given `updates`, the graph flags its updates there."""
         self.parts_tried, self.written, self.has_acted = 0, set(), False
         self.freed, self._updates = [], updates
 
@@ -262,7 +269,7 @@ class Interpreter:
         return with_resources(states), *rest
 
     def _call(self, plan: Plan, callers: list[Frame], arguments: Sequence[Iterable[Any]]) -> Any:
-        """Returns each replica's results, a tensor that is ready with them, and the bits."""
+        """Runs a body, and returns its results, a tensor that marks its end, and branch bits."""
         frames = [Frame(caller.device, {}) for caller in callers]
         for frame, values in zip(frames, arguments, strict=True):
             frame.write(plan.inputs, values)
@@ -287,6 +294,7 @@ def _arguments(region: Region, own: Frame, first: Frame) -> list[tf.Tensor]:
 
 
 def together(bits: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns the bitwise or of the bits that say which branches were taken."""
     with tf.device(HOST):
         return functools.reduce(tf.bitwise.bitwise_or, bits)
 

@@ -1,4 +1,8 @@
-"""Warnings that are given once, however often a step is traced or run."""
+"""Gives each warning about a step once, however often the step is traced or run.
+
+Most warnings are given once for a model or a function. Reminders are given once in each of its
+loops, such as a call of `fit`.
+"""
 
 import warnings
 
@@ -10,7 +14,7 @@ from keras_xla_dist.errors import FallbackWarning
 
 
 class Notices:
-    """The warnings about a model or a function or, given those, about one of its loops."""
+    """Tracks the warnings about a model or function or, given `lasting`, one of its loops."""
 
     def __init__(self, lasting: "Notices | None" = None) -> None:
         self.given: set[object] = lasting.given if lasting else set()
@@ -18,6 +22,7 @@ class Notices:
         self.faults = Faults(may_wait=lasting is not None)
 
     def review(self, program: Program) -> None:
+        """Warns of what the recording noted, of repeated work, and of arithmetic outside XLA."""
         for message in program.trace.recording.warnings:
             self.warn(message, UserWarning)
         if repeated := gathers.repeated_work(list(program.steps()), program.trace):

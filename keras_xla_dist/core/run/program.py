@@ -1,4 +1,8 @@
-"""A traced step with its plan: the core's front door."""
+"""Defines `Program`, a traced step together with its plan, and the main entry to the core.
+
+A program partitions and plans a recording, runs the plan through the interpreter, and keeps track
+of the variables that a failed run may have damaged.
+"""
 
 import contextlib
 import copy
@@ -36,10 +40,12 @@ _LARGEST_KEPT_BLOCK = 2**25 - 2**16
 
 
 class Outcome(NamedTuple):
-    outputs: list[list[tf.Tensor]]  # Of each local replica.
-    shapes: list[tf.Tensor]  # That host operations gave to regions.
+    """Holds the results of one run of a program, and what that run reports about itself."""
+
+    outputs: list[list[tf.Tensor]]  # The outputs of each local replica.
+    shapes: list[tf.Tensor]  # The shapes of the tensors that host operations gave to regions.
     branches: list[tf.Tensor]  # The bits of the compiled bodies that were entered.
-    faults: list[tf.Tensor]  # Of each local replica, if the step has checks.
+    faults: list[tf.Tensor]  # Each local replica's fault, if the step has checks.
     ends: list[tf.Operation]  # In a graph, what the step's effects end with.
 
 
@@ -83,7 +89,10 @@ class Program:
 
     @functools.cached_property
     def masked(self) -> "Program | None":
-        """The program that runs products on all positions, where the step picks some for them."""
+        """Returns a program whose products on selected positions run on all, under a mask.
+
+        Returns None if that would change whether short batches can be padded.
+        """
         trace = self.trace
         config = dataclasses.replace(
             trace.config,
@@ -103,7 +112,7 @@ class Program:
         return copy.copy(self).adopt(plan)
 
     def adopt(self, plan: Plan) -> "Program":
-        """Starts afresh with `plan`. Only for a program that has not run."""
+        """Starts afresh with `plan`. The program must not have run yet."""
         self.plan = plan
         self._is_strict = False
         self.can_run_again = False  # Whether the run that has just failed left no trace.
@@ -114,18 +123,20 @@ class Program:
         if plan.has_parts and not (
             self.replicas.have_own_memory or self.trace.config.shards_weights
         ):
-            # glibc keeps as much freed memory as the largest block that it has seen, up to 32 MB.
-            # A whole step's scratch space is such a block. Parts would fault their pages in anew.
+            # glibc keeps as much freed memory as the largest block that it has seen, up to 32 MB. A
+            # whole step's scratch space is such a block. Parts are smaller, so without this
+            # allocation they would fault their pages in anew.
             np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
         self._freed_after = planning.freed_after(plan)
         self._updates = running_out.RunningUpdates()
-        self._counters: dict[int, tf.Tensor] = {}  # Before the first run, by the id of a handle.
+        # The counters' values before the first run, by the id of a handle.
+        self._counters: dict[int, tf.Tensor] = {}
         self.branch_bits = sum(set(self._interpreter.branch_bits.values()))
         return self
 
     @property
     def revision(self) -> int:
-        """Changes when a graph built by `run` no longer matches the plan."""
+        """Returns a number that changes when a graph built by `run` no longer matches the plan."""
         return self._regions.revision
 
     def steps(self, within: Sequence[Step] | None = None) -> Iterator[Step]:
@@ -170,7 +181,7 @@ class Program:
 
     @property
     def variable_bytes(self) -> int:
-        """Of the variables that the step uses, on one device."""
+        """Returns the bytes that the step's variables take on one device."""
         blocks = (one for one in self._shares.values() if isinstance(one, ShardedVariable))
         whole = sum(map(bytes_of, filter(is_variable, self.trace.resources.values())))
         return whole + sum(math.prod(one.longest_block) * one.dtype.size for one in blocks)
@@ -181,7 +192,7 @@ class Program:
         self._refuse_if_strict(self.plan.steps)
 
     def prepare_variables(self) -> None:
-        """Comes before each call that runs this program."""
+        """Mends or refuses damaged variables, and settles deferred sums. It precedes each call."""
         handles = (handle for _, copies in self._captured for handle in copies)
         damage.mend(self._mirrored, self._shares.values(), handles)
         deferred_sums.settle(self._must_be_equal)
@@ -189,11 +200,11 @@ class Program:
 
     @contextlib.contextmanager
     def minding_failure(self, is_graph: bool) -> Iterator[None]:
-        """Surrounds each call that runs this program."""
+        """Surrounds each call of this program, and notes the variables that a failure damages."""
         try:
             yield
         except BaseException as error:
-            if is_graph:  # Nothing tells how far each replica came, but bad data stops them all.
+            if is_graph:  # Nothing tells how far each replica got, but bad data stops them all.
                 is_damaged = isinstance(error, tf.errors.OpError) and not isinstance(
                     error, _OF_DATA
                 )
@@ -226,7 +237,7 @@ class Program:
         """Runs one step, or adds it to the current graph.
 
         Args:
-            spare: As in `Undo`.
+            spare: The bytes of host memory that `Undo` may use to back up large variables.
             is_minded: Whether `minding_failure` will surround the calls of the graph.
         """
         if self.trace.checks and not earlier_faults:
@@ -310,7 +321,10 @@ class Program:
             raise
 
     def _lose(self, freed: Sequence[tf.Tensor], intact: Container[int] = ()) -> None:
-        """Marks the variables that XLA has freed as lost. No file has seeds, so those go back."""
+        """Marks the variables that XLA has freed as lost, and restores the counters among them.
+
+        Counters such as seeds are in no saved file, so loading one would not bring them back.
+        """
         freed = [handle for handle in freed if id(handle) not in intact]
         damage.replace_freed(freed)
         for handle in (handle for handle in freed if id(handle) in self._counters):

@@ -1,4 +1,8 @@
-"""Holds a plan's functions, and learns from XLA which operations it refuses."""
+"""Holds the functions of a plan's regions, and splits the regions that XLA refuses.
+
+A trial finds the operation to blame, and the region is replaced with steps that run that operation
+outside XLA.
+"""
 
 import contextlib
 import re
@@ -11,7 +15,8 @@ from keras_xla_dist.core.plan.plan import Region, Step, split_region
 from keras_xla_dist.core.run import trials
 from keras_xla_dist.core.run.functions import RegionFunction
 
-# A region reads no data, and Keras would take the second for the end of an epoch.
+# A region reads no data, so these mean a damaged cache. Keras would take `OutOfRangeError` for the
+# end of an epoch.
 _DAMAGED_CACHE = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 _COMPILE_ERRORS = (
     *_DAMAGED_CACHE,
@@ -27,7 +32,7 @@ _MOST_SPLITS = 8
 
 
 class Regions:
-    """The regions of one plan, as far as XLA has accepted them."""
+    """Keeps the function of each region of one plan, and the steps that replace refused regions."""
 
     def __init__(self, on_split: Callable[[Sequence[Step]], None]) -> None:
         self._on_split = on_split
@@ -49,7 +54,7 @@ class Regions:
     def splitting(
         self, region: Region, error: BaseException, device: str, arguments: Sequence[tf.Tensor]
     ) -> contextlib.AbstractContextManager[tuple[Step, ...]]:
-        """Gives steps that avoid `error`. They replace `region` unless they fail too."""
+        """Returns a context with steps that avoid `error`, which replace `region` if they run."""
         if not isinstance(error, _COMPILE_ERRORS):
             raise error
         if isinstance(error, _DAMAGED_CACHE):
@@ -61,7 +66,7 @@ class Regions:
 
     def rehearse(self, steps: Sequence[Step], device: str) -> None:
         """Splits the regions that XLA cannot lower, and changes no variable."""
-        accepted: set[str] = set()  # Like stages have one name.
+        accepted: set[str] = set()  # Equal stages have one name, so each is tried only once.
         for step in self.current(steps):
             if isinstance(step, Region) and step.lane is Lane.XLA:
                 if (name := self.function(step).name) in accepted:

@@ -1,4 +1,8 @@
-"""Runs a function that every replica calls from `strategy.run`, as one program."""
+"""Runs a function that every replica calls from `strategy.run`, as one program.
+
+A `merge_call` collects the arguments of all local replicas, and one driver then runs the step for
+all of them. `kxd.function` and a direct call of `train_step` come this way.
+"""
 
 import dataclasses
 import functools
@@ -25,16 +29,17 @@ from keras_xla_dist.core.variables import creation
 from keras_xla_dist.options import JitCompile
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
-Rows = tuple[int, ...] | None  # Of every replica of the job, if they are known.
+Rows = tuple[int, ...] | None  # The rows of every replica of the job, if they are known.
 # Takes the replicas, the specs of the arguments, their rows, and whether the trace is for XLA.
 Record = Callable[[Replicas, Any, Rows, bool], tuple[Recording, StepConfig]]
 
 
 class ReplicaCall:
-    """The traces of one function, by strategy and by the kind of its arguments.
+    """Calls one function on all replicas, with a trace for each strategy and kind of arguments.
 
     Args:
-        count_rows: For a function of the global batch. Takes the local replicas' static rows.
+        count_rows: Turns the local replicas' static rows into those of all replicas. Only a
+            function of the global batch has it.
     """
 
     def __init__(
@@ -138,7 +143,7 @@ class ReplicaCall:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Leaf:
-    """An argument as a cache key: by value if it has a plain one, else by identity."""
+    """Wraps an argument as a cache key: by value if it has a plain one, else by identity."""
 
     value: Any
 
@@ -191,7 +196,8 @@ def _spread(
         tf.one_hot(i, replicas.count, dtype=tf.int64) * n
         for i, n in zip(ids, own_rows, strict=True)
     ]
-    # Each worker has traced its own lengths as numbers, and takes them for everyone's.
+    # Each worker has traced its own lengths as constants, so the workers must check that they
+    # agree.
     lengths = "".join(
         f"rows of shape {spec.shape[1:]}\n" for spec in flat_tensors(specs) if spec.shape.rank
     )

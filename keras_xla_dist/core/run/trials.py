@@ -1,4 +1,8 @@
-"""Tries a region out, with no effect: what XLA refuses in it, and how much memory it needs."""
+"""Tries a region out without any effect, to learn what XLA refuses and how much memory it needs.
+
+A trial asks XLA for the region's compiler IR, with real or stand-in arguments, and changes no
+variable.
+"""
 
 import concurrent.futures
 import dataclasses
@@ -19,12 +23,16 @@ from keras_xla_dist.core.run.functions import RegionFunction
 
 
 class Refusal(NamedTuple):
-    place: int  # Of the first node that XLA cannot lower.
+    """A refusal names the node of a region that XLA cannot lower, with XLA's message."""
+
+    place: int  # The index of the first node that XLA cannot lower.
     message: str  # XLA's own, to be quoted.
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """A trial is a region with the device and the arguments for which XLA is to lower it."""
+
     region: Region
     device: str
     arguments: Sequence[tf.Tensor]
@@ -43,7 +51,10 @@ class Trial:
         return Refusal(accepted, message)
 
     def fits(self, refusal: Refusal) -> bool:
-        """Whether guessed arguments are not to blame, since TensorFlow's own kernels take them."""
+        """Returns whether a refusal is real, and not caused by guessed arguments.
+
+        It is real if TensorFlow's own kernels accept the same arguments.
+        """
         if all(op_facts.is_static(t) and not t.dtype.is_integer for t in self.region.inputs):
             return True
         prefix = self._prefix(refusal.place + 1)
@@ -67,7 +78,7 @@ class Trial:
         return sum(b.size for b in own if not b.maybe_live_out and not b.is_constant)
 
     def identity(self) -> Hashable:
-        """Is equal for trials that XLA compiles alike."""
+        """Returns a key that is equal for trials that XLA compiles alike."""
         pairs = zip(self.region.inputs, self.arguments, strict=True)
         given = (argument for tensor, argument in pairs if tensor.op.type != "Const")
         small = (t for t in given if t.dtype.is_integer and t.shape.rank < 2)
@@ -80,7 +91,7 @@ class Trial:
         return RegionFunction(self.region).name, self.device, shapes, numbers
 
     def _prefix(self, count: int) -> Region:
-        """Returns the first nodes, with all that XLA can return, so that it prunes none."""
+        """Returns the first `count` nodes as a region that outputs all, so XLA prunes none."""
         nodes = self.region.nodes[:count]
         results = (tensor for node in nodes for tensor in node.op.outputs)
         outputs = tuple(t for t in results if t.dtype not in (tf.resource, tf.variant))
@@ -114,7 +125,7 @@ class Trial:
 
 
 def on_guesses(region: Region, device: str) -> Trial | None:
-    """Takes each unknown size for 1. Returns None if an argument has too many of them."""
+    """Returns a trial with 1 for each unknown size, or None unless only first axes are unknown."""
     arguments, known = [], region.around.resources
     with tf.init_scope(), tf.device(device):
         for tensor in region.inputs:
@@ -128,7 +139,10 @@ def on_guesses(region: Region, device: str) -> Trial | None:
 
 
 def on_items(region: Region, device: str, items: Sequence[Item]) -> Trial:
-    """The arguments stay on the host, and nothing touches the memory of the large ones."""
+    """Returns a trial with arguments of the sizes of `items`.
+
+    The arguments stay on the host, and nothing touches the memory of the large ones.
+    """
     arguments = []
     with tf.init_scope(), tf.device(HOST):
         for tensor, item in zip(region.inputs, items, strict=True):

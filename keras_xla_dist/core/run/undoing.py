@@ -18,16 +18,16 @@ from keras_xla_dist.core.plan.plan import Region
 from keras_xla_dist.core.replicas import held_by, is_variable, read_variable
 from keras_xla_dist.core.run.interpreter import Frame
 
-_SMALL = 2**18  # Bytes of a variable that is always worth keeping.
+_SMALL = 2**18  # A variable of up to this many bytes is always worth keeping.
 
 
 class Undo:
-    """The values of the small variables that `regions` write, and of some large ones.
+    """Backs up the small variables that `regions` write, and some large ones.
 
     Args:
         is_strict: Whether to keep all that is written before the last compiled region, which XLA
             may still refuse.
-        spare: If all that is written takes no more bytes, the host keeps the large ones.
+        spare: The host keeps the large variables if all that is written fits in these bytes.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Undo:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Puts Ctrl-C off until its end, so that no update stops with only some weights changed."""
+    """Defers Ctrl-C to the end of the block, so that no update changes only some of the weights."""
     if threading.current_thread() is not threading.main_thread():  # No signal reaches it.
         yield
         return
@@ -75,7 +75,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def bytes_of(handle: tf.Tensor) -> int:
-    """Returns 0 for a variable of unknown size."""
+    """Returns a variable's size in bytes, or 0 if its size is unknown."""
     held: Any = held_by(handle)
     return (tf.TensorShape(held.shape).num_elements() or 0) * tf.as_dtype(held.dtype).size
 

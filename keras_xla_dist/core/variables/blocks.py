@@ -1,4 +1,8 @@
-"""Which variables are worth dividing among the replicas, and along which axis."""
+"""Decides which variables are worth sharding among the replicas, and along which axis.
+
+Each replica holds one block of a sharded variable. The first axis that gives nearly equal blocks is
+taken, or else the axis that gives the most equal ones.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +10,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 FEWEST_ELEMENTS = 4096
-_MOST_IMBALANCE = 1.1  # The longest block over the mean, for an axis to be taken at once.
+_MOST_IMBALANCE = 1.1  # An axis is good enough if its longest block is within this of the mean.
 _QUANTISED = tf.int8, tf.uint8
 
 

@@ -1,4 +1,8 @@
-"""Makes variables sharded from the start, and lets them stand in for a strategy's own."""
+"""Creates variables that are sharded from the start, and lets them stand in for a strategy's own.
+
+Inside `sharding_scope`, each large variable's initial value is drawn on the host, and each device
+gets only its own block.
+"""
 
 import contextlib
 import contextvars
@@ -26,6 +30,7 @@ _PLAIN = {
 
 
 def require_own_variables(strategy: tf.distribute.Strategy) -> None:
+    """Raises unless each replica of the strategy holds variables of its own, as sharding needs."""
     is_remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if is_remote or not (
         strategy.num_replicas_in_sync == 1 or Replicas.of(strategy).mirrors_variables
@@ -39,7 +44,7 @@ def require_own_variables(strategy: tf.distribute.Strategy) -> None:
 
 @contextlib.contextmanager
 def sharding_scope(replicas: Replicas, timeout: float) -> Iterator[None]:
-    """Is the strategy's scope, in which each large variable is divided as soon as it is drawn."""
+    """Enters the strategy's scope, and shards each large variable as soon as it is created."""
     if replicas.count == 1:
         with replicas.scope():
             yield
@@ -56,7 +61,7 @@ def sharding_scope(replicas: Replicas, timeout: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole() -> Iterator[None]:
-    """Keeps what is made inside it from being sharded."""
+    """Keeps the variables that are created inside this context from being sharded."""
     token = _makes_whole.set(True)
     try:
         yield
@@ -65,7 +70,7 @@ def whole() -> Iterator[None]:
 
 
 def admit_to(strategy: tf.distribute.Strategy) -> None:
-    """Has this one strategy take sharded variables where Keras passes it a model's variables."""
+    """Patches one strategy, so that it accepts the sharded variables that Keras passes to it."""
     extended, stock = strategy.extended, type(strategy.extended)
 
     def update(var: Any, fn: Any, args: Any = (), kwargs: Any = None, group: bool = True) -> Any:
@@ -97,7 +102,7 @@ def release(variable: Any) -> None:
 
 
 def replacements() -> int:
-    """Grows whenever traces, of any model that shares a weight, go out of date."""
+    """Returns a count of replaced weights. When it grows, any model's traces may be out of date."""
     return _replacements
 
 

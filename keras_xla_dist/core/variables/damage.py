@@ -1,7 +1,8 @@
 """Tracks the variables that a failed step has damaged, and keeps later steps from using them.
 
 A step may fail on some replicas only, after others have written. Copies that must be equal are then
-mended from the first. Shares and lost values are refused until they are assigned again.
+mended from the first copy. A variable of which each replica holds its own share, or whose value is
+lost, is refused until it is assigned again.
 """
 
 import ctypes
@@ -28,7 +29,11 @@ CURE = (
 
 
 def note(mirrored: Collection[Any], shares: Collection[Any]) -> None:
-    """Takes the variables whose copies must be equal, and those that replicas have shares of."""
+    """Notes the variables that a failed step may have left inconsistent.
+
+    The copies of the `mirrored` variables must be equal. Each replica holds its own share of those
+    in `shares`.
+    """
     _doubted.update({id(variable): variable for variable in mirrored})
     for variable in shares:
         _spoiled[id(variable)] = variable
@@ -37,7 +42,7 @@ def note(mirrored: Collection[Any], shares: Collection[Any]) -> None:
 
 
 def forget(share: Any) -> None:
-    """Follows an assignment of the whole variable."""
+    """Clears a variable's damage, after its whole value has been assigned."""
     _spoiled.pop(id(share), None)
 
 
@@ -55,7 +60,7 @@ def replace_freed(handles: Collection[tf.Tensor]) -> None:
 
 
 def mend(mirrored: Collection[Any], shares: Collection[Any], handles: Iterable[tf.Tensor]) -> None:
-    """Comes before a step that uses these variables, and raises if one of them is lost."""
+    """Makes mirrored copies equal again before a step, and raises if a variable's value is lost."""
     if _spoiled and any(id(variable) in _spoiled for variable in shares):
         raise RuntimeError(
             "An earlier step failed when only some replicas may have changed their share of a "

@@ -1,7 +1,8 @@
-"""Accumulators whose copies each replica adds to by itself, between two updates.
+"""Tracks gradient accumulators whose all-reduce is deferred until the next update.
 
-Such a variable stands for the mean of its copies, which is true of equal copies too. So a step that
-defers its sums can start from either state, and all else needs `settle` first.
+Until then each replica adds to its own copy, and the variable stands for the mean of its copies.
+That is true of equal copies too, so a step that defers its sums can start from either state. Any
+other use needs `settle` first.
 """
 
 from collections.abc import Collection, Iterable
@@ -17,22 +18,23 @@ _unequal: dict[int, tuple[Any, Transport]] = {}  # By the id of the distributed 
 
 
 def note(variables: Iterable[Any], transport: Transport) -> None:
+    """Notes that the copies of these variables may differ from now on."""
     _unequal.update((id(variable), (variable, transport)) for variable in variables)
 
 
 def forget(variables: Iterable[Any]) -> None:
-    """Is for variables whose copies have been made equal in another way."""
+    """Stops tracking variables whose copies have been made equal in another way."""
     for variable in variables:
         _unequal.pop(id(variable), None)
 
 
 def among(variables: Iterable[Any]) -> list[Any]:
-    """Returns those whose copies may differ."""
+    """Returns those of `variables` whose copies may differ."""
     return [variable for variable in variables if id(variable) in _unequal] if _unequal else []
 
 
 def settle(variables: Collection[Any]) -> None:
-    """Makes the copies equal, of those that need it. All workers must do so together."""
+    """Replaces copies that may differ with their mean. All workers must call this together."""
     if chosen := among(variables):
         in_own_thread(lambda: _average(chosen, _unequal[id(chosen[0])][1]))
 

@@ -1,4 +1,9 @@
-"""A variable of which each replica holds one block, and which reads and assigns whole values."""
+"""Defines a variable that is sharded among the replicas, but reads and assigns whole values.
+
+Each replica holds one block along one axis. An eager read joins the blocks on the host, and an
+eager write divides the value. A recorded step sees a whole variable, and the partitioner then
+rewrites it to work on blocks.
+"""
 
 import contextlib
 import contextvars
@@ -36,10 +41,10 @@ def recorded_as_whole() -> Iterator[None]:
 
 
 class ShardedVariable(tf.Variable):
-    """Whole values exist only on the host. A recorded step gets the blocks, as a placement.
+    """A sharded variable has one block on each replica. Whole values exist only on the host.
 
-    Args:
-        first: Its whole value, or what makes a block's from its shape.
+    The argument `first` is the whole initial value, or a function that makes a block's initial
+    value from its shape.
     """
 
     def __init__(
@@ -109,7 +114,7 @@ class ShardedVariable(tf.Variable):
 
     @property
     def assigned_checksum(self) -> int:
-        """That of the whole value which this worker was last given, until the workers compare."""
+        """Returns the checksum of this worker's last assignment, or -1 once `align` has run."""
         return self._assigned.checksum if self._assigned else -1
 
     def forget_assignment(self) -> None:
@@ -209,6 +214,7 @@ class ShardedVariable(tf.Variable):
     scatter_mul = scatter_div = scatter_min = scatter_max = batch_scatter_update = _refuse_a_scatter
 
     def write(self, op_type: str, value: Any) -> "ShardedVariable":
+        """Applies the assignment operation `op_type`, given a value of the whole shape."""
         if not tf.executing_eagerly():
             if not _is_recorded.get():
                 _refuse(self.name)
@@ -263,11 +269,11 @@ class ShardedVariable(tf.Variable):
             return tf.concat([block.read_value() for block in self.values], self.axis)
 
     def _spread(self, rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-        """In a step, each replica makes only its own block of this."""
+        """Returns sparse rows as a dense tensor. In a step, each replica makes only its block."""
         return tf.math.unsorted_segment_sum(rows, indices, self.shape[0])
 
     def _handle_of_the_whole(self) -> tf.Tensor:
-        """Is the first block's, with the shape that a recording and its gradients must see."""
+        """Returns the first block's handle, with the whole shape that a recording must see."""
         own = self.values[0].handle
         described = copy.deepcopy(tf_private.handle_data.of(own))
         described.shape_and_type[0].shape.CopyFrom(self.shape.as_proto())
@@ -315,7 +321,10 @@ def _refuse(name: str) -> None:
 
 @contextlib.contextmanager
 def served_to_the_chief(team: Team, variables: Sequence[ShardedVariable]) -> Iterator[None]:
-    """All workers enter this. The chief can read alone inside it, and the others then answer."""
+    """Lets the chief read sharded variables by itself. All workers must enter this context.
+
+    The other workers answer the chief's reads as they leave it.
+    """
 
     def ask(index: int = -1) -> int:
         return int(team.gather_integers([index], f"{_TOPIC} (for the chief)")[0, 0])
@@ -330,7 +339,8 @@ def served_to_the_chief(team: Team, variables: Sequence[ShardedVariable]) -> Ite
         finally:
             for variable in variables:
                 variable.before_read = lambda: None
-            if not isinstance(sys.exception(), WorkerError):  # Or the others are gone.
+            # After a `WorkerError` the others are gone.
+            if not isinstance(sys.exception(), WorkerError):
                 ask()
     else:
         yield

@@ -1,4 +1,8 @@
-"""Lets code use a strategy's variables as one replica, with no other replica beside it."""
+"""Lets code use a strategy's variables as one replica, with no other replica beside it.
+
+The replica's collectives do nothing, and its writes go to the first copy of a variable only. So a
+step can be traced once, for all replicas.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,7 +16,7 @@ from keras_xla_dist.core.replicas import Replicas, link_copies
 
 
 class SoloContext(tf.distribute.ReplicaContext):
-    """The context of a replica that has the whole batch, so that collectives do nothing."""
+    """Serves as the context of a replica that has the whole batch, whose collectives do nothing."""
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return value

@@ -1,4 +1,8 @@
-"""Takes the whole value of one sharded variable at a time from worker to worker."""
+"""Moves the whole value of one sharded variable at a time between workers.
+
+Values travel through the team's messages, in pieces of bounded size. The chief keeps an assigned
+value in a temporary file until it is clear whether the other workers need it.
+"""
 
 import collections
 import os
@@ -16,7 +20,7 @@ _BYTES_AT_A_TIME = 2**24  # From all workers together.
 
 
 def joined(team: Team, own: np.ndarray, size: int, topic: str) -> np.ndarray:
-    """Returns a row of `size` bytes for each worker: those of its array, and then any."""
+    """Returns a row of `size` bytes for each worker: its array's bytes, and then padding."""
     rows = np.empty((team.size, size), np.uint8)
     for start, piece in _pieces(team, own, size, topic):
         rows[:, start : start + piece.shape[1]] = piece
@@ -35,7 +39,7 @@ def _pieces(team: Team, own: np.ndarray, size: int, topic: str) -> Iterator[tupl
     data, step = _bytes_of(own), 8 * max(_BYTES_AT_A_TIME // 8 // team.size, 1)
     for start in range(0, size, step):
         length, part = min(step, size - start), data[start : start + step]
-        # Of few lengths, since TensorFlow keeps a record of each.
+        # Pieces are padded to a few lengths, since TensorFlow keeps a record of each length.
         sent = np.zeros(min(step, max(8, 1 << (length - 1).bit_length())), np.uint8)
         sent[: len(part)] = part
         received = np.ascontiguousarray(team.gather_integers(sent.view(np.int64), topic))
@@ -47,9 +51,9 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 class Assignment:
-    """A whole value that one worker was given. Nothing tells yet whether the others were.
+    """Holds a whole value that one worker was given, until it is known whether the others were.
 
-    The chief keeps it for them on disk, since a load gives it all of the model.
+    The chief keeps the value on disk for them, since a load gives it all of the model.
     """
 
     def __init__(self, whole: np.ndarray, keeps: bool) -> None:
@@ -66,7 +70,7 @@ class Assignment:
 
 
 class _Spool:
-    """A file without a name, which the system frees however the process ends.
+    """A spool is a file without a name, which the system frees however the process ends.
 
     All values share one, since a model may have more weights than a process may have open files.
     """

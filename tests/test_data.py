@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.integration.data import batches
-from keras_xla_dist.integration.data.referee import Origin, Referee
+from keras_xla_dist.integration.data.reconciler import BatchReconciler, Origin
 from tests import orders, support
 from tests.support import assert_close, mirrored, pair, state_of
 
@@ -91,10 +91,10 @@ def test_the_chiefs_batch_arrives_whole_whatever_its_tensors_are():
     chiefs, own = batch(3), batch(2)
     engine.team.is_chief = False
     engine.team.gather_tensors.return_value = [batches.flat_tensors(chiefs.parts)]
-    referee = Referee(engine, iter([]), Origin())
-    received = referee._chiefs(own)
+    reconciler = BatchReconciler(engine, iter([]), Origin())
+    received = reconciler._chiefs(own)
     assert values(received) == values(chiefs) and received.rows == chiefs.rows
-    assert referee.codes(received) == referee.codes(chiefs) != referee.codes(own)
+    assert reconciler.codes(received) == reconciler.codes(chiefs) != reconciler.codes(own)
 
 
 def test_class_weights_beside_sample_weights_are_refused():

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.integration.data.referee import Referee
+from keras_xla_dist.integration.data.reconciler import BatchReconciler
 from tests import models, orders, support
 from tests.cluster import outcome_of, save_result
 from tests.orders import Dataset, X, Y
@@ -133,7 +133,9 @@ def main(folder):
     resized = orders.fit_resizing(support.pair(strategy=strategy)[0], LENGTHS)
     tf.random.set_seed(None)
     np.random.set_bit_generator(np.random.MT19937())
-    shares = mock.patch.object(Referee, "_chiefs", autospec=True, side_effect=Referee._chiefs)
+    shares = mock.patch.object(
+        BatchReconciler, "_chiefs", autospec=True, side_effect=BatchReconciler._chiefs
+    )
     shared = shares.start()
 
     def rows_of(call, *arguments, **settings):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_xla_dist.integration.data import checksums
 from keras_xla_dist.integration.data.progress import Progress
-from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.reconciler import Origin
 from keras_xla_dist.integration.data.sources import IndexedPass, Source, within_batches
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private

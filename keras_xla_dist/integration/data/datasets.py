@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data.pipelines import Pipeline
 from keras_xla_dist.integration.data.progress import Progress
-from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.reconciler import Origin
 from keras_xla_dist.integration.data.seeding import Seeded
 from keras_xla_dist.integration.data.sources import Source
 from keras_xla_dist.integration.engine import Engine

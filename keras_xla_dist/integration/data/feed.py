@@ -14,7 +14,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.integration.data import batches, prefetch
 from keras_xla_dist.integration.data.batches import Batch
-from keras_xla_dist.integration.data.referee import CODES, Origin, Referee
+from keras_xla_dist.integration.data.reconciler import CODES, BatchReconciler, Origin
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement
 
@@ -57,9 +57,9 @@ class Feed:
         has_single_steps = engine.model.steps_per_execution == 1 and not engine.auto_steps
         if engine.replicas.have_own_memory and has_single_steps:
             self._batches = prefetch.prefetched(self._batches, engine.replicas)
-        self._referee = None
+        self._reconciler = None
         if engine.has_peers and origin:
-            self._batches = self._referee = Referee(engine, self._batches, origin)
+            self._batches = self._reconciler = BatchReconciler(engine, self._batches, origin)
 
     def __iter__(self) -> "Feed":
         return self
@@ -121,16 +121,16 @@ class Feed:
             total = sum(batch.rows) if batch.is_global else -1
             inner_shapes = sorted({str([leaf[2][1:] for leaf in part]) for part in batch.shapes})
             shape_code = zlib.crc32(str(inner_shapes).encode()) * 2 + bool(batch.uneven_axes)
-            if self._referee and batch.is_global:
-                codes = self._referee.codes(batch)
+            if self._reconciler and batch.is_global:
+                codes = self._reconciler.codes(batch)
         message = [*flags, total, *codes, shape_code, *rows]
         table = self._engine.team.gather_integers(message, "batch")
         all_flags, totals, all_codes, table = np.split(table, np.cumsum([len(flags), 1, CODES]), 1)
         answers = [bool(column.any()) for column in all_flags.T]
         has_one_size = bool((totals == total).all())
-        if self._referee and batch is not None and totals.min() >= 0:
+        if self._reconciler and batch is not None and totals.min() >= 0:
             has_one_shape = has_one_size and bool((table[:, 0] == shape_code).all())
-            settled = self._referee.settle(batch, all_codes, has_one_shape)
+            settled = self._reconciler.settle(batch, all_codes, has_one_shape)
             if settled is not batch:
                 batch, table = settled, np.reshape(settled.rows, (len(table), local_count))
                 rows = table[replicas.worker_index].tolist()

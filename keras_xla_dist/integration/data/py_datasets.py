@@ -11,7 +11,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data import checksums
 from keras_xla_dist.integration.data.batches import make_batch
 from keras_xla_dist.integration.data.progress import Progress
-from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.reconciler import Origin
 from keras_xla_dist.integration.data.reshuffles import Reshuffles, generator_states
 from keras_xla_dist.integration.data.sources import IndexedPass, Source
 from keras_xla_dist.integration.engine import Engine

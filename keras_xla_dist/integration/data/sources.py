@@ -14,7 +14,7 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.data.feed import Feed, release_in_background
 from keras_xla_dist.integration.data.progress import Progress
-from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.reconciler import Origin
 from keras_xla_dist.integration.engine import Engine
 
 

@@ -13,7 +13,7 @@ from keras_xla_dist.integration.data import batches, checksums
 from keras_xla_dist.integration.data.datasets import DatasetSource
 from keras_xla_dist.integration.data.pipelines import Pipeline
 from keras_xla_dist.integration.data.progress import Progress
-from keras_xla_dist.integration.data.referee import Origin
+from keras_xla_dist.integration.data.reconciler import Origin
 from keras_xla_dist.integration.data.sources import IndexedPass, within_batches
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private

@@ -15,7 +15,7 @@ _CHANCE_OVERLAP = 0.02
 
 
 @dataclasses.dataclass
-class Census:
+class RowSummary:
     """Checksums of the rows of a pass so far, in any order.
 
     Of many checksums only the smallest are kept, which is a sample that all workers draw alike.
@@ -55,7 +55,7 @@ class Census:
             self.counts = self.counts_below(self.limit)
         return rows
 
-    def lacks_rows_of(self, other: "Census", may_be_augmented: bool) -> bool:
+    def lacks_rows_of(self, other: "RowSummary", may_be_augmented: bool) -> bool:
         """Whether two whole passes have different rows."""
         columns = zip(self.totals, other.totals, self.smallest, strict=False)
         if may_be_augmented and any(a == b and len(kinds) > 1 for a, b, kinds in columns):
@@ -65,7 +65,7 @@ class Census:
             for ours, theirs in zip(self.smallest, other.smallest, strict=False)
         )
 
-    def repeats_without(self, other: "Census") -> bool:
+    def repeats_without(self, other: "RowSummary") -> bool:
         """Whether this data has begun to repeat itself, and still lacks rows that `other` has.
 
         The share of rows that were read only once estimates how likely a further row of the same

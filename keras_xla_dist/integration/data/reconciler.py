@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_xla_dist.core.graph.structures import flat_tensors, replace_tensors, spec_like
 from keras_xla_dist.integration.data import batches, checksums
 from keras_xla_dist.integration.data.batches import Batch
-from keras_xla_dist.integration.data.census import Census
+from keras_xla_dist.integration.data.row_summary import RowSummary
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement
 
@@ -40,11 +40,11 @@ class Origin:
     is_cut_short: bool = False
 
 
-class Referee:
+class BatchReconciler:
     """One pass over this worker's batches, which gives way to the chief's where they differ.
 
     That is right only if all workers have the same rows. So from the first difference on, each
-    takes a `Census` of its own, and all raise if those disagree.
+    takes a `RowSummary` of its own, and all raise if those disagree.
     """
 
     def __init__(self, engine: Engine, own: Iterator[Batch], origin: Origin) -> None:
@@ -54,14 +54,14 @@ class Referee:
         self._ahead: collections.deque[Batch] = collections.deque()
         self._samples: list[Any] = []
         self._has_differed = False
-        self._census: Census | None = None
+        self._summary: RowSummary | None = None
         self._next_audit = 0  # In batches read since the first difference.
         # For each checksum on which the workers have always agreed.
         self._histories: dict[int, collections.deque[tuple[int, float]]] = {
             index: collections.deque(maxlen=_HISTORY) for index in range(CODES)
         }
 
-    def __iter__(self) -> "Referee":
+    def __iter__(self) -> "BatchReconciler":
         return self
 
     def __next__(self) -> Batch:
@@ -80,17 +80,17 @@ class Referee:
         is_first, self._has_differed = not self._has_differed, True
         if is_first:
             agreement.require_same_contents(self._engine, self._origin.contents())
-            self._census = None if self._origin.shows_all_rows else Census()
+            self._summary = None if self._origin.shows_all_rows else RowSummary()
             if self._engine.team.any([self._origin.draws() is False], "data")[0]:
                 self._histories.clear()
         if self._has_same_rows(agreed) and has_one_shape:
-            self._census = None
+            self._summary = None
             return batch
         chiefs = self._chiefs(batch)
-        if self._census and is_first:
-            self._begin_census(self._census, batch, chiefs)
-        elif self._census:
-            self._take_census(self._census, 1, sum(batch.rows))
+        if self._summary and is_first:
+            self._begin_summary(self._summary, batch, chiefs)
+        elif self._summary:
+            self._extend_summary(self._summary, 1, sum(batch.rows))
         if not self._histories or min(map(len, self._histories.values())) == _HISTORY:
             self._engine.notices.warn(
                 "The workers read their data in different orders, so the chief sends its batches "
@@ -121,45 +121,45 @@ class Referee:
             data = replace_tensors(batches.with_leaves(data, specs), received)
         return batches.make_batch(data, self._engine.replicas)
 
-    def _begin_census(self, census: Census, batch: Batch, chiefs: Batch) -> None:
+    def _begin_summary(self, summary: RowSummary, batch: Batch, chiefs: Batch) -> None:
         """Reads ahead, so that workers with rows of their own are refused before a step."""
         size = sum(np.asarray(tensor).nbytes for tensor in flat_tensors(chiefs.parts))
         count = min(_BYTES_AHEAD // (size + 1) + 2, _BATCHES_AHEAD)
-        seen = {*census.add(batch), *self._take_census(census, count, sum(batch.rows))}
-        if self._census and self._origin.is_cut_short and not self._is_augmented(batch):
-            self._search(census, seen, sum(chiefs.rows))
+        seen = {*summary.add(batch), *self._extend_summary(summary, count, sum(batch.rows))}
+        if self._summary and self._origin.is_cut_short and not self._is_augmented(batch):
+            self._search(summary, seen, sum(chiefs.rows))
 
-    def _take_census(self, census: Census, count: int, rows: int) -> list[int]:
+    def _extend_summary(self, summary: RowSummary, count: int, rows: int) -> list[int]:
         """Reads `count` batches ahead, and returns the checksums of their rows.
 
-        It compares the workers' censuses at the end of a pass. Since a pass may have no end, it
+        It compares the workers' summaries at the end of a pass. Since a pass may have no end, it
         also does so whenever the number of batches has doubled.
         """
         team, ahead = self._engine.team, list(itertools.islice(self._own, count))
         self._ahead.extend(ahead)
-        seen = [row for batch in ahead for row in census.add(batch)]
-        is_due = team.is_chief and census.batches >= self._next_audit
+        seen = [row for batch in ahead for row in summary.add(batch)]
+        is_due = team.is_chief and summary.batches >= self._next_audit
         goes_on, is_due = team.any([len(ahead) == count, is_due], "end of the data")
         if not goes_on:
-            self._census = None
-            self._compare_passes(census, rows)
+            self._summary = None
+            self._compare_passes(summary, rows)
         elif is_due:
-            self._next_audit = 2 * census.batches
-            self._audit(census)
+            self._next_audit = 2 * summary.batches
+            self._audit(summary)
         return seen
 
-    def _audit(self, census: Census) -> list[Census]:
-        """Raises if the chief's data repeats without another's rows. Returns all censuses."""
-        facts = self._engine.team.gather_json(vars(census), "rows")
-        censuses = [Census(**fact) for fact in facts]
-        for index, other in enumerate(censuses[1:], start=1):
-            if censuses[0].repeats_without(other):
+    def _audit(self, summary: RowSummary) -> list[RowSummary]:
+        """Raises if the chief's data repeats without another's rows. Returns all summaries."""
+        facts = self._engine.team.gather_json(vars(summary), "rows")
+        summaries = [RowSummary(**fact) for fact in facts]
+        for index, other in enumerate(summaries[1:], start=1):
+            if summaries[0].repeats_without(other):
                 agreement.refuse_own_data(index)
-        return censuses
+        return summaries
 
-    def _compare_passes(self, census: Census, rows: int) -> None:
+    def _compare_passes(self, summary: RowSummary, rows: int) -> None:
         engine = self._engine
-        chiefs, *others = self._audit(census)
+        chiefs, *others = self._audit(summary)
         draws = engine.team.gather_json(
             self._origin.draws() or self._origin.proves_to_draw(), "rows"
         )
@@ -170,7 +170,7 @@ class Referee:
                 agreement.refuse_own_data(index)
         if any(other.rows != chiefs.rows for other in others):
             agreement.require_same_rows(engine, rows)
-            agreement.require_same_contents(engine, f"{census.rows} rows left")
+            agreement.require_same_contents(engine, f"{summary.rows} rows left")
 
     def _is_augmented(self, batch: Batch) -> bool:
         """Whether the coming batches agree in a tensor that identifies their rows."""
@@ -182,19 +182,19 @@ class Referee:
             for histories in zip(*self._engine.team.gather_json(own, "rows"), strict=True)
         )
 
-    def _search(self, census: Census, seen: set[int], batch_size: int) -> None:
+    def _search(self, summary: RowSummary, seen: set[int], batch_size: int) -> None:
         """Raises unless every worker comes upon some of the rows that the chief has read ahead.
 
         Two shuffles of N rows have about m * n / N rows in common among their first m and n. The
         chief must keep what it reads, but the others need not, so they can read much further.
         """
         team = self._engine.team
-        wanted = set(team.gather_json([*census.counts] if team.is_chief else [], "rows")[0])
+        wanted = set(team.gather_json([*summary.counts] if team.is_chief else [], "rows")[0])
         found, enough = wanted & seen, min(_ROWS_TO_FIND, (len(wanted) + 1) // 2)
         limit = min(_BATCHES_SEARCHED, _ROWS_SEARCHED // max(batch_size, 1))
         has_ended = False
         while True:
-            is_lost = has_ended or census.batches >= limit
+            is_lost = has_ended or summary.batches >= limit
             table = team.gather_integers([len(found) < enough, is_lost], "search for rows")
             searching = table[:, 0].astype(bool)
             if not searching.any():
@@ -206,5 +206,5 @@ class Referee:
                 if (batch := next(self._own, None)) is None:
                     has_ended = True
                     break
-                found |= wanted.intersection(census.add(batch))
+                found |= wanted.intersection(summary.add(batch))
                 self._ahead.append(self._ahead[-1])  # It only holds the place of the chief's.

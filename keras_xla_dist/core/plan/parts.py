@@ -26,7 +26,7 @@ def cut(schedule: Schedule, fixed: Mapping[tf.Operation, int]) -> Schedule:
     Args:
         fixed: The number of the part for each operation that must run just once, in their order.
             Any other pure operation is computed by each part that reads it, so that its result need
-                not be kept across a cut.
+            not be kept across a cut.
     """
     flow, places = schedule.flow, schedule.places
     awaited = {earlier for node in flow.nodes for earlier in node.after}

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import keras_xla_dist as kxd
 from keras_xla_dist.core import devices
-from keras_xla_dist.core.comm import channel, collectives, parcels, watchdog
+from keras_xla_dist.core.comm import channel, collectives, gather_buffers, watchdog
 from keras_xla_dist.core.comm.transport import Transport
 from keras_xla_dist.core.graph import buckets
 from keras_xla_dist.core.replicas import Replicas
@@ -192,9 +192,9 @@ def test_a_sum_of_more_elements_than_32_bits_can_count_keeps_its_size():
 
 def test_a_gather_past_32_bits_is_refused_before_it_is_packed():
     rows = tf.ones([2**10, 2**8])
-    assert int(parcels.Parcel(0, 2**11, [rows]).length) > 2**19
+    assert int(gather_buffers.GatherBuffer(0, 2**11, [rows]).length) > 2**19
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"4096 replicas.*smaller batch"):
-        parcels.Parcel(0, 2**12, [rows])
+        gather_buffers.GatherBuffer(0, 2**12, [rows])
 
 
 def test_a_first_step_frees_each_gradient_as_soon_as_it_has_the_sum():

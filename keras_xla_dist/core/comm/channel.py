@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_dist.core.comm import failures, forecast, nccl, parcels, watchdog
+from keras_xla_dist.core.comm import failures, forecast, gather_buffers, nccl, watchdog
 from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread
-from keras_xla_dist.core.comm.parcels import Parcel
+from keras_xla_dist.core.comm.gather_buffers import GatherBuffer
 from keras_xla_dist.core.comm.roll_call import RollCall
 from keras_xla_dist.core.devices import identity
 from keras_xla_dist.core.graph.buckets import in_order
@@ -111,25 +111,29 @@ class Channel:
                 lambda _, load: tf.nest.map_structure(tf.identity, load), received
             )
 
-    def _opening(self, load: Load) -> forecast.Opening | None:
+    def _first_collective(self, load: Load) -> forecast.Collective | None:
         """Returns the round's first collective, or None if that is a gather of `GatherBuffer`s."""
-        opening: forecast.Opening
+        collective: forecast.Collective
         if load.gathers or not any(load):
             return None
         if load.sums:
-            opening = "sum", self._summed_as(load.sums[0].dtype)
+            collective = "sum", self._summed_as(load.sums[0].dtype)
         elif load.stacks:
-            opening = "gather", load.stacks[0].dtype
+            collective = "gather", load.stacks[0].dtype
         else:
-            opening = "scatter", load.scatters[0].dtype
+            collective = "scatter", load.scatters[0].dtype
         # Between workers, the first collective must be one that can be forecast.
-        return opening if self._roll_call.workers == 1 or opening in forecast.OPENINGS else None
+        return (
+            collective
+            if self._roll_call.workers == 1 or collective in forecast.FORESEEABLE
+            else None
+        )
 
     def _exchange(
         self, loads: Sequence[Load], remark: str | tf.Tensor, in_ring_order: bool
     ) -> list[Load]:
-        call, group, opening = self._roll_call, self.group, self._opening(loads[0])
-        has_parcels, (kind, dtype) = opening is None, opening or parcels.OPENING
+        call, group, collective = self._roll_call, self.group, self._first_collective(loads[0])
+        has_buffers, (kind, dtype) = collective is None, collective or gather_buffers.COLLECTIVE
         head = f"an exchange of tensors by {group.implementation}\n"
         foot = f"nothing more in its {kind} of {dtype.name} in group {group.key}\n"
         subjects = self._on_each_device(lambda _, load: _subject(load, head, remark, foot), loads)
@@ -140,9 +144,9 @@ class Channel:
                 return self._table(load.scatters[0], in_ring_order)
             return self._flat(load.sums[0]) if load.sums else tf.reshape(load.stacks[0], [-1])
 
-        sent = self._on_each_device(self._parcel if has_parcels else first_to_send, loads)
+        sent = self._on_each_device(self._gather_buffer if has_buffers else first_to_send, loads)
         lengths = self._on_each_device(
-            lambda _, own: own.length if has_parcels else tf.size(own, tf.int64), sent
+            lambda _, own: own.length if has_buffers else tf.size(own, tf.int64), sent
         )
         with tf.device(HOST):
             texts, length = tf.stack(subjects), tf.cast(tf.reduce_max(lengths), tf.int64)
@@ -153,7 +157,7 @@ class Channel:
                 before = [] if is_settled else [call.compare(texts)]
 
         def send(length: tf.Tensor, index: int, own: Any) -> tf.Tensor:
-            return self._run(kind, index, own.packed(length) if has_parcels else own)
+            return self._run(kind, index, own.packed(length) if has_buffers else own)
 
         def send_what_did_not_fit(index: int, own: Any) -> tf.Tensor:
             return tf.cond(fits, lambda: first[index], lambda: send(longest, index, own))
@@ -162,32 +166,32 @@ class Channel:
             got = first = self._on_each_device(functools.partial(send, length), sent)
         if call.workers > 1:
             with tf.device(self._devices[0]):
-                if has_parcels:
+                if has_buffers:
                     marks = sent[0].heads(first[0], group.size)
                 else:
                     marks = tf.reshape(first[0], [1 if kind == "sum" else group.size, -1])[:, 0]
             with tf.device(HOST):
-                marks, needs = parcels.needs(marks) if has_parcels else (marks, length[None])
+                marks, needs = gather_buffers.needs(marks) if has_buffers else (marks, length[None])
                 longest = call.confirm(texts, terms, marks, needs)
                 before, fits = [longest], longest <= length
-            if has_parcels:
+            if has_buffers:
                 got = self._on_each_device(send_what_did_not_fit, sent)
 
         def finish(index: int, load: Load) -> Load:
-            columns = self._unpacked(sent, index, got[index]) if has_parcels else []
-            arrived = {} if has_parcels else {(kind, 0): got[index]}
+            columns = self._unpacked(sent, index, got[index]) if has_buffers else []
+            arrived = {} if has_buffers else {(kind, 0): got[index]}
             return self._finish(index, load, columns, arrived, in_ring_order)
 
         with tf.control_dependencies(before):
             return self._on_each_device(finish, loads)
 
-    def _parcel(self, index: int, load: Load) -> Parcel:
+    def _gather_buffer(self, index: int, load: Load) -> GatherBuffer:
         """Packs the gathers, and the sums that are too small for a collective of their own."""
         riders = []
         for tensor in load.sums if self._roll_call.workers > 1 else ():
             none = functools.partial(tf.zeros, [0], self._summed_as(tensor.dtype))
             riders.append(self._by_size(tensor, functools.partial(self._flat, tensor), none))
-        return Parcel(self._replica(index), self.group.size, [*load.gathers, *riders])
+        return GatherBuffer(self._replica(index), self.group.size, [*load.gathers, *riders])
 
     def _by_size(self, tensor: tf.Tensor, if_small: Callable[[], T], if_not: Callable[[], T]) -> T:
         """Returns `if_small()` if `tensor` is small enough to sum by a gather, else `if_not()`.
@@ -200,7 +204,9 @@ class Channel:
             return tf.cond(tf.size(tensor, tf.int64) <= most, if_small, if_not)
         return if_small() if size <= most else if_not()
 
-    def _unpacked(self, sent: list[Parcel], index: int, got: tf.Tensor) -> list[list[tf.Tensor]]:
+    def _unpacked(
+        self, sent: list[GatherBuffer], index: int, got: tf.Tensor
+    ) -> list[list[tf.Tensor]]:
         if self._roll_call.workers > 1:
             return sent[index].unpacked(got, *sent[index].contents(got, self.group.size))
         # The host knows all sizes, and need not wait for the device to read them.

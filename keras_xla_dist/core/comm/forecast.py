@@ -15,9 +15,9 @@ import tensorflow as tf
 from keras_xla_dist.core.comm.collectives import HOST, Group, Kind, in_own_thread, sealed
 from keras_xla_dist.core.devices import kind_of
 
-Opening = tuple[Kind, tf.DType]
+Collective = tuple[Kind, tf.DType]  # What a collective does, and to which dtype.
 # The collectives that can be forecast. Their codes count from 1.
-OPENINGS: tuple[Opening, ...] = (
+FORESEEABLE: tuple[Collective, ...] = (
     ("gather", tf.float16),
     ("gather", tf.float32),
     ("sum", tf.float32),
@@ -31,10 +31,10 @@ _LEAST_REPEATS = 2
 _groups: list[Group] = []
 
 
-def code_of(group: Group, opening: Opening) -> int:
+def code_of(group: Group, collective: Collective) -> int:
     """Returns a collective's code in the history, or 0 if its group's are never forecast."""
     _groups[:] = _groups or [group]
-    return OPENINGS.index(opening) + 1 if group == _groups[0] else 0
+    return FORESEEABLE.index(collective) + 1 if group == _groups[0] else 0
 
 
 def group() -> Group | None:
@@ -82,7 +82,7 @@ def history() -> History:
 
 
 @functools.cache
-def spoiler(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
+def nan_sender(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
     """Returns a function that joins a history entry's collective, and sends only NaN."""
 
     def join(kind: Kind, dtype: tf.DType, length: tf.Tensor) -> tf.Tensor:
@@ -95,9 +95,9 @@ def spoiler(group: Group) -> Callable[[tf.Tensor], tf.Tensor]:
 
     is_on_cpus = kind_of(group.devices[0]) == "CPU"
 
-    def spoil(entry: tf.Tensor) -> tf.Tensor:
-        carried = (o for o in OPENINGS if o[1] != tf.bfloat16 or is_on_cpus)
-        branches = [functools.partial(join, *opening, entry[2]) for opening in carried]
+    def send_nan(entry: tf.Tensor) -> tf.Tensor:
+        carried = (o for o in FORESEEABLE if o[1] != tf.bfloat16 or is_on_cpus)
+        branches = [functools.partial(join, *collective, entry[2]) for collective in carried]
         return tf.switch_case(tf.cast(entry[1] - 1, tf.int32), branches)
 
-    return sealed(spoil, tf.TensorSpec([3], tf.int64))
+    return sealed(send_nan, tf.TensorSpec([3], tf.int64))

@@ -53,7 +53,7 @@ class RollCall:
 
         Returns:
             Whether the subjects were foreseen, and the code and length of the collective that all
-                workers now begin with.
+            workers now begin with.
         """
         wish = tf.stack([code, length])
         return _begin(self, forecast.group())(subjects, tf.cast(wish, tf.int64))
@@ -136,11 +136,11 @@ def _unforeseen(
     call: RollCall, group: Group | None, foreseen: tf.Tensor, *message: tf.Tensor
 ) -> tf.Tensor:
     """Joins with NaN the collective that other workers may have begun, and then compares."""
-    spoiled = foreseen
+    joined = foreseen
     if group:
-        spoil = functools.partial(forecast.spoiler(group), foreseen)
-        spoiled = tf.cond(foreseen[1] > 0, spoil, lambda: tf.constant(True))
-    with tf.control_dependencies([spoiled]):
+        send_nan = functools.partial(forecast.nan_sender(group), foreseen)
+        joined = tf.cond(foreseen[1] > 0, send_nan, lambda: tf.constant(True))
+    with tf.control_dependencies([joined]):
         return _compare(call)(*message)
 
 

@@ -10,18 +10,18 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_dist.core.comm.collectives import HOST
-from keras_xla_dist.core.comm.forecast import Opening
+from keras_xla_dist.core.comm.forecast import Collective
 from keras_xla_dist.words import size_in_words
 
 # The buffer's dtype. It holds any byte's value, and its size divides that of all larger dtypes.
 UNIT = tf.float16
-OPENING: Opening = "gather", UNIT
+COLLECTIVE: Collective = "gather", UNIT
 _UNITS_OF_INTEGER = tf.int64.size // UNIT.size
 # The lengths that a buffer may have. Each length takes a collective key, so there are few.
 _LENGTHS = sorted({1024 * int(1.0625**power) for power in range(240)})
 
 
-class Parcel:
+class GatherBuffer:
     """Holds one replica's tensors for an all-gather, and unpacks the gathered result.
 
     The buffer's head has a zero, the buffer's length, the sender's id, and each tensor's rows.

@@ -1,4 +1,4 @@
-"""`python -m keras_xla_dist check` and `python -m keras_xla_dist launch`."""
+"""Parses the command line of `python -m keras_xla_dist`, and runs `check` or `launch`."""
 
 import argparse
 import os
@@ -58,7 +58,8 @@ def main() -> int:
     if arguments.command == "check":
         try:
             if workers:
-                can_close_ports(allow_open_ports)  # Or the refusal would pass for a failed trial.
+                # Otherwise a refusal would look like a failed trial.
+                can_close_ports(allow_open_ports)
         except ValueError as error:
             checking.error(str(error))
         names = [*arguments.only]

@@ -1,4 +1,8 @@
-"""`function`: the engine of `fit`, for the step of a custom training loop."""
+"""Defines `function`, which compiles the step of a custom training loop.
+
+The step goes through the same machinery as in `fit`: it is recorded, cut at its collectives, and
+compiled with XLA in between.
+"""
 
 import dataclasses
 import functools
@@ -32,11 +36,12 @@ from keras_xla_dist.integration.workers.alignment import FirstComparison
 from keras_xla_dist.options import JitCompile, Options, checked_jit_compile, checked_options
 from keras_xla_dist.report import Report, report_on
 
-_GUESSED_ROWS = 32  # For a replica whose rows are unknown. Only a route can depend on it.
+# Assumed when a replica's rows are unknown. It only affects how sparse gradients are sent.
+_GUESSED_ROWS = 32
 
 
 class Function:
-    """A step that is compiled around its collectives. Made by `function`."""
+    """Wraps a step and compiles it around its collectives. The decorator `function` makes one."""
 
     def __init__(self, step: Callable[..., Any], jit_compile: JitCompile, options: Options) -> None:
         functools.update_wrapper(self, step, updated=())
@@ -130,7 +135,7 @@ def function(
     jit_compile: JitCompile = "auto",
     distribute_options: Options | None = None,
 ) -> Any:
-    """Compiles the function given to `strategy.run`, all but its communication.
+    """Compiles the function given to `strategy.run` with XLA, except for its communication.
 
     As always under `tf.distribute`, the step scales its own loss, and the optimizer sums the
     replicas' gradients.
@@ -170,7 +175,7 @@ def function(
 
 
 def _with_sharding(recording: Recording, config: StepConfig) -> StepConfig:
-    """Whether a step's weights are sharded follows from its variables."""
+    """Returns `config` with `shard="weights"` if the step uses a sharded variable."""
     options = config.options
     used = (distributed_variable(outer) for outer, _ in recording.graph.captures)
     if any(isinstance(variable, ShardedVariable) for variable in used):

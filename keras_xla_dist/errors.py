@@ -1,4 +1,4 @@
-"""What the package raises and warns."""
+"""Defines the package's exceptions and warnings."""
 
 
 class NotCompilableError(RuntimeError):

@@ -1,4 +1,8 @@
-"""The mixin, and `accelerate`, which gives it to an existing model."""
+"""Defines the `DistributedXLAModel` mixin, and `accelerate`, which adds it to an existing model.
+
+The mixin overrides Keras's methods for compiling, training and saving, and hands the work to the
+model's `Engine` and to `integration/`. A model without an engine behaves as in stock Keras.
+"""
 
 import contextlib
 import functools
@@ -123,7 +127,7 @@ class DistributedXLAModel(_Base):
 
     @property
     def jit_compile(self) -> Any:
-        """Whether Keras may hand a whole function to XLA in one piece."""
+        """Returns whether Keras may hand a whole function to XLA in one piece."""
         engine = engine_of(self)
         if engine is None:
             return super().jit_compile
@@ -142,7 +146,8 @@ class DistributedXLAModel(_Base):
                 self.generate_function: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # TensorFlow skips a write of the value that it reads, and `jit_compile` reads another.
+        # TensorFlow skips assigning a value that the getter already returns, but the getter of
+        # `jit_compile` does not return the stored mode.
         if name == "jit_compile":
             object.__setattr__(self, name, value)
         else:
@@ -248,7 +253,7 @@ class DistributedXLAModel(_Base):
     @hub.IfInherited
     @classmethod
     def from_preset(cls, preset: str, *args: Any, **kwargs: Any) -> Any:
-        """Loads what the keras-hub class loads, into this class."""
+        """Loads a preset as the keras-hub class would, and returns an instance of this class."""
         stock = super().from_preset
         return presets.load(cls, lambda: stock(preset, *args, **kwargs), preset)
 
@@ -349,7 +354,7 @@ def _unpickle(
     options: Options | None = None,
     has_auto_steps: bool = False,
 ) -> keras.Model:
-    """Pickles hold this function's name and arguments."""
+    """Rebuilds a pickled model. Existing pickles depend on this function's name and arguments."""
     stock = getattr(load, "__self__", None)
 
     # The model must have the mixin in time to get back its optimizer and its LoRA factors.
@@ -396,7 +401,10 @@ def _load_extras(model: keras.Model, extras: Extras, stock: Callable[[], None]) 
 
 
 def _warn_of_a_lost_option(model: keras.Model) -> None:
-    """Stock Keras loads an accelerated model's file, so this package never sees its options."""
+    """Warns that `loss_is_scaled` is not kept in an accelerated model's file.
+
+    Stock Keras loads such a file, so this package never sees its options.
+    """
     engine = engine_of(model)
     if engine and engine.options.loss_is_scaled and type(model) is not model.__class__:
         warnings.warn(
@@ -417,7 +425,7 @@ def _engine_for_steps(model: keras.Model) -> Engine | None:
 
 
 def engine_of(model: keras.Model) -> Engine | None:
-    """Returns a model's engine, or None where Keras is left to itself."""
+    """Returns a model's engine, made on first use, or None if stock Keras runs the model."""
     if not isinstance(model, DistributedXLAModel) or not _is_our_job(model):
         return None
     # Not through `setattr`, which would have Keras and TensorFlow track and save it.
@@ -436,7 +444,7 @@ def _is_our_job(model: keras.Model) -> bool:
 
 
 def _compile_accepts(model: keras.Model, config: dict[str, Any]) -> bool:
-    """Whether every `compile` in the model's classes can be called with Keras's arguments."""
+    """Returns whether every `compile` in the model's classes accepts the arguments in `config`."""
     for base in type(model).__mro__:
         if "compile" in vars(base):
             try:

@@ -1,4 +1,8 @@
-"""`sharded`: a strategy's scope, in which no device ever holds all of a model."""
+"""Defines `sharded`, a strategy's scope in which large variables are created sharded.
+
+No device ever holds the whole model, so a model can be larger than one device's memory, as with
+FSDP.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +24,7 @@ from keras_xla_dist.options import Options
 
 @contextlib.contextmanager
 def sharded(strategy: tf.distribute.Strategy) -> Iterator[tf.distribute.Strategy]:
-    """Takes the place of `strategy.scope()`, and gives each of N replicas 1/N of a large variable.
+    """Replaces `strategy.scope()`, and gives each of N replicas 1/N of every large variable.
 
     ```python
     with kxd.sharded(strategy):

@@ -1,1 +1,1 @@
-"""The commands of `python -m keras_xla_dist`."""
+"""Implements the `check` and `launch` commands of `python -m keras_xla_dist`."""

@@ -1,7 +1,7 @@
-"""Proves on this machine's devices that every path is compiled and matches one device.
+"""Implements `check`, which tests that training here is compiled and matches one device.
 
-The trials run in another process, so that one which hangs, crashes or aborts the collectives
-neither takes the report with it nor spoils the rest.
+The trials run in a child process. If a trial hangs, crashes or aborts the collectives, the report
+survives, and a new process runs the remaining trials.
 """
 
 import json
@@ -25,7 +25,7 @@ _LINES_OF_OUTPUT = 60
 def check(
     names: Sequence[str], workers: int | None, timeout: float, as_json: bool, allow_open_ports: bool
 ) -> int:
-    """Prints the report, and returns the exit status."""
+    """Runs the named trials, prints the report, and returns the exit status."""
     launcher = ["-m", "keras_xla_dist", "launch", "-n", str(workers)] if workers else []
     if allow_open_ports and workers:
         launcher.append("--allow-open-ports")
@@ -34,7 +34,7 @@ def check(
     results: dict[str, dict[str, Any]] = {}
 
     def note(name: str, **result: Any) -> None:
-        if name not in results:  # Every worker says the same.
+        if name not in results:  # Every worker reports the same result.
             results[name] = {"name": name, **result, "passed": not result["problems"]}
             print(_line(results[name]), file=sys.stderr, flush=True)
 
@@ -50,7 +50,7 @@ def check(
         if left := [name for name in left if name not in results]:
             problem = f"It failed, or took over {timeout:g} seconds. Its output ends:"
             note(left[0], problems=[problem, *last_words])
-            # Other machines' processes could not be started again in step with this one's.
+            # Processes on other machines cannot be restarted together with this one.
             if not has_started or (workers is None and "TF_CONFIG" in os.environ):
                 for name in left[1:]:
                     note(name, problems=[], skipped="after that failure")
@@ -77,7 +77,7 @@ def _run(
         for line in process.stdout or ():
             if RESULT in line:
                 yield json.loads(line.partition(RESULT)[2])
-            else:  # NCCL writes its own complaints there.
+            else:  # NCCL prints its own errors to stdout.
                 print(line, end="", file=errors, flush=True)
 
 
@@ -102,5 +102,5 @@ def _in_words(report: dict[str, Any]) -> str:
     for result in report["checks"]:
         lines += [_line(result), *(f"     {problem}" for problem in result["problems"])]
     lines += ["", "All checks passed." if report["passed"] else "FAILED."]
-    # Indented, Markdown shows it as it is, whatever the errors hold.
+    # Markdown shows indented text verbatim, whatever characters the errors contain.
     return "Report, to be pasted into a bug:\n\n" + textwrap.indent("\n".join(lines), "    ")

@@ -1,14 +1,18 @@
-"""Divides a machine's GPUs among its workers, without starting CUDA."""
+"""Divides a machine's GPUs among its workers, without starting CUDA.
+
+Each worker gets an equal share through `CUDA_VISIBLE_DEVICES`.
+"""
 
 import os
 import shutil
 import subprocess
 
-# Tells a worker all the GPUs of which `CUDA_VISIBLE_DEVICES` shows it a share.
+# This variable lists all the job's GPUs, while `CUDA_VISIBLE_DEVICES` lists one worker's share.
 ALL_GPUS = "KXD_ALL_GPUS"
 
 
 def visible_gpus() -> list[str]:
+    """Returns the ids of the GPUs in `CUDA_VISIBLE_DEVICES`, or else those from `nvidia-smi`."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
         return [name for name in names if name not in ("", "-1")]
@@ -20,7 +24,7 @@ def visible_gpus() -> list[str]:
 
 
 def gpu_environments(gpus: list[str], workers: int) -> list[dict[str, str]]:
-    """Returns each worker's variables. Shares are equal, as TensorFlow requires."""
+    """Returns each worker's environment variables. Shares are equal, as TensorFlow requires."""
     if not gpus:
         return [{}] * workers
     share = len(gpus) // workers

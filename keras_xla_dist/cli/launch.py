@@ -1,4 +1,8 @@
-"""Starts a script as several workers on this machine, and looks after them."""
+"""Implements `launch`, which runs a script as several workers on this machine.
+
+Each worker gets a `TF_CONFIG`, a port and a share of the GPUs, and its output is prefixed with its
+index. If one worker fails, the launcher stops the others and may restart the job.
+"""
 
 import contextlib
 import json
@@ -16,7 +20,7 @@ from typing import IO
 from keras_xla_dist.cli import loopback, reaper, xla_cache
 from keras_xla_dist.cli.gpus import gpu_environments, visible_gpus
 
-# Seconds from SIGTERM to SIGKILL. When all workers are well, they first write a backup.
+# Seconds from SIGTERM to SIGKILL. After a signal, the workers need time to write a backup.
 _GRACE_AFTER_FAILURE = 5.0
 _GRACE_AFTER_SIGNAL = 60.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -79,7 +83,7 @@ def launch(
 
 @contextlib.contextmanager
 def _reaping() -> Iterator[Callable[[int], object]]:
-    """Yields a function that takes a process group, which is then killed if this process is."""
+    """Yields a function that registers a process group to be killed if the launcher is killed."""
     command = [sys.executable, "-I", reaper.__file__]
     with subprocess.Popen(
         command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
@@ -89,7 +93,7 @@ def _reaping() -> Iterator[Callable[[int], object]]:
         try:
             yield lambda group: write(b"%d\n" % group)
         finally:
-            process.kill()  # The groups are gone, and their ids may be given to others.
+            process.kill()  # The workers' groups are gone, and their ids may be reused.
 
 
 def _run_once(

@@ -29,7 +29,7 @@ _TRIAL_CONNECTIONS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """A port for one worker.
+    """Holds the port of one worker, and the guards that close it to other machines.
 
     Attributes:
         guards: File descriptors that the worker inherits, so that they last as long as its server.
@@ -40,7 +40,7 @@ class Port:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that the worker needs in order to share the port with its guards."""
+        """Returns the environment variables that let the worker share the port with its guards."""
         return {"TF_GRPC_REUSE_PORT": "true"} if self.guards else {}
 
 
@@ -94,7 +94,7 @@ def _families() -> list[socket.AddressFamily]:
         try:
             trial.bind(("::1", 0))
         except OSError:
-            return [socket.AF_INET6, socket.AF_INET]  # IPv6 may yet be turned on.
+            return [socket.AF_INET6, socket.AF_INET]  # IPv6 may be turned on later.
     return [socket.AF_INET6]
 
 
@@ -105,7 +105,8 @@ def _guard(guard: socket.socket, host: str, port: int, interface: int) -> int:
     """
     if guard.family == socket.AF_INET6:
         guard.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    if not port:  # A socket that offers to share could be given a port that another job shares.
+    # Bind before setting SO_REUSEPORT, or the port could be one that another job shares.
+    if not port:
         guard.bind((host, 0))
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         guard.setsockopt(socket.SOL_SOCKET, option, 1)

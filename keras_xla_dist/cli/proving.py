@@ -1,4 +1,9 @@
-"""Runs trials on this machine's devices, or as one worker. `check` starts it, and reads it."""
+"""Runs the trials of `check`, on this machine's devices or as one worker of a job.
+
+Each trial trains a small model with this package and with stock Keras on one device. It compares
+the weights, inspects XLA's dump and times the step. `check` starts this file as a script, and reads
+the results from its output as lines of JSON.
+"""
 
 import dataclasses
 import faulthandler
@@ -38,7 +43,7 @@ _ROUNDS, _TIMED_STEPS = 3, 10
 
 
 class Bench:
-    """The replicas of this process, and the models that several trials are timed against."""
+    """Runs trials on this process's replicas, and keeps the baseline models for their timings."""
 
     def __init__(self, dump: Path, timeout: float) -> None:
         self._dump = dump
@@ -50,7 +55,7 @@ class Bench:
         self._defaults: dict[Trial, keras.Model] = {}
 
     def why_not(self, trial: Trial) -> str | None:
-        """Returns why no job here can take this path."""
+        """Returns why this hardware cannot run `trial`, or None if it can."""
         if trial.options.compression == "bfloat16" and self.replicas.have_own_memory:
             return "GPUs cannot sum bfloat16"
         if trial.options.collective == "nccl":
@@ -61,6 +66,7 @@ class Bench:
         return None
 
     def run(self, trial: Trial) -> dict[str, Any]:
+        """Runs a trial, and returns its problems, difference from one device and timings."""
         if trial.options.overlap is True and self.replicas.read_each_other("auto"):
             trial = dataclasses.replace(trial, options=Options(overlap=True, collective="ring"))
         x, y = self._data(trial)
@@ -117,7 +123,7 @@ class Bench:
         return x, generator.integers(0, _CLASSES, len(x), dtype="int32")
 
     def _model(self, trial: Trial, options: Options | None) -> keras.Model:
-        """Returns one of stock Keras if there are no options."""
+        """Builds and compiles the trial's model, with stock Keras if `options` is None."""
         keras.utils.set_random_seed(0)
         keras.config.set_dtype_policy(trial.policy)
         width = 1024 if self.replicas.have_own_memory else 512  # Enough to be sent in stages.
@@ -162,7 +168,7 @@ class Bench:
         return [zlib.crc32(b"".join(w.numpy().tobytes() for w in own)) for own in by_replica]
 
     def _times(self, trial: Trial, ours: keras.Model) -> dict[str, Any]:
-        """Lets the model and its rival take turns, so that a slow spell falls on both."""
+        """Times the model and its baseline in turns, so that a slow spell affects both."""
         models = [ours]
         plain = Trial("default", Options(), trial.has_table, trial.is_long, trial.is_padded)
         with self.strategy.scope():
@@ -180,7 +186,11 @@ class Bench:
         return {"step_ms": own, **({"rival": trial.rival, "rival_ms": rivals[0]} if rivals else {})}
 
     def _step_ms(self, x: np.ndarray, y: np.ndarray, model: keras.Model) -> float:
-        """Times the second of two epochs. Its end waits for the devices, and its steps do not."""
+        """Returns milliseconds per step.
+
+        It times the second of two epochs, since an epoch's end waits for the devices and a step
+        does not.
+        """
         ends = []
         clock = keras.callbacks.LambdaCallback(
             on_epoch_end=lambda epoch, logs: ends.append(time.perf_counter())
@@ -191,7 +201,10 @@ class Bench:
 
 
 def _strategy() -> tuple[tf.distribute.Strategy, str]:
-    """Has at least two replicas, splitting a device if it has to."""
+    """Returns a strategy with at least two replicas, and a description of the hardware.
+
+    If there is only one device, it is split into two logical ones.
+    """
     gpus = tf.config.list_physical_devices("GPU")
     details = map(tf.config.experimental.get_device_details, gpus)
     hardware = ", ".join(one.get("device_name", "GPU") for one in details) or "CPU"
@@ -239,7 +252,7 @@ def _versions() -> dict[str, str]:
 def main(folder: str, timeout: float, names: list[str]) -> None:
     def tell(**facts: Any) -> None:
         print(RESULT + json.dumps(facts), flush=True)
-        # This ends the process, and shows where it stood, even if no Python can run.
+        # After the timeout, this prints a traceback and exits, even if Python is blocked.
         faulthandler.dump_traceback_later(timeout, exit=True)
 
     tell(versions=_versions())

@@ -1,6 +1,7 @@
-"""Kills the workers of a launcher that was itself killed, and so could not.
+"""Kills the workers if their launcher is killed before it can stop them.
 
-It reads the ids of their process groups, one a line, until the launcher's end closes the pipe.
+This script runs beside the launcher, and reads the ids of the workers' process groups from a pipe,
+one on each line. The pipe closes when the launcher dies, and the script then kills those groups.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What `check` tries: one trial for each path that a job may take."""
+"""Lists the trials that `check` runs: one for each code path that a training job may take."""
 
 import dataclasses
 from typing import Literal
@@ -8,18 +8,22 @@ from keras_xla_dist.options import Options
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """Describes the model, the data and the options of one trial."""
+
     name: str
     options: Options = dataclasses.field(default_factory=Options)
     has_table: bool = False
-    is_long: bool = False  # Its activations outweigh it, and it gets the least limit on memory.
-    is_padded: bool = False  # Its rows are sequences that end in padding.
+    # The model has large activations, and gets the lowest memory limit that fits.
+    is_long: bool = False
+    is_padded: bool = False  # The rows are sequences that end in padding.
     policy: str = "float32"
     accumulates: bool = False
-    last_rows: int = -1  # Of the last batch. If negative, so many fewer than the others have.
+    # The size of the last batch. A negative number counts back from a full batch.
+    last_rows: int = -1
     # The largest difference in a weight that passes, as a fraction of the largest change that
     # training made. A replica's gradient lost or counted twice gives 0.1 or more.
     tolerance: float = 1e-3
-    rival: Literal["stock Keras", "the default"] = "the default"  # What its step is timed against.
+    rival: Literal["stock Keras", "the default"] = "the default"  # The baseline for timing.
 
 
 TRIALS = {

@@ -1,4 +1,7 @@
-"""TensorFlow's cache of compiled code on disk, which only the environment can turn on or off."""
+"""Turns TensorFlow's on-disk cache of compiled XLA code on or off for child processes.
+
+TensorFlow reads this setting only from the environment variable `TF_XLA_FLAGS`.
+"""
 
 import contextlib
 import os
@@ -11,7 +14,10 @@ _VARIABLE, _FLAG = "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory"
 
 @contextlib.contextmanager
 def private_cache() -> Iterator[dict[str, str]]:
-    """Yields the variables for processes that share a new cache, unless the user has chosen."""
+    """Yields environment variables that give child processes one shared, temporary cache.
+
+    It yields no variables if the user has already set the cache's flag.
+    """
     flags = os.environ.get(_VARIABLE, "")
     # TensorFlow reads the flags from a file if the variable does not begin with one.
     if _FLAG in flags or not re.match(r"\s*(-|$)", flags):
@@ -23,6 +29,6 @@ def private_cache() -> Iterator[dict[str, str]]:
 
 
 def turn_off() -> None:
-    """Is for the processes that this one starts."""
+    """Disables the cache for the processes that this one starts."""
     if re.match(r"\s*(-|$)", flags := os.environ.get(_VARIABLE, "")):
         os.environ[_VARIABLE] = f"{flags} {_FLAG}="

@@ -1,4 +1,4 @@
-"""Horovod's and SageMaker's names for custom loops, on TensorFlow's own collectives.
+"""Provides Horovod's and SageMaker's API for custom loops, on TensorFlow's own collectives.
 
 Replace `import horovod.tensorflow as hvd`, or `import smdistributed.dataparallel.tensorflow as
 hvd`, with `import keras_xla_dist.horovod as hvd`. Start the script with

@@ -1,4 +1,8 @@
-"""Horovod's collectives, with its meanings and its gradients."""
+"""Implements Horovod's all-reduce, all-gather and broadcast, with its semantics and gradients.
+
+All are built on the sum and the gather of `world.World`. A broadcast is a sum in which every
+process but the root contributes zeros.
+"""
 
 import enum
 import numbers
@@ -16,6 +20,8 @@ from keras_xla_dist.options import Options
 
 
 class ReduceOp(enum.Enum):
+    """Says whether an all-reduce averages or sums."""
+
     AVERAGE = "average"
     SUM = "sum"
 
@@ -24,7 +30,7 @@ Average, Sum = ReduceOp.AVERAGE, ReduceOp.SUM
 
 
 class Compression(enum.Enum):
-    """`fp16` sends floats as float16, with no scaling: larger values become infinite."""
+    """Says how floats are sent. `fp16` casts without scaling, so large values become infinite."""
 
     none = None
     fp16 = "float16"
@@ -52,7 +58,7 @@ def allreduce(
     the names, `param_index` and `num_params` have no effect.
     """
     world.require_all_processes(process_set)
-    if isinstance(device_sparse, Compression):  # SageMaker's order.
+    if isinstance(device_sparse, Compression):  # The arguments are in SageMaker's order.
         op = compression if isinstance(compression, ReduceOp) else op
         average, compression = None, device_sparse
     elif isinstance(average, numbers.Integral) and not isinstance(average, bool):
@@ -69,7 +75,7 @@ def allreduce(
 def oob_allreduce(
     tensor: Any, compression: Compression = Compression.none, op: ReduceOp = Average
 ) -> Any:
-    """SageMaker's name for `allreduce` of anything but a gradient."""
+    """All-reduces a tensor. This is SageMaker's name for use on anything but a gradient."""
     return allreduce(tensor, compression=compression, op=op)
 
 
@@ -149,7 +155,7 @@ def reduce_together(
     prescale: float = 1.0,
     postscale: float = 1.0,
 ) -> list[Any]:
-    """Reduces tensors, the small dense ones in shared buffers. None stays None."""
+    """All-reduces several tensors, packing small dense ones into buffers. None stays None."""
     if not isinstance(op, ReduceOp) or not isinstance(compression, Compression):
         raise ValueError(
             "Use `op=hvd.Average` or `hvd.Sum`, and `compression=hvd.Compression.none` or "

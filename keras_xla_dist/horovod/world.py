@@ -1,4 +1,8 @@
-"""The processes of a Horovod-style job, and the exchange that the rest is made of."""
+"""Sets up the processes of a Horovod-style job, and exchanges tensors between them.
+
+`init` reads the ranks from `TF_CONFIG` and configures TensorFlow's collectives, without a strategy.
+`World` offers a sum and a gather, from which all other operations are built.
+"""
 
 import dataclasses
 import functools
@@ -23,6 +27,8 @@ global_process_set = object()
 
 @dataclasses.dataclass(frozen=True)
 class World:
+    """Holds this process's rank in the job, and exchanges tensors with the other processes."""
+
     rank: int
     size: int
     local_rank: int
@@ -34,7 +40,7 @@ class World:
         return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
 
     def sum(self, tensors: Sequence[tf.Tensor], remark: str = "") -> list[tf.Tensor]:
-        """Adds up each tensor. `remark` has lines that must be equal on all processes."""
+        """Sums each tensor over the processes, which must all pass the same `remark` text."""
         totals = self._exchange("sums", tensors, remark)
         for total, tensor in zip(totals, tensors, strict=True):
             total.set_shape(tensor.shape)
@@ -58,7 +64,7 @@ class World:
 
 @functools.cache
 def _exchange(job: World, kind: str, dtypes: tuple[tf.DType, ...]) -> Callable[..., Any]:
-    """Makes an exchange one operation, so that no compilation can come between its parts."""
+    """Returns an exchange as one operation, so that no compilation comes between its parts."""
 
     def exchange(remark: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
         replicas = Replicas(tf_private.default_strategy(), (job.device,), job.size, job.rank)
@@ -159,6 +165,7 @@ class _LateServerDef:
 
 
 def require_all_processes(process_set: Any) -> None:
+    """Raises unless `process_set` is the global one, since subsets are not supported."""
     if process_set is not global_process_set:
         raise ValueError(
             "Process sets are not supported: every process takes part in every collective. Leave "
@@ -167,6 +174,7 @@ def require_all_processes(process_set: Any) -> None:
 
 
 def current() -> World:
+    """Returns the job that `init` has joined, or raises if `init` has not been called."""
     if _world is None:
         raise ValueError("The job has not been joined. Call `hvd.init()` first.")
     return _world

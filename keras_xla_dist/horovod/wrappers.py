@@ -1,4 +1,7 @@
-"""A tape and an optimizer that average their gradients over the processes."""
+"""Provides a gradient tape and an optimizer that average their gradients over the processes.
+
+Both take Horovod's arguments, so that existing scripts run unchanged.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -29,7 +32,7 @@ class _Averaging:
 
 
 class DistributedGradientTape:
-    """Wraps a `tf.GradientTape`, before or after it records.
+    """Wraps a `tf.GradientTape`, before or after it records, to all-reduce its gradients.
 
     The devices, the groups and `scale_local_gradients` have no effect.
     """

@@ -1,4 +1,8 @@
-"""Chooses `steps_per_execution="auto"` from the time that passes in and between calls."""
+"""Chooses the number of steps in each call for `steps_per_execution="auto"`.
+
+It times the first steps and the gaps between them, where callbacks and Keras's loop run. It then
+groups enough steps into one call to make those gaps a small share of the time.
+"""
 
 import contextlib
 import math
@@ -13,7 +17,7 @@ _LONGEST_CALL = 0.25  # Seconds, so that callbacks and Ctrl-C stay prompt.
 
 
 class AutoSteps:
-    """Times a few single steps, then takes enough for each call to hide what lies between."""
+    """Times a few single steps, then sets `steps_per_call` to hide the gaps between calls."""
 
     def __init__(self) -> None:
         self.steps_per_call = 1
@@ -39,5 +43,6 @@ class AutoSteps:
 
 
 def choose_steps(step_seconds: float, overhead_seconds: float) -> int:
+    """Returns how many steps a call needs to hide its overhead, within limits on its length."""
     wanted = math.ceil(overhead_seconds / (_ACCEPTED_OVERHEAD * step_seconds))
     return max(1, min(wanted, _MOST_STEPS, int(_LONGEST_CALL / step_seconds)))

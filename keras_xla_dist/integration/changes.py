@@ -1,4 +1,8 @@
-"""What one worker has done to a model's variables since the workers last compared them."""
+"""Tracks which of a model's variables this worker has written since the workers compared them.
+
+User code may load or assign variables on only some workers. `workers/alignment.py` uses this record
+to find such variables and give them the values of the chief (rank 0).
+"""
 
 import contextlib
 import functools
@@ -14,11 +18,14 @@ from keras_xla_dist.integration import writes
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of, strategy_of
 
-# Where all workers have a variable: the weights or which optimizer's state, and its index there.
+# Identifies a variable on every worker: its group (0 for the weights, then one for each optimizer),
+# and its index in that group.
 Place = tuple[int, int]
 
 
 class Changes:
+    """Records this worker's loads and assignments, and whether a comparison is due."""
+
     def __init__(self) -> None:
         self._log = writes.WriteLog()
         self._places: dict[int, Place] = {}
@@ -26,13 +33,13 @@ class Changes:
         self.sizes: list[int] = []
         self.has_loaded = False
         self.doubts_all = True
-        # These are the same on all workers.
-        self.has_step_in_graph = False  # In a `tf.function` of the user's.
-        self.is_due = True  # They compare before the next step, whether or not any has news.
+        # The next three flags are the same on all workers.
+        self.has_step_in_graph = False  # A step runs inside a user's `tf.function`.
+        self.is_due = True  # The workers compare before the next step, even if none has written.
         self.awaits_trace = False  # Some optimizer's state is complete only after the next trace.
 
     def survey(self, model: keras.Model) -> None:
-        """Watches the model's variables. One that is new to it counts as written."""
+        """Starts watching the model's variables. A variable not seen before counts as written."""
         groups = [model.weights, *(optimizer.variables for optimizer in optimizers_of(model))]
         self.sizes = list(map(len, groups))
         found = {
@@ -52,23 +59,24 @@ class Changes:
 
     @property
     def has_news(self) -> bool:
+        """Returns whether any variable may have changed since the last comparison."""
         return self.doubts_all or bool(self._log.written)
 
     def has_written(self, variable: keras.Variable) -> bool:
         return id(keras_private.variable_value.of(variable)) in self._log.written
 
     def places(self) -> list[Place]:
-        """Returns those of the variables that may have changed."""
+        """Returns the places of the variables that may have changed."""
         keys = (self._log.written | self._log.restless) & self._places.keys()
         return sorted(self._places[key] for key in keys)
 
     def digest(self) -> int:
-        """Returns 32 bits that are equal on workers which have made the same changes."""
+        """Returns a 32-bit checksum that is equal on workers which have made the same changes."""
         sums = [(place, writes.checksum(self.variables[place])) for place in self.places()]
         return zlib.crc32(repr(sums).encode())
 
     def forget(self) -> None:
-        """Follows a comparison, which has left the workers equal."""
+        """Clears the record, after a comparison has left the workers' variables equal."""
         # The chief keeps a sharded value whole until the others have blocks to take it into.
         for place in () if self.awaits_trace else self.places():
             if isinstance(variable := self.variables[place], ShardedVariable):
@@ -78,19 +86,20 @@ class Changes:
 
 
 def let_optimizers_build_alone(model: keras.Model) -> None:
-    """Spares their new variables TensorFlow's broadcast, in which a lone worker would wait.
+    """Lets one worker build the model's optimizers without the other workers.
 
-    A load builds the optimizer, and the other workers may never join it.
+    TensorFlow broadcasts each new variable's initial value. Loading weights builds the optimizer,
+    so a worker that loads alone would wait in that broadcast for workers that may never join it.
     """
     strategy = strategy_of(model)
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         for optimizer in optimizers_of(model):
-            if not optimizer.built:  # On the object, since users may build it at any time.
+            if not optimizer.built:  # Patch the instance, since users may build it at any time.
                 vars(optimizer)["build"] = functools.partial(_build, strategy, optimizer)
 
 
 def made_alone(strategy: Any) -> contextlib.AbstractContextManager[Any]:
-    """Lets a worker make variables without waiting for the chief's first values."""
+    """Returns a context in which new variables do not wait for the chief's initial values."""
 
     def first_value(original: Any, replica_id: int, **arguments: Any) -> Any:
         return original(replica_id, **arguments) if replica_id else arguments["initial_value"]

@@ -1,4 +1,7 @@
-"""Mistakes in setting a model up, caught before anything changes."""
+"""Detects unsupported versions and mistakes in a model's set-up, before anything changes.
+
+The usual mistake is a model, weight or optimizer that was made outside the strategy's scope.
+"""
 
 import functools
 import warnings
@@ -22,7 +25,7 @@ _SCOPE_EXAMPLE = """
 
 @functools.cache
 def version_problem() -> str | None:
-    """Says why this TensorFlow or Keras is unsupported, if it is."""
+    """Returns why this TensorFlow or Keras is unsupported, or None if both are supported."""
     moved = tf_private.moved() + keras_private.moved()
     if not moved:
         return None
@@ -50,7 +53,7 @@ def refuse_stock_replicas(model: keras.Model | None = None) -> None:
 
 
 def report_version_problem(mode: object, model: keras.Model | None = None) -> None:
-    """Raises or warns about unsupported versions. Only one replica may go on with stock Keras."""
+    """Raises or warns about unsupported versions. Only a single replica may fall back to Keras."""
     refuse_stock_replicas(model)
     if mode is True:
         raise NotCompilableError(version_problem())
@@ -60,6 +63,7 @@ def report_version_problem(mode: object, model: keras.Model | None = None) -> No
 
 
 def mode_in_force(mode: JitCompile, notices: Notices) -> JitCompile:
+    """Returns the `jit_compile` mode to use, given that op determinism rules out XLA."""
     if not mode or not tf_private.is_op_determinism_enabled():
         return mode
     problem = "`tf.config.experimental.enable_op_determinism()` is on, so Keras rules out XLA."
@@ -70,6 +74,7 @@ def mode_in_force(mode: JitCompile, notices: Notices) -> JitCompile:
 
 
 def check_scope(model: keras.Model, optimizers: Iterable[keras.Optimizer]) -> None:
+    """Raises unless the model, its optimizers and any current scope share one strategy."""
     strategy = strategy_of(model)
     if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not strategy:
         raise ValueError(
@@ -87,7 +92,7 @@ def check_scope(model: keras.Model, optimizers: Iterable[keras.Optimizer]) -> No
 
 
 def check_trainable_setup(model: keras.Model) -> None:
-    """Checks what `fit`, `evaluate` and `predict` need."""
+    """Raises if the model's strategy or scope rules out `fit`, `evaluate` and `predict`."""
     check_scope(model, optimizers_of(model))
     strategy = strategy_of(model)
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):

@@ -1,4 +1,8 @@
-"""Every private Keras name that this package relies on."""
+"""Lists every private or undocumented Keras name that this package relies on.
+
+All other modules go through this table, so a Keras release that moves a name is detected in one
+place.
+"""
 
 from keras_xla_dist.core.private.names import Field, Member, PrivateNames, undocumented
 

@@ -1,4 +1,7 @@
-"""What a model holds beside its weights."""
+"""Finds the parts of a Keras model: its strategy, layers, seed generators and optimizers.
+
+It also counts the bytes that their variables take on each device.
+"""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +17,7 @@ _UPDATING = "update_step", "apply", "apply_gradients"
 
 
 def trainer_class() -> type:
-    """Returns the base of Keras's models that has their loops."""
+    """Returns the base class of `keras.Model` that defines `fit` and the other loops."""
     return next(base for base in keras.Model.__mro__ if "fit" in vars(base))
 
 
@@ -43,15 +46,21 @@ def optimizers_of(model: keras.Model | keras.Optimizer) -> list[keras.Optimizer]
 
 
 def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Returns the optimizer inside a `LossScaleOptimizer`, or else `optimizer` itself."""
     return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
 
 
 def trained_state(model: keras.Model) -> list[keras.Variable]:
+    """Returns the model's weights and the variables of all its optimizers."""
     return model.weights + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
 
 
 def takes_slices(optimizer: keras.Optimizer) -> bool:
-    """Whether its updates are not Keras's own, and may treat a table's unused rows differently."""
+    """Returns whether an optimizer must get sparse gradients as `tf.IndexedSlices`.
+
+    That holds if its update is not Keras's own, since it may treat a table's unused rows
+    differently.
+    """
     inner = innermost(optimizer)
     if wrapped := optimizers_of(inner):
         return any(map(takes_slices, wrapped))
@@ -64,7 +73,7 @@ def optimizer_state(model: keras.Model) -> list[keras.Variable]:
 
 
 def bytes_of(variables: Iterable[keras.Variable]) -> int:
-    """A sharded variable counts with its longest block."""
+    """Returns the bytes of `variables` on a device, counting a sharded one's longest block."""
     total = 0
     for variable in variables:
         value = keras_private.variable_value.of(variable, None)
@@ -74,5 +83,5 @@ def bytes_of(variables: Iterable[keras.Variable]) -> int:
 
 
 def resident_bytes(model: keras.Model) -> int:
-    """Returns what the weights and the optimizers' state take on each device."""
+    """Returns the bytes that the weights and the optimizers' state take on each device."""
     return bytes_of([*model.weights, *optimizer_state(model)])

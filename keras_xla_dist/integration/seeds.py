@@ -1,4 +1,7 @@
-"""Random state that follows from what Keras saves, so that a resumed run draws the same."""
+"""Derives each step's random state from what Keras saves, so that a resumed run draws the same.
+
+A training step starts by setting the seed generators' counters from the optimizers' step count.
+"""
 
 import random
 import zlib
@@ -16,7 +19,7 @@ _STEP_STRIDE = 1_000_003
 
 
 def make_step_generator(name: str = "") -> keras.random.SeedGenerator:
-    """Returns the source for draws that name no generator. Call it in the strategy's scope."""
+    """Returns the seed generator for draws that name none. Call it in the strategy's scope."""
     seed = tf_private.global_seed()
     if seed is None:
         seed = random.SystemRandom().randrange(2**30)

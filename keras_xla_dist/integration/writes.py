@@ -1,4 +1,8 @@
-"""Notices which of some distributed variables are written outside the recorded steps."""
+"""Detects writes to distributed variables that happen outside the recorded steps.
+
+It wraps the `assign` and `scatter` methods of each watched variable. The workers then need to
+compare only the variables that user code has written.
+"""
 
 import functools
 import weakref
@@ -16,15 +20,16 @@ _WRITERS = [name for name in dir(tf.Variable) if name.startswith(("assign", "sca
 
 
 class WriteLog:
-    """Holds variables by their ids. Asking it costs nothing while none has been written."""
+    """Holds the ids of the watched variables that were written. Without writes it costs nothing."""
 
     def __init__(self) -> None:
         self.written: set[int] = set()
-        # A `tf.function` of the user's writes these, and may run at any time without Python.
+        # A user's `tf.function` writes these, and may do so at any time without running Python.
         self.restless: set[int] = set()
 
     def watch(self, variable: Any) -> None:
-        # Every way to write a distributed variable ends at its copies, and not all pass through it.
+        # Watch a replica's copy, since every write reaches it and some bypass the distributed
+        # variable.
         target = variable if isinstance(variable, ShardedVariable) else variable.values[0]
         attributes: Any = vars(target)
         if _LOGS not in attributes:

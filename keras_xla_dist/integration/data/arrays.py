@@ -1,4 +1,8 @@
-"""Reads batches from in-memory data in ways that Keras's own pipeline cannot."""
+"""Reads batches from arrays in memory.
+
+Slicing the arrays directly is faster than Keras's `tf.data` pipeline for small batches. It also
+lets other workers and resumed runs repeat a shuffle, and skip batches without reading them.
+"""
 
 import collections
 import concurrent.futures
@@ -23,7 +27,7 @@ _BATCHES_AHEAD = 3
 
 
 class ArraySource(Source):
-    """The batches of Keras's array adapter, sliced on demand from the arrays as they are."""
+    """Gives the batches of Keras's array adapter, sliced on demand from the user's arrays."""
 
     has_memory = False
 
@@ -69,7 +73,8 @@ class ArraySource(Source):
         if self._has_small_batches:
             yield from map(take, selections)
             return
-        pool = concurrent.futures.ThreadPoolExecutor(_BATCHES_AHEAD)  # Ends when it is freed.
+        # Its threads end when it is freed.
+        pool = concurrent.futures.ThreadPoolExecutor(_BATCHES_AHEAD)
         coming: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
         for rows in selections:
             coming.append(pool.submit(take, rows))

@@ -1,4 +1,9 @@
-"""One step's data, and how it is divided among the replicas."""
+"""Represents one step's data, and divides it among the replicas.
+
+A *global batch* holds the rows of all replicas, and a *shard* those of one. A *leaf* is one tensor
+of a batch's nested structure. A replica without rows is *idle*: it runs on a filler row, and its
+results are ignored.
+"""
 
 import dataclasses
 import functools
@@ -14,26 +19,27 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.core.replicas import Replicas
 from keras_xla_dist.integration.keras_private import keras_private
 
-Axes = frozenset[tuple[int, int]]  # As (leaf, axis).
+Axes = frozenset[tuple[int, int]]  # Pairs of a leaf's index and an axis.
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """The global batch as one part, or this process's shards as one part for each replica."""
+    """Holds one step's data: the global batch as one part, or one part for each local replica."""
 
     parts: tuple[Any, ...]
     is_global: bool
-    rows: tuple[int, ...]  # For every replica of the job. 0 makes a replica idle.
+    rows: tuple[int, ...]  # The row count of every replica of the job. 0 means idle.
     starts: tuple[int, ...]  # Where each local replica's rows begin in its part.
-    uneven_axes: Axes = frozenset()  # Those whose size differs between replicas.
+    uneven_axes: Axes = frozenset()  # The axes whose size differs between replicas.
     # The local replicas' tensors of a global batch, if they are on their devices already.
     placed: tuple[tf.Tensor, ...] = ()
     padded_to: tuple[int, ...] = ()  # Each replica's rows with their filler, after `padded`.
-    undeclared: Axes = frozenset()  # Those whose size Keras would not know before the step runs.
+    undeclared: Axes = frozenset()  # The axes whose size Keras would not know before the step runs.
 
     @property
     def held(self) -> tuple[int, ...]:
+        """Returns each replica's number of rows, including any padding rows."""
         return self.padded_to or self.rows
 
     @functools.cached_property
@@ -42,17 +48,17 @@ class Batch:
 
     @functools.cached_property
     def shapes(self) -> tuple[tuple[Any, ...], ...]:
-        """Each part's type, dtype and shape for every leaf."""
+        """Returns the type, dtype and shape of every leaf of each part."""
         return tuple(tuple(map(_describe, leaves(part))) for part in self.parts)
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """Equal for batches that the same compiled code can run."""
+        """Returns a key that is equal for batches which the same compiled code can run."""
         return self.structure, self.shapes, self.held, self.uneven_axes
 
     @functools.cached_property
     def lengths(self) -> Hashable:
-        """Equal for batches that differ only in their numbers of rows."""
+        """Returns a key that is equal for batches which differ only in their numbers of rows."""
         shapes = tuple(
             (kind, dtype, shape if index in self.odd_leaves and self.is_global else shape[1:])
             for part in self.shapes
@@ -62,7 +68,7 @@ class Batch:
 
     @functools.cached_property
     def odd_leaves(self) -> frozenset[int]:
-        """The leaves whose first axis, if they have one, is not the rows."""
+        """Returns the indices of leaves that are scalars, or whose first axis is not the rows."""
         return frozenset(
             index
             for part, rows in zip(self.parts, map(count_rows, self.parts), strict=True)
@@ -76,11 +82,11 @@ class Batch:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it has no rows, as opposed to no batch axis."""
+        """Returns whether the batch has zero rows, as opposed to having no batch axis."""
         return not any(self.rows) and any(leaf.shape.rank for leaf in leaves(self.parts))
 
     def specs(self, unknown_axes: Axes, rows: int | None = None) -> Any:
-        """Describes one replica's shard or, given its number of rows, the global batch."""
+        """Returns the specs of one replica's shard or, given its `rows`, of the global batch."""
         specs = []
         for index, leaf in enumerate(leaves(self.parts[0])):
             shape = list(leaf.shape)
@@ -108,7 +114,7 @@ def make_batch(data: Any, replicas: Replicas) -> Batch:
 
 
 def on_first_replica(batch: Batch, replicas: Replicas) -> Batch:
-    """Leaves the other replicas idle."""
+    """Returns the batch with all its rows on the first replica, and the other replicas idle."""
     with tf.device("CPU:0"):
         new = _divided(batch.whole(), 1, replicas)
         if batch.is_global:
@@ -126,11 +132,12 @@ def _divided(data: Any, busy: int, replicas: Replicas) -> Batch:
 
 
 def with_a_row(batch: Batch, replicas: Replicas) -> Batch:
+    """Returns `batch`, or a batch of one row of zeros if `batch` is empty."""
     return make_batch(one_blank_row(batch.parts[0]), replicas) if batch.is_empty else batch
 
 
 def padded(batch: Batch, held: tuple[int, ...], first_id: int) -> Batch:
-    """Fills the shards of dense tensors with copies of a row, until they have `held` rows."""
+    """Pads each shard of dense tensors with copies of a real row, until it has `held` rows."""
 
     def picked(part: Any, positions: np.ndarray) -> Any:
         pairs = enumerate(leaves(part))
@@ -157,6 +164,7 @@ def padded(batch: Batch, held: tuple[int, ...], first_id: int) -> Batch:
 
 
 def batch_of_shards(shards: Sequence[Any]) -> Batch:
+    """Returns a batch made of one given shard for each local replica."""
     shards = [as_tensors(shard) for shard in shards]
     rows = tuple(map(count_rows, shards))
     # An idle replica runs on a row of another, and its results are ignored.
@@ -198,6 +206,8 @@ def count_rows(data: Any) -> int:
 
 
 def take_rows(data: Any, start: Any, count: Any, whole: frozenset[int] = frozenset()) -> Any:
+    """Returns `count` rows from `start`. Scalars and the leaves listed in `whole` are not cut."""
+
     def take(index: int, leaf: Any) -> Any:
         if leaf.shape.rank == 0 or index in whole:
             return leaf
@@ -230,7 +240,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 
 def step_tensors(batch: Batch, replicas: Replicas) -> list[tf.Tensor]:
-    """Returns the arguments of `spread`."""
+    """Returns a batch as the flat list of tensors that `spread` takes."""
     table = _layout_table(batch.rows, batch.held, batch.starts, replicas.first_id)
     return [table, *flat_tensors(batch.parts), *batch.placed]
 
@@ -238,7 +248,7 @@ def step_tensors(batch: Batch, replicas: Replicas) -> list[tf.Tensor]:
 def spread(
     tensors: Sequence[tf.Tensor], specs: Any, splits: bool, whole: frozenset[int], local_count: int
 ) -> tuple[list[Layout], list[list[tf.Tensor]]]:
-    """Returns each local replica's layout and inputs. Works eagerly and in a graph."""
+    """Returns each local replica's layout and inputs. It works eagerly and in a graph."""
     table, *data = tensors
     width = len(flat_tensors(specs))
     if len(data) > width * local_count:  # `Batch.placed` follows the global batch.

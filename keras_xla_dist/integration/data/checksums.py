@@ -1,4 +1,8 @@
-"""Tells cheaply whether two batches hold the same rows."""
+"""Computes cheap checksums that tell whether two batches hold the same rows.
+
+Workers use them to compare their batches, and a resumed `fit` to recognise its data. Large tensors
+are only sampled.
+"""
 
 import itertools
 import math
@@ -12,14 +16,14 @@ import tensorflow as tf
 from keras_xla_dist.core.graph.structures import flat_tensors
 from keras_xla_dist.integration.data.batches import Batch
 
-_SAMPLED_VALUES = 2**14  # Of a larger tensor, which would take a noticeable time to read.
+_SAMPLED_VALUES = 2**14  # A larger tensor is sampled, since reading all of it would be slow.
 _VALUES_OF_A_ROW = 16
 _ROWS_OF_EVIDENCE = 64
 _BITS_OF_EVIDENCE = 16
 
 
 def samples(batch: Batch) -> list[Any]:
-    """Returns a small part of every row of each tensor, and waits for no device."""
+    """Returns a small sample of every row of each tensor, without waiting for a device."""
     return [_sample(tensor) for tensor in flat_tensors(batch.parts)]
 
 
@@ -52,14 +56,14 @@ def evidence(sample: Any) -> tuple[int, float]:
 
 
 def identifies_rows(history: Sequence[tuple[int, float]], batches: int) -> bool:
-    """Whether batches that agree in one tensor have the same rows, however the others differ.
+    """Returns whether agreement in one tensor shows that batches have the same rows.
 
-    Labels show this for randomly augmented images. A constant does not, nor a pattern that every
-    batch repeats.
+    For example, equal labels show this even if the images were augmented at random. A constant
+    tensor does not, nor does a pattern that every batch repeats.
 
     Args:
         history: The tensor's `evidence` in some batches.
-        batches: In how many of them it must differ.
+        batches: How many different values the tensor must have taken in those batches.
     """
     distinct = dict(history)
     return len(distinct) >= batches and sum(distinct.values()) >= _BITS_OF_EVIDENCE

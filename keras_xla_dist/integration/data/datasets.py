@@ -1,4 +1,8 @@
-"""Reads a `tf.data.Dataset`, distributed or not, in an order that another process can repeat."""
+"""Reads a `tf.data.Dataset`, distributed or not, in an order that another process can repeat.
+
+Other workers and resumed runs need that order. If the dataset has unseeded shuffles or random
+operations, a seeded copy from `seeding.py` is read in its place.
+"""
 
 import copy
 import functools
@@ -20,10 +24,10 @@ _Policy = tf.data.experimental.AutoShardPolicy
 
 
 class DatasetSource(Source):
-    """Reads global batches, or this worker's shards.
+    """Reads a dataset's global batches or, if the dataset is sharded, this worker's shards.
 
     Args:
-        class_weight: For a distributed dataset, to which Keras cannot add them.
+        class_weight: The class weights for a distributed dataset, to which Keras cannot apply them.
     """
 
     def __init__(
@@ -46,7 +50,7 @@ class DatasetSource(Source):
         self._is_divided_here = self.is_sharded and given is plain
         self._is_from_function = plain is None
         self._plain = tf_private.own_datasets.of(given, []) if plain is None else [plain]
-        if self._is_from_function:  # That batches for one replica.
+        if self._is_from_function:  # A dataset function makes per-replica batches.
             self.batches_in_a_step = len(engine.replicas.devices)
 
     @property
@@ -70,7 +74,7 @@ class DatasetSource(Source):
         return [Pipeline(dataset) for dataset in self._plain]
 
     def _seed(self) -> int | None:
-        """Returns the seed from which all that lacks one follows, if the order must be known."""
+        """Returns the seed for the dataset's unseeded stages, if its order must be repeatable."""
         if not self._needs_order or not any(p.needs_seeds for p in self._pipelines):
             return None
         seed = self.progress.shuffle_seed
@@ -94,7 +98,10 @@ class DatasetSource(Source):
         return distributed
 
     def _with_seeds(self, seed: int) -> list[Seeded]:
-        """Returns none if TensorFlow cannot copy the data. Its batches are compared in any case."""
+        """Returns seeded copies of the datasets, or [] if TensorFlow cannot copy them.
+
+        The batches are compared in either case.
+        """
         if not all(pipeline.can_be_copied for pipeline in self._pipelines):
             return []
         first = self._engine.replicas.first_id if self.is_sharded else 0
@@ -111,7 +118,7 @@ class DatasetSource(Source):
         return strategy.experimental_distribute_dataset(dataset, self._options)
 
     def _is_divided_by_file(self, dataset: tf.data.Dataset) -> bool:
-        """Asks as TensorFlow does under the `AUTO` policy, which tries `FILE` first."""
+        """Returns whether TensorFlow would shard by file, which its `AUTO` policy tries first."""
         if _policy(dataset) == _Policy.HINT:
             return True
         if _policy(dataset) != _Policy.AUTO or not Pipeline(dataset).reads_files:

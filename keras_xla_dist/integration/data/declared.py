@@ -1,4 +1,8 @@
-"""Which sizes of a batch stock Keras would not know before its step runs."""
+"""Marks the sizes of a batch that stock Keras would not know when it traces a step.
+
+They are the axes that are `None` in the dataset's element spec. The step is later traced with the
+same sizes unknown, so that the user's code sees the static shapes that it sees in stock Keras.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +20,10 @@ Declare = Callable[[Batch], Batch]  # Fills in `Batch.undeclared`.
 
 
 def by_adapter(adapter: Any) -> Declare:
-    """Is for `fit` and `evaluate`. Other calls give the step a batch with all its sizes."""
+    """Returns a function that marks the axes which a Keras data adapter leaves unknown.
+
+    Only `fit` and `evaluate` use it. Other calls show the step a batch with all its sizes.
+    """
     if isinstance(adapter, keras_private.ArrayDataAdapter):  # Its dataset would copy the arrays.
         return without_rows if adapter.has_partial_batch else as_it_is
     dataset = adapter.get_tf_dataset()
@@ -24,8 +31,9 @@ def by_adapter(adapter: Any) -> Declare:
 
 
 def by_specs(element_spec: Any) -> Declare:
+    """Returns a function that marks the axes which are unknown in `element_spec`."""
     specs = (tf_private.replica_specs.of(spec, [spec])[0] for spec in tf.nest.flatten(element_spec))
-    shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]  # Others stand for None.
+    shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]  # Other specs stand for None.
 
     @functools.cache
     def unknown(*ranks: int) -> batches.Axes:
@@ -46,6 +54,7 @@ def by_specs(element_spec: Any) -> Declare:
 
 
 def without_rows(batch: Batch) -> Batch:
+    """Returns `batch` with the first axis of every leaf marked as unknown."""
     return dataclasses.replace(batch, undeclared=_first_axes(len(batches.leaves(batch.parts[0]))))
 
 

@@ -1,4 +1,8 @@
-"""Has Keras's loops take their epochs from a `Feed`."""
+"""Makes Keras's loops read their batches from a `Feed`.
+
+Keras's epoch iterator still counts steps and epochs, but its class is replaced by a subclass that
+reads from a `Source`. That subclass also fast-forwards the data when `fit` resumes from a backup.
+"""
 
 import functools
 import itertools
@@ -25,9 +29,10 @@ from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.workers import agreement
 
-# What Keras's loops iterate over: the first step, the last (after Keras 3.10), and the batches.
+# One item of Keras's loops: the first step's index, the last step's (after Keras 3.10), and an
+# iterator of batches.
 Turn = tuple[Any, ...]
-_MANY_BATCHES = 10_000  # Reading fewer does not look like a hang.
+_MANY_BATCHES = 10_000  # Reading this many may look like a hang, so `fit` warns.
 
 
 def take_over(
@@ -40,14 +45,14 @@ def take_over(
     """Initialises one of Keras's epoch iterators so that it yields from a `Feed`.
 
     Args:
-        progress: That of `fit`, if these are its training data.
+        progress: The progress of `fit` if this is its training data, and otherwise None.
     """
     arguments = {name: value for name, value in arguments.items() if name != "distribute_strategy"}
     is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
     class_weight = arguments.pop("class_weight", None) if is_distributed else None
     rows = TaskRows.behind(arguments["x"])
     shuffle = arguments.pop("shuffle", False) if rows else None  # Keras would ignore it, and warn.
-    # Not TensorFlow's subclass, whose pipeline starts with a copy of all arrays.
+    # Skip the TensorFlow subclass's constructor, whose pipeline would copy all arrays.
     super(keras_private.EpochIterator, epochs).__init__(**arguments)
     epochs.__class__ = _epochs_class()
     common = engine, epochs.data_adapter, progress or Progress()
@@ -76,7 +81,7 @@ def _epochs_class() -> type:
 
 
 class _Epochs:
-    """Keras's bookkeeping of steps and epochs, over undistributed data."""
+    """Keeps Keras's count of steps and epochs, but reads undistributed data from a `Source`."""
 
     steps_per_epoch: int | None
     num_batches: int | None
@@ -86,8 +91,8 @@ class _Epochs:
         self._engine = engine
         self._source = source
         self._progress = source.progress
-        self._epochs_passed = self._steps_passed = 0  # On the way to a backup.
-        # Weakly, so that the data is freed when the call ends.
+        self._epochs_passed = self._steps_passed = 0  # Skipped to reach a backup's position.
+        # A weak reference, so that the data is freed when the call ends.
         catch_up = weakref.WeakMethod(self._pass_over_earlier_epochs)
         self._progress.count_earlier_steps = lambda: catch_up()(must_count=True)  # type: ignore[misc]
         self._auto_steps = auto_steps
@@ -105,7 +110,8 @@ class _Epochs:
 
     def reset(self) -> None:
         if self._engine.has_peers and self._source.may_change_length:
-            self._length = self._source.length  # As Keras, before the dataset hears of an end.
+            # As in Keras, read it before the dataset's `on_epoch_end`.
+            self._length = self._source.length
             agreement.require_same_contents(self._engine, f"{self._length} batches")
         super().reset()  # type: ignore[misc]
         if self._engine.has_peers:
@@ -134,7 +140,7 @@ class _Epochs:
         return _in_groups(turns, self._auto_steps) if self._auto_steps else turns
 
     def _pass_over_earlier_epochs(self, must_count: bool = False) -> int:
-        """Takes the data to the start of a backup's epoch. With `must_count`, returns the steps."""
+        """Advances the data to the backup's epoch. With `must_count`, returns the steps skipped."""
         self._source.begin_epoch()
         progress, resumed, steps = self._progress, self._progress.epoch, None
         earlier = range(progress.first_epoch + self._epochs_passed, resumed)
@@ -154,7 +160,7 @@ class _Epochs:
 
     @property
     def _must_read(self) -> bool:
-        """Whether the way to a later epoch leads through every batch."""
+        """Returns whether reaching a later epoch requires reading every batch before it."""
         return self._source.has_memory or (self._length is None and bool(self.steps_per_epoch))
 
     def _warn_of_long_way(self, count: int) -> None:
@@ -169,9 +175,10 @@ class _Epochs:
             )
 
     def _pass_over_epoch(self, must_count: bool) -> int | None:
-        """Leaves the data as an epoch would, and reads only what the next one depends on.
+        """Skips one epoch of the data, and reads only what the next epoch depends on.
 
-        Returns the epoch's steps, unless it was left before its unknown end.
+        Returns the epoch's number of steps, or None if that is unknown because it was not read to
+        its end.
         """
         reads = self._must_read or (must_count and self._length is None)
         is_cut, steps, size = self._length is None and not reads, 0, self.steps_per_execution
@@ -184,7 +191,8 @@ class _Epochs:
                     raise StopIteration
                 steps += count
         if is_cut:
-            keras_private.epoch_length.set(self, None)  # Keras took the cut for the end.
+            # Keras mistook the early stop for the data's end.
+            keras_private.epoch_length.set(self, None)
             return None
         return steps
 
@@ -208,7 +216,7 @@ class _Epochs:
                 )
 
     def _skip(self, feed: Feed, count: int, reads: bool) -> int:
-        """Returns how many batches there were to skip."""
+        """Skips up to `count` batches, and returns how many there were."""
         if reads:
             return sum(1 for _ in itertools.islice(feed, count))
         steps = self._length and math.ceil(self._length / self._source.batches_in_a_step)
@@ -248,7 +256,7 @@ def _turn_like(example: Turn, first: int, count: int, source: Iterator[Batch]) -
 
 
 def _in_groups(turns: Iterator[Turn], auto_steps: AutoSteps) -> Iterator[Turn]:
-    """Joins turns of one step each."""
+    """Groups single-step turns into turns of `auto_steps.steps_per_call` steps."""
     group: list[Batch] = []
     first, last_turn = 0, None
     for turn in turns:

@@ -1,4 +1,8 @@
-"""Reads global batches, in step with the other workers."""
+"""Reads one pass over the data, in step with the other workers.
+
+Before each step, the workers exchange the row counts, shapes and checksums of their next batches.
+So they notice batches that differ, and a worker that has run out of data idles until all have.
+"""
 
 import dataclasses
 import threading
@@ -22,13 +26,15 @@ _UNKNOWN_ORIGIN = Origin()
 
 
 class Feed:
-    """An iterator of `Batch`. With several workers, it ends when the last has run out.
+    """Iterates over the `Batch`es of a pass. With several workers, it ends when all have run out.
 
     Args:
-        source: Global batches or, if `is_sharded`, distributed ones. It may have a `skip`.
+        source: Yields global batches or, if `is_sharded`, distributed ones. It may have a `skip`
+            method.
         weigh: Gives each shard its sample weights.
-        origin: Of global batches. With None, the workers do not compare their values.
-        note: Is shown each batch that is handed out.
+        origin: Describes where global batches come from. With None, the workers do not compare
+            their values.
+        note: Is called with each batch that the feed yields.
     """
 
     def __init__(
@@ -72,6 +78,7 @@ class Feed:
         return self._peeked.pop()
 
     def peek(self) -> Batch | None:
+        """Returns the next batch without consuming it, or None at the end of the pass."""
         while self._to_skip:
             self._to_skip -= 1
             self._fetch()
@@ -80,14 +87,15 @@ class Feed:
         return self._peeked[0] if self._peeked else None
 
     def begin(self) -> None:
-        """Has a dataset draw its order, which some of its stages do only for their first batch."""
+        """Makes a dataset draw its order, which some stages do only when a batch is first read."""
         if not self._has_begun and not self._skip_unread:
             self._fetch()
 
     def skip(self, count: int, length: int | None = None) -> bool:
-        """Passes over the first batches. They are read only if the way to a later one needs it.
+        """Skips the first `count` batches. They are read only if a later batch requires that.
 
-        Returns false if none was left, as far as the source or the pass's `length` shows.
+        Returns False if no batch was left to skip, as far as the source or the pass's `length`
+        shows.
         """
         if self._skip_unread:
             return self._skip_unread(count)
@@ -108,9 +116,10 @@ class Feed:
             self._peeked = [self._weighed(batch)]
 
     def announce_next(self, flags: Sequence[bool]) -> list[bool]:
-        """Tells the other workers the rows, shapes and checksums of this one's next batch.
+        """Tells the other workers the rows, shapes and checksums of this worker's next batch.
 
-        Returns whether any worker has each of `flags`, which saves them a message of their own.
+        Returns, for each of `flags`, whether any worker has set it. Sending the flags along saves a
+        separate message.
         """
         batch, replicas = next(self._batches, None), self._engine.replicas
         local_count = len(replicas.devices)
@@ -158,7 +167,7 @@ class Feed:
         return dataclasses.replace(batch, parts=parts, placed=(), uneven_axes=uneven_axes)
 
     def _agreed(self, batch: Batch | None, rows: list[int], table: np.ndarray) -> Batch:
-        """Returns this worker's part in a step, given what all have announced."""
+        """Returns this worker's batch for a step, given what all workers have announced."""
         all_rows = tuple(table[:, 1:].ravel().tolist())
         if batch is None or not (batch.is_global or any(rows)):
             batch = dataclasses.replace(self._last or batch or self._blank(), placed=())
@@ -176,7 +185,7 @@ class Feed:
         return dataclasses.replace(batch, rows=all_rows, starts=starts, uneven_axes=uneven_axes)
 
     def _with_common_filler(self, batch: Batch, are_busy: np.ndarray) -> Batch:
-        """Gives idle workers a busy one's row, since their own last one may have another length."""
+        """Gives idle workers a busy worker's row as filler, since theirs may differ in length."""
         row = batches.take_rows(batch.parts[0], 0, 1)
         leaves, team = batches.leaves(row), self._engine.team
         places = sorted(
@@ -229,5 +238,5 @@ def _read(source: Iterator[Any], replicas: Replicas, is_sharded: bool) -> Iterat
 
 
 def release_in_background(holder: list[Any]) -> None:
-    """Freeing a `tf.data` iterator waits for its autotuner to wake, which can take seconds."""
+    """Frees a `tf.data` iterator in a thread, since waiting for its autotuner can take seconds."""
     threading.Thread(target=holder.clear).start()

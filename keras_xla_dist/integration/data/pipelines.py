@@ -1,4 +1,8 @@
-"""What the stages of a `tf.data.Dataset` tell about its order, without reading or copying it."""
+"""Inspects the stages of a `tf.data.Dataset`, without reading or copying the dataset.
+
+The stages and their functions show whether the order needs seeds, whether rows change at random,
+and whether a pass depends on the passes before it.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,7 +16,8 @@ from keras_xla_dist.core.private.tf_private import tf_private
 from keras_xla_dist.integration.data import checksums, seeding
 
 # Stages that begin one pass over their input by their first element, and sources that have no
-# state. Any other is taken to have a memory, which only costs time.
+# state. Any other stage is assumed to carry state between passes, and a wrong guess only costs
+# time.
 _PLAIN_STAGES = frozenset(
     "Batch Csv Filter FixedLengthRecord FlatMap GroupByWindow Interleave Map Options PaddedBatch "
     "ParallelBatch ParallelInterleave ParallelMap ParseExample Prefetch Random Range Shard Shuffle "
@@ -26,7 +31,7 @@ _LARGEST_GRAPH_BYTES = 2**30  # A graph holds the dataset's tensors, and cannot 
 
 
 class Pipeline:
-    """A dataset's last stage, with all that lead to it."""
+    """Answers questions about a dataset and all the stages that feed it."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.dataset = dataset
@@ -39,7 +44,7 @@ class Pipeline:
 
     @functools.cached_property
     def needs_seeds(self) -> bool:
-        """Whether another process would read it in another way, unless `seeding` rewrites it."""
+        """Returns whether processes would read it differently, unless `seeding` rewrites it."""
         return (
             any(map(_is_unseeded, self._stages))
             or any(tf_private.keeps_order.of(stage, None) == "false" for stage in self._stages)
@@ -61,7 +66,10 @@ class Pipeline:
         return any(op.startswith(_READERS) for op in self._operations)
 
     def draws(self) -> bool | None:
-        """Whether it may change or choose rows at random. Python's code does not show that."""
+        """Returns whether rows may be changed or chosen at random, or None if that is hidden.
+
+        Python code, for example, does not show whether it draws random numbers.
+        """
         if self.needs_seeds or self._operations & _STATE or self._has(seeding.is_random):
             return True
         is_opaque = any(_kind(stage) in ("Remote", "Variant") for stage in self._stages)
@@ -69,12 +77,13 @@ class Pipeline:
 
     @functools.cached_property
     def contents(self) -> list[str]:
+        """Returns the dataset's shard indices and the checksums of its in-memory tensors."""
         shards = (tf_private.shard_index.of(s) for s in self._stages if _kind(s) == "Shard")
         sums = (checksums.of_contents(tensor) for tensor in self._tensors)
         return [*(f"shard {int(i)}" for i in shards), *(f"rows with checksum {n}" for n in sums)]
 
     def has_memory(self, of_draws: bool) -> bool:
-        """Whether a pass depends on earlier ones having been read to their ends, not just begun.
+        """Returns whether a pass depends on earlier passes being read in full, not just begun.
 
         Args:
             of_draws: Whether the state of a random augmentation counts.

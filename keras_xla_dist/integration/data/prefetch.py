@@ -1,4 +1,8 @@
-"""Copies the next batch to the replicas' devices while they work on the current one."""
+"""Copies the next batch to the replicas' devices while they work on the current one.
+
+A background thread splits the batch and copies the shards. It does so only for large global batches
+of dense tensors.
+"""
 
 import concurrent.futures
 import dataclasses
@@ -17,7 +21,7 @@ _HOST_DTYPES = (tf.int32, tf.string)
 
 
 def prefetched(source: Iterator[Batch], replicas: Replicas) -> Iterator[Batch]:
-    """Yields the batches of `source`, with their shards already placed where that pays."""
+    """Yields the batches of `source`, with the shards of large ones already on their devices."""
     batch = next(source, None)
     if batch is None or _bytes_to_copy(batch) < SMALLEST_BYTES:
         yield from itertools.chain([] if batch is None else [batch], source)

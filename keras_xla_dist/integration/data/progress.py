@@ -1,4 +1,7 @@
-"""How far one `fit` has come."""
+"""Tracks the position of one `fit` in its data, so that a backup can resume within an epoch.
+
+The position is the epoch, the steps done in it, the shuffle seed and checksums of the last batches.
+"""
 
 import collections
 import dataclasses
@@ -12,17 +15,17 @@ from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import innermost, optimizers_of
 
-CHECKED_BATCHES = 8  # The last ones before a backup, which a resumed run must find again.
+CHECKED_BATCHES = 8  # A resumed run must find the same last batches before its backup, this many.
 
 
 @dataclasses.dataclass
 class Progress:
-    """What a backup records beside the weights, and what a restored one asks of the data."""
+    """Holds the position that a backup records, and to which a restored backup takes the data."""
 
     first_epoch: int = 0  # The user's `initial_epoch`.
     epoch: int = 0
     steps_done: int = 0  # In this epoch.
-    logs: Any = None  # Of this epoch's last step.
+    logs: Any = None  # The logs of this epoch's last step.
     # If set, shuffles follow from it and the epoch, not from Keras's random state.
     shuffle_seed: int | None = None
     is_backed_up: bool = False
@@ -32,8 +35,8 @@ class Progress:
         default_factory=lambda: collections.deque(maxlen=CHECKED_BATCHES)
     )
     expected_checksums: list[int] | None = None
-    # To place a backup that has no `steps_done`: the optimizers' steps before this `fit`, and what
-    # takes the data to the start of `epoch` and returns the steps up to there.
+    # These two locate a backup that has no `steps_done`: the optimizers' steps before this `fit`,
+    # and a function that advances the data to `epoch` and returns the steps up to there.
     earlier_iterations: tuple[int, ...] = ()
     count_earlier_steps: Callable[[], int] | None = None
 
@@ -44,11 +47,12 @@ class Progress:
             self.expected_checksums = None
 
     def note(self, batch: Batch) -> None:
+        """Keeps a sample of a batch for the checksums of the next backup."""
         if self.is_backed_up:
             self.recent.append(checksums.samples(batch))
 
     def recent_checksums(self) -> list[int]:
-        """Returns one for each tensor of a batch."""
+        """Returns a checksum over the recent batches for each tensor of a batch."""
         return [checksums.checksum(column) for column in zip(*self.recent, strict=False)]
 
     def position(self) -> dict[str, Any]:
@@ -65,7 +69,7 @@ class Progress:
         return metadata
 
     def go_to(self, metadata: dict[str, Any], model: keras.Model) -> None:
-        """Takes the position of a backup, whose weights `model` has loaded."""
+        """Moves to the position of a backup, whose weights `model` has already loaded."""
         self.epoch = metadata["epoch"]
         self.shuffle_seed = metadata.get("shuffle_seed", self.shuffle_seed)
         self.expected_checksums = metadata.get("batch_checksums")
@@ -78,9 +82,10 @@ class Progress:
             self.steps_done = self._steps_up_to(metadata.get("batch", 0), model)
 
     def _steps_up_to(self, batch: int, model: keras.Model) -> int:
-        """Reads stock Keras's `batch`, which is 0 at an epoch's end and after its first step too.
+        """Returns the steps done in the epoch, given the `batch` of a stock Keras backup.
 
-        In Keras 3.10 it is the first step of a call, not the last. The optimizer has counted.
+        That number is ambiguous: it is 0 both at an epoch's end and after its first step, and in
+        Keras 3.10 it is the first step of a call, not the last. The optimizer's step count decides.
         """
         possible = list(range(batch + 1, batch + 1 + model.steps_per_execution))
         if not batch and self.epoch > self.first_epoch:
@@ -96,6 +101,6 @@ class Progress:
 
 
 def iterations_of(model: keras.Model) -> tuple[int, ...]:
-    """Returns each optimizer's number of steps, also those that only accumulated."""
+    """Returns each optimizer's number of steps, including those that only accumulated."""
     inner = map(innermost, optimizers_of(model))
     return tuple(int(keras_private.iterations.of(optimizer).numpy()) for optimizer in inner)

@@ -1,4 +1,8 @@
-"""Reads a `PyDataset` with its own threads or processes, by index if the order must be known."""
+"""Reads a `keras.utils.PyDataset`, with the dataset's own threads or processes.
+
+When other workers or a resumed run must repeat the order, this module chooses the order of the
+batches and reads them by index.
+"""
 
 import contextlib
 import random
@@ -19,7 +23,7 @@ from keras_xla_dist.integration.keras_private import keras_private
 
 
 class PyDatasetSource(Source):
-    """Can take over the reading from Keras's adapter, which still tells the dataset of epochs."""
+    """Reads a `PyDataset`. Keras's adapter calls its epoch hooks, even if it does not read it."""
 
     may_change_length = True
 
@@ -30,7 +34,7 @@ class PyDatasetSource(Source):
         self._pool = adapter.enqueuer
         self._reads_by_index = False
         before = generator_states(adapter.py_dataset)
-        self._dataset = adapter.get_tf_dataset()  # It reads a few batches, for their signature.
+        self._dataset = adapter.get_tf_dataset()  # This reads a few batches for their signature.
         after = generator_states(adapter.py_dataset)
         self._drawn_from = {name for name in before if before[name] != after[name]}
 

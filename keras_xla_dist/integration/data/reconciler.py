@@ -1,4 +1,9 @@
-"""Sees to it that the workers take their rows from one and the same global batch."""
+"""Ensures that all workers take their rows from the same global batch.
+
+The workers compare checksums of each batch. If the batches differ only by a random augmentation,
+each worker keeps its own. If the rows come in different orders, the chief (rank 0) sends its batch
+to the others. If the workers have different data altogether, all raise an error.
+"""
 
 import collections
 import dataclasses
@@ -16,35 +21,35 @@ from keras_xla_dist.integration.data.row_summary import RowSummary
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement
 
-CODES = 16  # Checksums in a batch's announcement. Any further tensors share them.
+CODES = 16  # The number of checksums sent for a batch. Further tensors share them.
 _HISTORY = 8
 _BATCHES_AHEAD, _BYTES_AHEAD = 256, 2**26
 # How far the other workers read in search of the chief's rows, and how many they must find.
 _BATCHES_SEARCHED, _ROWS_SEARCHED, _ROWS_TO_FIND = 4096, 2**20, 8
-_BATCHES_IN_A_ROUND = 32  # Of that search, between two messages.
+_BATCHES_IN_A_ROUND = 32  # The batches that the search reads between two messages.
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What is known of where batches come from. It is asked only once they differ."""
+    """Describes where batches come from. It is consulted only once the workers' batches differ."""
 
     # Whether reading changes rows at random, if that is known.
     draws: Callable[[], bool | None] = lambda: None
-    # The same, when a pass has been read to its end and the data is free to be tried.
+    # Like `draws`, but called after a pass has ended, so it may find out by reading the data.
     proves_to_draw: Callable[[], bool | None] = lambda: None
-    # Equal for the same rows in any order, as far as that shows without reading.
+    # A value that is equal for the same rows in any order, as far as that shows without reading.
     contents: Callable[[], Any] = lambda: None
     # Whether equal `contents` prove that the workers have the same rows.
     shows_all_rows: bool = False
-    # Whether a number of steps may end the reading before the pass ends, if it ever does.
+    # Whether a limit on steps may stop the reading before the end of the pass, if it has one.
     is_cut_short: bool = False
 
 
 class BatchReconciler:
-    """One pass over this worker's batches, which gives way to the chief's where they differ.
+    """Iterates over this worker's batches, and substitutes the chief's where they differ.
 
-    That is right only if all workers have the same rows. So from the first difference on, each
-    takes a `RowSummary` of its own, and all raise if those disagree.
+    Substituting is correct only if all workers have the same rows. So from the first difference on,
+    each worker keeps a `RowSummary` of its own rows, and all raise if the summaries disagree.
     """
 
     def __init__(self, engine: Engine, own: Iterator[Batch], origin: Origin) -> None:
@@ -56,7 +61,7 @@ class BatchReconciler:
         self._has_differed = False
         self._summary: RowSummary | None = None
         self._next_audit = 0  # In batches read since the first difference.
-        # For each checksum on which the workers have always agreed.
+        # The recent evidence for each checksum on which the workers have always agreed.
         self._histories: dict[int, collections.deque[tuple[int, float]]] = {
             index: collections.deque(maxlen=_HISTORY) for index in range(CODES)
         }
@@ -68,12 +73,12 @@ class BatchReconciler:
         return self._ahead.popleft() if self._ahead else next(self._own)
 
     def codes(self, batch: Batch) -> list[int]:
-        """Samples the batch that is to be settled next."""
+        """Returns the checksums to send for `batch`, and keeps its samples for `settle`."""
         self._samples = checksums.samples(batch)
         return [checksums.checksum(self._samples[index::CODES]) for index in range(CODES)]
 
     def settle(self, batch: Batch, codes: np.ndarray, has_one_shape: bool) -> Batch:
-        """Returns the batch to use, given each worker's `codes` for its own."""
+        """Returns the batch to use, given the `codes` that each worker sent for its own batch."""
         agreed = (codes == codes[0]).all(axis=0)
         if has_one_shape and agreed.all():
             return batch
@@ -102,7 +107,7 @@ class BatchReconciler:
         return chiefs
 
     def _has_same_rows(self, agreed: np.ndarray) -> bool:
-        """Whether the batches differ only by a random augmentation, which does no harm."""
+        """Returns whether the batches differ only by a random augmentation, which is harmless."""
         self._histories = {
             index: history
             for index, history in self._histories.items()
@@ -122,7 +127,7 @@ class BatchReconciler:
         return batches.make_batch(data, self._engine.replicas)
 
     def _begin_summary(self, summary: RowSummary, batch: Batch, chiefs: Batch) -> None:
-        """Reads ahead, so that workers with rows of their own are refused before a step."""
+        """Reads ahead, so that workers with different data are refused before a step runs."""
         size = sum(np.asarray(tensor).nbytes for tensor in flat_tensors(chiefs.parts))
         count = min(_BYTES_AHEAD // (size + 1) + 2, _BATCHES_AHEAD)
         seen = {*summary.add(batch), *self._extend_summary(summary, count, sum(batch.rows))}
@@ -149,7 +154,7 @@ class BatchReconciler:
         return seen
 
     def _audit(self, summary: RowSummary) -> list[RowSummary]:
-        """Raises if the chief's data repeats without another's rows. Returns all summaries."""
+        """Returns all summaries. Raises if the chief's data repeats without another's rows."""
         facts = self._engine.team.gather_json(vars(summary), "rows")
         summaries = [RowSummary(**fact) for fact in facts]
         for index, other in enumerate(summaries[1:], start=1):
@@ -173,7 +178,7 @@ class BatchReconciler:
             agreement.require_same_contents(engine, f"{summary.rows} rows left")
 
     def _is_augmented(self, batch: Batch) -> bool:
-        """Whether the coming batches agree in a tensor that identifies their rows."""
+        """Returns whether the workers' next batches agree in a tensor that identifies the rows."""
         coming = [checksums.samples(b) for b in (batch, *itertools.islice(self._ahead, _HISTORY))]
         own = [[checksums.evidence(samples[i]) for samples in coming] for i in self._histories]
         return any(
@@ -207,4 +212,4 @@ class BatchReconciler:
                     has_ended = True
                     break
                 found |= wanted.intersection(summary.add(batch))
-                self._ahead.append(self._ahead[-1])  # It only holds the place of the chief's.
+                self._ahead.append(self._ahead[-1])  # A placeholder for the chief's batch.

@@ -1,4 +1,8 @@
-"""Lets another process repeat what a `PyDataset` draws between its epochs."""
+"""Makes the shuffle that a `PyDataset` does between epochs repeatable in another process.
+
+Such a dataset usually draws from Python's or NumPy's global generator in `on_epoch_end`. Other
+workers and resumed runs get the same order only if they start from the same state.
+"""
 
 import contextlib
 import pickle
@@ -20,8 +24,11 @@ _GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
 
 
 class Reshuffles:
-    """Gives the dataset's `on_epoch_begin` and `on_epoch_end` their own states of Python's and
-    NumPy's global generators, which validation, callbacks and reading cannot advance."""
+    """Runs a dataset's `on_epoch_begin` and `on_epoch_end` with their own random states.
+
+    The states are swapped into Python's and NumPy's global generators for those calls, so
+    validation, callbacks and reading cannot advance them.
+    """
 
     def __init__(self, adapter: Any, progress: Progress, has_peers: bool) -> None:
         self._adapter = adapter
@@ -35,19 +42,23 @@ class Reshuffles:
         for name in ("on_epoch_begin", "on_epoch_end"):
             stack.enter_context(hooked(self._adapter, name, self._call))
         if trains and tf_private.global_seed() is None:
-            # Keras ends an epoch before the first, when no backup has yet told its seed.
+            # Keras calls `on_epoch_end` before the first epoch, before a backup's seed is known.
             self._postponed = []
             callbacks = keras.callbacks.CallbackList
             stack.enter_context(hooked(callbacks, "on_train_begin", self._begin_training))
 
     def catch_up(self) -> None:
+        """Runs the epoch hooks that were postponed until the shuffle seed was known."""
         postponed, self._postponed = self._postponed or [], None
         for call in postponed:
             self._call(call)
 
     @contextlib.contextmanager
     def own_generators(self) -> Iterator[None]:
-        """While nothing else draws, the numbers are those that stock Keras would get."""
+        """Swaps the hooks' own states into the global generators, for a `with` block.
+
+        As long as nothing else draws, the numbers are those that stock Keras would get.
+        """
         progress, has_seed = self._progress, tf_private.global_seed() is not None
         if progress.shuffle_seed is not None and not has_seed and not self._is_seeded:
             self._is_seeded = True
@@ -84,7 +95,7 @@ class Reshuffles:
 
 
 def generator_states(dataset: keras.utils.PyDataset) -> dict[str, bytes]:
-    """Returns the states of the global generators, and as `"own"` those of the dataset's."""
+    """Returns the states of the global generators, and under `"own"` the dataset's generators."""
     kinds = np.random.Generator | np.random.RandomState | random.Random
     own = [value for value in vars(dataset).values() if isinstance(value, kinds)]
     own = [generator for generator in own if not isinstance(generator, random.SystemRandom)]

@@ -1,4 +1,8 @@
-"""Summarises the rows that a worker has read, so that workers can tell if they have the same."""
+"""Summarises the rows that a worker has read, to tell whether all workers have the same data.
+
+The summaries are small and ignore the order of the rows. So workers can exchange them to tell two
+shuffles of one dataset from two different datasets.
+"""
 
 import dataclasses
 import zlib
@@ -16,9 +20,10 @@ _CHANCE_OVERLAP = 0.02
 
 @dataclasses.dataclass
 class RowSummary:
-    """Checksums of the rows of a pass so far, in any order.
+    """Holds checksums of the rows read so far in a pass, regardless of their order.
 
-    Of many checksums only the smallest are kept, which is a sample that all workers draw alike.
+    When there are many checksums, only the smallest are kept. Every worker thereby draws the same
+    sample of the same data.
     """
 
     batches: int = 0
@@ -56,7 +61,7 @@ class RowSummary:
         return rows
 
     def lacks_rows_of(self, other: "RowSummary", may_be_augmented: bool) -> bool:
-        """Whether two whole passes have different rows."""
+        """Returns whether two complete passes have different rows."""
         columns = zip(self.totals, other.totals, self.smallest, strict=False)
         if may_be_augmented and any(a == b and len(kinds) > 1 for a, b, kinds in columns):
             return False
@@ -66,10 +71,11 @@ class RowSummary:
         )
 
     def repeats_without(self, other: "RowSummary") -> bool:
-        """Whether this data has begun to repeat itself, and still lacks rows that `other` has.
+        """Returns whether this data has begun to repeat, and still lacks rows that `other` has.
 
         The share of rows that were read only once estimates how likely a further row of the same
-        data is to be new (Good and Turing). The other's rows must not be new far more often.
+        data is to be new (the Good-Turing estimate). The data differ if the rows of `other` are new
+        far more often than that.
         """
         limit = min(self.limit, other.limit)
         ours, theirs = self.counts_below(limit), other.counts_below(limit)

@@ -1,4 +1,8 @@
-"""Copies a `tf.data.Dataset` with seeds where it has none, so that any process can repeat it."""
+"""Copies a `tf.data.Dataset` with seeds where it has none, so that any process can repeat it.
+
+The dataset is serialised to a graph, in which unseeded shuffles and random operations get seeds,
+and parallel stages are made deterministic. The copy is built from that graph.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,13 +22,14 @@ _FRESH_STATE = {"seed_generator": "DummySeedGenerator", "cache": "DummyMemoryCac
 
 
 class Seeded:
-    """The passes over a dataset, each of which follows from the seed and from those before it.
+    """Makes a dataset for each pass, whose order follows from the seed and the earlier passes.
 
     Args:
-        functions: The dataset's, by name. The copy shares their variables and tables.
-        worker: Its index, if it has data of its own. Only what comes before a `shard` is then
-            drawn as the other workers draw it.
-        keeps_fixed_orders: Leaves an order that never changes, which the program may rely on.
+        functions: The dataset's functions, by name. The copy shares their variables and tables.
+        worker: The worker's index, if it has data of its own. Only the stages before a `shard` then
+            get the same seeds on all workers.
+        keeps_fixed_orders: Whether to leave alone an order that is the same in every pass, since
+            the user's program may rely on it.
     """
 
     def __init__(
@@ -120,7 +125,7 @@ class Seeded:
         return graph
 
     def _share_resources(self, graph: Graph, node: Node) -> None:
-        """A graph has copies of the variables and tables, which would miss every change."""
+        """Points `node` at the original variables and tables, since copies would miss changes."""
         for argument, places in _input_places(node).items():
             if not argument.endswith("other_arguments") or not places:
                 continue
@@ -149,12 +154,12 @@ def is_random(node: Node) -> bool:
 
 
 def is_parallel_loop(node: Node) -> bool:
-    """Whether a node is a loop whose iterations would race for any random numbers they draw."""
+    """Returns whether a node is a loop whose iterations would race for random numbers."""
     return node.op == "While" and node.attr["parallel_iterations"].i != 1
 
 
 def is_loose(body: Sequence[Node]) -> bool:
-    """Whether a function draws without a seed, or lets its threads choose an order."""
+    """Returns whether a function draws without a seed, or lets its threads choose an order."""
     nodes = {node.name: node for node in body}
     return any(
         _lacks_seed_attributes(node) or _lacks_seed_inputs(node, nodes) or _is_sloppy(node)
@@ -169,7 +174,7 @@ def _seed_function(body: Any, seeds: Iterator[int]) -> None:
         if _lacks_seed_attributes(node):
             node.attr["seed"].i = next(seeds)
         elif _lacks_seed_inputs(node, nodes):
-            # Drawn, or the datasets of all calls would be shuffled alike.
+            # Draw the seed in each call, or all calls would shuffle their datasets alike.
             values = tf.make_tensor_proto([], tf.int64), _integer(1), _integer(2**31)
             draw = _add(body, "RandomUniformInt")
             draw.input.extend(f"{_add_constant(body, value)}:output:0" for value in values)

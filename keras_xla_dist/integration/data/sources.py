@@ -1,4 +1,8 @@
-"""What all kinds of data have in common: passes, whose order can be made repeatable."""
+"""Defines `Source`, the base class for reading each kind of data that Keras accepts.
+
+A source starts passes over its data. Where it can, it makes their order repeatable for other
+workers and for resumed runs.
+"""
 
 import dataclasses
 import functools
@@ -19,26 +23,28 @@ from keras_xla_dist.integration.engine import Engine
 
 
 class Source:
-    """The data of one of Keras's adapters, as a `Feed` for each pass over it.
+    """Wraps one of Keras's data adapters, and gives a `Feed` for each pass over its data.
 
-    This class knows nothing of the data, as for a generator. Subclasses know their own kind.
+    This base class assumes nothing about the data, which suits a generator. Subclasses handle
+    arrays, datasets and `PyDataset`s.
     """
 
     is_sharded = False
     is_cut_short = False  # Whether `steps` may end the reading before a pass does.
-    may_change_length = False  # Between passes.
-    batches_in_a_step = 1  # Of those that `length` counts.
+    may_change_length = False  # Whether the length may change between passes.
+    batches_in_a_step = 1  # How many of the batches that `length` counts make one step.
     _weigh: Callable[..., Any] | None = None
 
     def __init__(self, engine: Engine, adapter: Any, progress: Progress) -> None:
         self._engine = engine
         self._adapter = adapter
         self.progress = progress
-        self._waiting: tuple[int | None, Feed] | None = None  # With the seed of its order.
+        # A pass that `peek` began, and its seed.
+        self._waiting: tuple[int | None, Feed] | None = None
 
     @property
     def length(self) -> int | None:
-        """The number of batches in a pass."""
+        """Returns the number of batches in a pass, or None if it is unknown."""
         return self._adapter.num_batches
 
     @property
@@ -47,20 +53,20 @@ class Source:
 
     @property
     def has_memory(self) -> bool:
-        """Whether a batch depends on the reading of those before it, also in earlier passes."""
+        """Returns whether a batch depends on reading those before it, even in earlier passes."""
         return True
 
     def open(self, trains: bool) -> None:
-        """Comes when nothing can keep `close` from following."""
+        """Prepares for reading. It is called only once `close` is certain to follow."""
 
     def begin_epoch(self) -> None:
-        """Comes before the adapter's own, which may start reading."""
+        """Prepares an epoch, before the adapter's own `on_epoch_begin` may start reading."""
 
     def close(self) -> None:
         self._waiting = None
 
     def peek(self) -> Batch | None:
-        """Returns a batch, and leaves all passes as they would have been."""
+        """Returns the first batch, without changing what any pass yields."""
         if (first := self._first_batch()) is not None:
             return Feed(self._engine, iter([first]), origin=None).peek()
         self._waiting = self._seed(), self.start_pass()
@@ -80,11 +86,11 @@ class Source:
 
     @property
     def _needs_order(self) -> bool:
-        """Whether other workers, or a run that resumes this one, must be able to repeat it."""
+        """Returns whether other workers, or a resumed run, must be able to repeat the order."""
         return self.progress.is_backed_up or self._engine.has_peers
 
     def _first_batch(self) -> Any:
-        """Returns None unless a batch can be read without starting a pass."""
+        """Returns the first batch if it can be read without starting a pass, and else None."""
 
     def _seed(self) -> int | None:
         """Returns the seed that a pass takes as soon as it is made."""
@@ -114,7 +120,9 @@ def within_batches(order: np.ndarray, batch_size: int) -> np.ndarray:
 
 
 class IndexedPass:
-    """One pass in an order that is drawn on first use: Keras asks for it an epoch early.
+    """Iterates over one pass, in an order that is drawn on first use.
+
+    The order is drawn late because Keras asks for the iterator an epoch early.
 
     Args:
         read: Takes the order, and the number of the first batch to read.

@@ -1,4 +1,8 @@
-"""Reads the arrays or strings that a keras-hub task was given, in a new order in each epoch."""
+"""Reads the arrays or strings that a keras-hub task was given, in a new order in each epoch.
+
+The dataset gathers each batch's rows by a permutation that is held in a variable. So the order can
+change between passes without a new dataset.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,7 +27,7 @@ _ROWS = "_kxd_rows"
 
 
 class TaskRows:
-    """Rows in memory, and datasets that read them in an order which can be set before each pass.
+    """Holds rows in memory, and makes datasets whose order can be set before each pass.
 
     Args:
         arrays: A structure of tensors or NumPy arrays that have equally many rows.
@@ -52,7 +56,7 @@ class TaskRows:
             tf.raw_ops.AssignVariableOp(resource=self._order, value=tf.constant(order, tf.int64))
 
     def traced(self, preprocess: Callable[..., Any]) -> tf.data.Dataset:
-        """Returns batches that `preprocess` maps within the dataset's graph."""
+        """Returns a dataset that applies `preprocess` to each batch inside its graph."""
 
         def sliceable(tensor: Any) -> Any:
             is_sparse = isinstance(tensor, tf.SparseTensor)  # `tf.gather` takes all other kinds.
@@ -75,7 +79,7 @@ class TaskRows:
         return self._marked(dataset)
 
     def in_python(self, preprocess: Callable[[Any], Any]) -> tf.data.Dataset:
-        """Returns batches that `preprocess` makes from NumPy arrays, with one call for each."""
+        """Returns a dataset that calls `preprocess` in Python on each batch of NumPy arrays."""
         starts = range(0, self.count, self.batch_size)
 
         def generate() -> Iterator[Any]:

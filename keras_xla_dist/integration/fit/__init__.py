@@ -1,1 +1,1 @@
-"""One call of `fit`, `evaluate` or `predict`, from its start to its end."""
+"""Manages one call of `fit`, `evaluate` or `predict`, from its start to its end."""

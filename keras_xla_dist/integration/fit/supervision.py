@@ -1,4 +1,9 @@
-"""The callbacks that go around the user's, to track `fit` and to stop it at a safe point."""
+"""Adds callbacks around the user's, to track `fit` and to stop it at a safe point.
+
+One runs first and updates the position in the data. Another runs last, and stops all workers after
+the same step. On SIGTERM it first writes the backup, if there is a `BackupAndRestore`. Only the
+chief (rank 0) writes checkpoints and logs.
+"""
 
 import contextlib
 import functools
@@ -26,6 +31,7 @@ _CHIEF_ONLY = keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard
 
 
 def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
+    """Returns this worker's callbacks. Only the chief keeps Keras's logging and saving ones."""
     # Callbacks that add to the logs go before those that write them.
     callbacks = sorted(callbacks, key=lambda callback: not getattr(callback, "adds_logs", False))
     if engine.team.is_chief:
@@ -34,7 +40,11 @@ def for_this_worker(engine: Engine, callbacks: list[Any]) -> list[Any]:
 
 
 def _stand_in(callback: Any) -> Any:
-    """Returns a callback that writes nothing. A backup takes its turn after it on every worker."""
+    """Returns a replacement for `callback` that writes no file, for workers other than the chief.
+
+    It is of the same Keras class, so that a backup runs at the same place in the list on every
+    worker.
+    """
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         same = "monitor", "save_best_only", "save_freq", "save_weights_only"
         settings = {name: getattr(callback, name) for name in same}
@@ -52,7 +62,7 @@ def supervising(
     sync: WorkerSync,
     loop: resuming.FitCall,
 ) -> Iterator[list[Any]]:
-    """Yields the callbacks of a `fit`, in their order."""
+    """Yields the callbacks of a `fit` in their order, with those for backups and workers added."""
     restorers = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
     if not restorers and not engine.has_peers:
         yield callbacks
@@ -86,7 +96,11 @@ def supervising(
 
 
 class FaultCheck(keras.callbacks.Callback):
-    """Runs first, so that no callback takes steps that a fault has held back for made ones."""
+    """Raises an error that a step has found, such as an index out of range.
+
+    Steps after such a fault change no variable. This callback runs first, so that no other callback
+    mistakes them for completed steps.
+    """
 
     def __init__(self, faults: Faults) -> None:
         super().__init__()
@@ -99,7 +113,7 @@ class FaultCheck(keras.callbacks.Callback):
 
 
 class _Joining(keras.callbacks.ModelCheckpoint):
-    """Comes to a save whenever the chief does, which may need this worker's state for it."""
+    """Joins each checkpoint of the chief, which may need this worker's state, and saves none."""
 
     @keras_private.save_checkpoint.overriding
     def _save_nothing(self, *args: Any, **kwargs: Any) -> None:
@@ -107,7 +121,7 @@ class _Joining(keras.callbacks.ModelCheckpoint):
 
 
 class _Opening(keras.callbacks.Callback):
-    """Runs first, so that `Progress` and the accumulators are true when another callback saves."""
+    """Runs first, so that `Progress` and the accumulators are up to date when a callback saves."""
 
     def __init__(self, engine: Engine, progress: Progress) -> None:
         super().__init__()
@@ -143,7 +157,7 @@ class _Waiting(keras.callbacks.Callback):
 
 
 class _Closing(keras.callbacks.Callback):
-    """Runs last. Stops all workers after the same step, when a callback or SIGTERM stops one."""
+    """Runs last, and stops all workers after the same step when a callback or SIGTERM stops one."""
 
     def __init__(
         self, engine: Engine, progress: Progress, sync: WorkerSync, backups: list[Backup]
@@ -170,11 +184,12 @@ class _Closing(keras.callbacks.Callback):
             yield
         finally:
             signal.signal(signal.SIGTERM, self._own_handler)
-        if self._is_terminated:  # After the last point at which a backup could be written.
+        if self._is_terminated:  # The signal came after the last chance to write a backup.
             signal.raise_signal(signal.SIGTERM)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._engine.changes.is_due = True  # One worker's callback may have assigned just now.
+        # One worker's callback may just have assigned a variable.
+        self._engine.changes.is_due = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._agree(before_a_step=batch + 1 < (self.params.get("steps") or math.inf))

@@ -1,4 +1,4 @@
-"""Takes the arrays and strings of a keras-hub task before keras-hub fixes their order.
+"""Lets `fit` shuffle the arrays and strings that are passed to a keras-hub task.
 
 A task turns them into a dataset, with `tf.data` or with `grain`, and Keras ignores `shuffle` for
 any dataset. This module gives the task a dataset of `TaskRows` instead.
@@ -53,7 +53,7 @@ def _build_dataset(
     # Only a graph's random draws can be repeated by other workers and by a restart. But code of
     # the user's own that was written for `grain` may do in each call what a trace does only once.
     if _has_stock_preprocessing(task):
-        with contextlib.suppress(Exception):  # keras-hub explains the fault below, or avoids it.
+        with contextlib.suppress(Exception):  # Below, keras-hub reports or avoids the error.
             return TaskRows(_as_tensors(inputs), size).traced(preprocess)
     if isinstance(stock(), tf.data.Dataset):
         return TaskRows(_as_tensors(inputs), size).traced(preprocess)
@@ -70,7 +70,7 @@ def _has_stock_preprocessing(task: keras.Model) -> bool:
 
 
 def _as_tensors(inputs: Any) -> Any:
-    """Converts as keras-hub does, for which a list is one array and not a structure."""
+    """Converts inputs to tensors as keras-hub does, which takes a list for one array."""
 
     def convert(leaf: Any) -> Any:
         is_foreign = hasattr(leaf, "__array__") and not tf.is_tensor(leaf)

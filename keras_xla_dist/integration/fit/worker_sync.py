@@ -1,4 +1,8 @@
-"""Keeps the worker processes of a job in step during one call, outside the steps themselves."""
+"""Keeps the workers in step during one call of `fit`, `evaluate` or `predict`.
+
+It covers what happens outside the steps: comparing the workers' set-ups at the start, sharing flags
+such as a request to stop, and leaving the call together.
+"""
 
 import contextlib
 import functools
@@ -11,19 +15,21 @@ from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.workers import agreement, alignment
 
-# Workers match their messages by order, which threads would shuffle.
+# Workers match their messages by order, which concurrent threads would mix up.
 _one_thread = threading.RLock()
 
 
 class WorkerSync:
+    """Exchanges this worker's messages with the other workers during one call."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._uncompared: set[str] = set()
-        self.feed: Feed | None = None  # Of the last training step.
+        self.feed: Feed | None = None  # The feed of the last training step.
 
     @contextlib.contextmanager
     def held(self, method: str, arguments: dict[str, Any]) -> Iterator[None]:
-        """Checks that the workers run the same job, and has them leave together."""
+        """Checks on entry that the workers run the same job, and has them end a loop together."""
         engine, is_loop = self._engine, method != "batch"
         with contextlib.nullcontext() if method == "fit" else _alone():
             if is_loop or not engine.has_met_workers:
@@ -42,20 +48,20 @@ class WorkerSync:
             engine.changes.is_due = True
 
     def must_compare(self, kind: str) -> bool:
-        """Whether a kind of step has yet to be compared with the others'. Says yes only once."""
+        """Returns True, only once, if the workers have yet to compare this kind of step."""
         must = kind in self._uncompared
         self._uncompared.discard(kind)
         return must
 
     def any(self, flags: Sequence[bool], before_a_step: bool) -> list[bool]:
-        """Returns whether any worker has each flag, and leaves their variables equal."""
+        """Returns whether any worker has set each flag, and makes the workers' variables equal."""
         engine = self._engine
         if before_a_step and self.feed:
             return alignment.ride_with(engine, self.feed.announce_next, flags)
         return alignment.ride_with(engine, functools.partial(engine.team.any, topic="stop"), flags)
 
     def announced(self, feed: Feed) -> Feed:
-        """Has a new feed's first message leave the workers' variables equal."""
+        """Announces a new feed's first batch, and makes the workers' variables equal on the way."""
         if self._engine.has_peers:
             alignment.ride_with(self._engine, feed.announce_next)
         return feed

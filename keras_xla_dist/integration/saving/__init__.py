@@ -1,1 +1,1 @@
-"""Whole files, and resuming at a step."""
+"""Saves and loads models without leaving partial files, and resumes `fit` at an exact step."""

@@ -1,4 +1,8 @@
-"""Keeps what was trained beside LoRA's adapters, such as biases, which keras-hub's file drops."""
+"""Saves and loads the weights that were trained beside LoRA's adapters, such as biases.
+
+keras-hub's `save_lora_weights` drops them. This module tracks which weights have been trained, and
+adds them to the adapters' file.
+"""
 
 import shutil
 import weakref
@@ -16,7 +20,8 @@ from keras_xla_dist.integration.saving.exact_weights import Extras
 
 _ADAPTERS = "lora_kernel_a", "lora_kernel_b"
 _RANK, _OTHERS = "lora/vars/rank", "trained"
-# keras-hub would load the adapters alone, in silence. Its error for a bad rank quotes this.
+# keras-hub would silently load only the adapters. This text is stored in place of the rank, so that
+# keras-hub fails with an error that quotes it.
 _REFUSAL = (
     "This file also holds trained biases or other weights, which keras-hub would drop. "
     "Call keras_xla_dist.accelerate(model) before load_lora_weights."
@@ -27,12 +32,13 @@ _trained: weakref.WeakKeyDictionary[keras.Model, set[int]] = weakref.WeakKeyDict
 
 
 def note_training(model: keras.Model) -> None:
+    """Remembers which weights of the backbones with adapters are trainable now."""
     for part in filter(_has_adapters, layers_of(model)):
         _trained.setdefault(part, set()).update(map(id, part.trainable_weights))
 
 
 def save_with_weights(model: keras.Model, extras: Extras) -> None:
-    """Has a weights file hold the LoRA factors, and say which other weights have been trained."""
+    """Adds the LoRA factors to a weights file, and notes which other weights were trained."""
     lora.cover(model, extras)
     if _has_adapters(model):
         others = _others(model)
@@ -40,6 +46,7 @@ def save_with_weights(model: keras.Model, extras: Extras) -> None:
 
 
 def load_with_weights(model: keras.Model, extras: Extras, stock: Callable[[], None]) -> None:
+    """Calls the stock load, and restores what `save_with_weights` added to the file."""
     stock()
     lora.cover(model, extras)
     if _has_adapters(model) and (bits := extras.get(_OTHERS)) is not None:
@@ -49,7 +56,7 @@ def load_with_weights(model: keras.Model, extras: Extras, stock: Callable[[], No
 
 
 def save(backbone: keras.Model, stock: Any, filepath: Any) -> None:
-    """Writes keras-hub's own file if the adapters are all that can have changed."""
+    """Saves the adapters and any other trained weights. Without those, the file is keras-hub's."""
     lora.require_factors(backbone)
     others = _others(backbone)
 
@@ -67,6 +74,7 @@ def save(backbone: keras.Model, stock: Any, filepath: Any) -> None:
 
 
 def load(backbone: keras.Model, stock: Any, filepath: Any) -> None:
+    """Loads the adapters and any other trained weights, and raises if they do not fit the model."""
     with h5py.File(filepath, "r") as file:
         others = {key: value[()] for key, value in file.get(_OTHERS, {}).items()}
         count = sum(name.isdigit() for name in file["lora"])
@@ -105,7 +113,7 @@ def _others(backbone: keras.Model) -> dict[str, keras.Variable]:
 
 
 def _weights(backbone: keras.Model) -> dict[str, keras.Variable]:
-    """Names all weights but the adapters by their layer's place, since layers' names repeat."""
+    """Returns all weights but the adapters, keyed by their layer's index, since names repeat."""
     layers = [layer for layer in layers_of(backbone) if layer.weights]
     # A weight's own layer comes after those that hold that layer.
     places = {id(weight): index for index, layer in enumerate(layers) for weight in layer.weights}

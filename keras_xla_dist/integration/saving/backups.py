@@ -1,4 +1,9 @@
-"""Makes `BackupAndRestore` safe against a kill, exact within an epoch, and one for a whole job."""
+"""Makes `BackupAndRestore` safe against a kill, exact within an epoch, and one for a whole job.
+
+The callback's own save and load are replaced for the length of `fit`. The chief (rank 0) writes the
+weights, the position in the data, and the state of the metrics and callbacks. On a restart it reads
+them and sends them to the other workers.
+"""
 
 import contextlib
 import dataclasses
@@ -28,16 +33,16 @@ from keras_xla_dist.integration.workers import alignment
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """What a backup holds beside the variables, which wait for their moment in Keras's loop."""
+    """Holds a backup's contents other than variables, until Keras's loop is ready for them."""
 
     metadata: dict[str, Any]
-    arrays: list[np.ndarray]  # Those of the callbacks' state.
+    arrays: list[np.ndarray]  # The arrays in the callbacks' state.
 
 
 class Backup:
     """Writes and reads the files of one `BackupAndRestore` callback, on the chief alone.
 
-    They are Keras's own, with a few more keys in the metadata. The weights and the metadata
+    The files are Keras's own, with a few more keys in the metadata. The weights and the metadata
     change together: once the next metadata exists, the next weights are complete.
     """
 
@@ -62,12 +67,13 @@ class Backup:
         self._next_metadata = self._disk.join(self._folder, "next_metadata.json")
         self._saved_at: tuple[int, int] | None = None
         self._saved_scalars: list[bytes] = []
-        self._has_been_assigned = False  # Any weight, since the last save.
+        self._has_been_assigned = False  # Whether a weight was assigned since the last save.
         self._written: dict[str, Any] | None = None  # The metadata on the chief's disk.
         self.restored: Restored | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Backup"]:
+        """Replaces the callback's save, load and `on_train_end` for a `with` block."""
         progress = self._progress
         progress.is_backed_up = True
         if progress.shuffle_seed is None and tf_private.global_seed() is None:
@@ -80,15 +86,16 @@ class Backup:
             try:
                 yield self
             finally:
-                # Or the next `fit` starts there too.
+                # Otherwise the next `fit` would also start at the restored epoch.
                 keras_private.initial_epoch.set(self._engine.model, None)
 
     def exists(self) -> bool:
-        """Whether the chief will find something to resume from."""
+        """Returns whether there is a backup for the chief to resume from."""
         self._finish_saving()
         return self._disk.exists(self._weights) and self._disk.exists(self._metadata)
 
     def save(self) -> None:
+        """Writes a backup of the current step. All workers must call it together."""
         engine, progress = self._engine, self._progress
         with for_the_chief(engine):
             metric_state = metrics.state(engine) if progress.steps_done else None
@@ -128,7 +135,7 @@ class Backup:
                 for name, callback in self._state.callbacks.items()
                 if isinstance(callback, keras.callbacks.CSVLogger)
             },
-            # Within an epoch only validation swaps, and that starts again.
+            # Within an epoch, only validation swaps in the averages, and it runs again on a resume.
             "swapped": is_swapped and not progress.steps_done,
             **self._stop(),
         }
@@ -136,10 +143,11 @@ class Backup:
 
     @property
     def is_from_now(self) -> bool:
+        """Returns whether the last backup was saved at the current step."""
         return self._saved_at == (self._progress.epoch, self._progress.steps_done)
 
     def is_stale(self) -> bool:
-        """Whether a later callback has assigned a weight or a learning rate at this same point."""
+        """Returns whether a weight or a learning rate was assigned after this step's backup."""
         return self.is_from_now and (
             self._has_been_assigned or self._scalars() != self._saved_scalars
         )
@@ -148,12 +156,16 @@ class Backup:
         self._has_been_assigned = True
 
     def note_stop(self) -> None:
-        """Adds a stop that a later callback, or another worker, has decided at this same point."""
+        """Adds to this step's backup that a later callback or another worker stopped training."""
         if self.is_from_now:
             self._amend(self._stop())
 
     def note_best(self, checkpoint: keras.callbacks.ModelCheckpoint) -> None:
-        """Follows a checkpoint's save. A resume rolls back neither its file nor its score."""
+        """Records a checkpoint's best score after it saves.
+
+        Resuming does not roll back the checkpoint's file, so it must not roll back the score
+        either.
+        """
         states = (self._written or {}).get("callbacks", {})
         for name, callback in self._state.callbacks.items():
             if callback is checkpoint and checkpoint.save_best_only:
@@ -161,7 +173,11 @@ class Backup:
                 self._amend({"callbacks": states | {name: own}})
 
     def _stop(self) -> dict[str, int]:
-        """A stop holds for a `fit` of as many epochs. One that asks for more goes on."""
+        """Returns the metadata that records a stop, if training is stopping.
+
+        The stop applies to a `fit` with the same number of epochs. A `fit` that asks for more
+        continues.
+        """
         stops = self._engine.model.stop_training
         return {"stopped_of_epochs": self._callback.params["epochs"]} if stops else {}
 
@@ -228,10 +244,11 @@ class Backup:
         if not self._engine.team.is_chief:
             return
         if self._callback.delete_checkpoint and self._disk.exists(self._weights):
-            # First, since weights without their metadata would be trained again from epoch 0.
+            # Delete the weights first, since weights without their metadata would be trained again
+            # from epoch 0.
             self._disk.remove(self._weights)
         elif self._written and self._written.get("stopped_of_epochs"):
-            # A backup that is kept is there to go on from, as after a callback's time limit.
+            # A kept backup is meant to be continued, for example after a callback's time limit.
             stoppers = (c for c in self._callbacks if isinstance(c, keras.callbacks.EarlyStopping))
             if not any(stopper.stopped_epoch for stopper in stoppers):
                 self._amend({"stopped_of_epochs": None})

@@ -1,4 +1,8 @@
-"""Keeps a resumed `fit` from spoiling the files that its callbacks wrote before it stopped."""
+"""Protects the files that callbacks wrote before `fit` stopped, when that `fit` resumes.
+
+A `CSVLogger` appends to its log and drops the rows of epochs that run again. A `ModelCheckpoint`'s
+best file is copied if its score is unknown.
+"""
 
 import contextlib
 import os
@@ -14,6 +18,7 @@ from keras_xla_dist.integration.saving import files
 
 @contextlib.contextmanager
 def appending(logger: keras.callbacks.CSVLogger) -> Iterator[None]:
+    """Makes a `CSVLogger` append to its file for a `with` block."""
     before, logger.append = logger.append, True
     try:
         yield
@@ -29,7 +34,7 @@ def log_lines(logger: keras.callbacks.CSVLogger) -> list[bytes]:
 
 
 def drop_later_rows(logger: keras.callbacks.CSVLogger, count: int, epoch: int) -> None:
-    """Leaves an open log its first `count` lines, if the rest are of the epochs that run again."""
+    """Truncates an open log to `count` lines, if the later rows are of epochs that run again."""
     lines = log_lines(logger)
     later = [line.partition(logger.sep.encode())[0] for line in lines[count:]]
     rows = [field for field in later if field != b"epoch"]
@@ -42,13 +47,13 @@ def drop_later_rows(logger: keras.callbacks.CSVLogger, count: int, epoch: int) -
 
 
 def keep_best_file(checkpoint: keras.callbacks.ModelCheckpoint, epoch: int) -> None:
-    """Copies a best file whose score is not known, since any score will now seem to beat it."""
+    """Copies a checkpoint's best file whose score is unknown, since any score will now beat it."""
     disk, path = keras_private.file_utils, checkpoint.filepath
     if not checkpoint.save_best_only or not _is_a_file(path):
         return
     folder, name = os.path.split(path)
     copy = os.path.join(folder, f"before-epoch-{epoch + 1}.{name}")
-    if not disk.exists(copy):  # Or this is a second try, and `path` may be worse by now.
+    if not disk.exists(copy):  # On a second try, keep the first copy: `path` may be worse by now.
         with files.appearing_whole(copy) as local:
             disk.copy(path, local)
     warnings.warn(

@@ -1,4 +1,7 @@
-"""What callbacks have learned during `fit`, in a form that a backup can hold."""
+"""Saves and restores the state of callbacks, such as the best score of `EarlyStopping`.
+
+The state is encoded as JSON and a list of arrays, so that a backup can hold it.
+"""
 
 import collections
 import numbers
@@ -24,13 +27,13 @@ _COLLECTIONS = list, tuple, collections.deque
 
 
 class CallbackState:
-    """A callback's state is the plain attributes that have changed since training began.
+    """Reads and restores the plain attributes of callbacks that changed since training began.
 
-    So a subclass's own counters are kept, and settings such as `patience` follow the script.
+    So a subclass's own counters are kept, while settings such as `patience` come from the script.
     """
 
     def __init__(self, callbacks: list[Any]) -> None:
-        self.callbacks: dict[str, Any] = {}  # By names that are the same in the next run.
+        self.callbacks: dict[str, Any] = {}  # Keyed by names that are the same in the next run.
         counts: collections.Counter[str] = collections.Counter()
         for callback in callbacks:
             if kind := next((k.__name__ for k in KINDS if isinstance(callback, k)), None):
@@ -41,7 +44,7 @@ class CallbackState:
         self._at_first: dict[str, dict[str, Any]] = {}
 
     def begin(self) -> None:
-        """Follows `on_train_begin`, in which callbacks reset themselves."""
+        """Records the initial attributes, after callbacks reset themselves in `on_train_begin`."""
         for name, callback in self.callbacks.items():
             self._at_first[name] = _attributes(callback)
             # A checkpoint carries these over from an earlier `fit`, which the next run may skip.
@@ -53,7 +56,7 @@ class CallbackState:
                 self._at_first[name].pop(key, None)
 
     def read(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """Returns JSON, and the arrays that it points to, such as `best_weights`."""
+        """Returns the state as JSON, and the arrays that it refers to, such as `best_weights`."""
         arrays: list[np.ndarray] = []
 
         def keep(array: np.ndarray) -> int:
@@ -80,7 +83,10 @@ class CallbackState:
 
 
 def encoded(value: Any, keep: Callable[[np.ndarray], int] | None = None) -> Any:
-    """Returns JSON for numbers, texts, arrays and collections of them. Else raises `TypeError`."""
+    """Returns numbers, strings, arrays and their collections as JSON, or raises `TypeError`.
+
+    `keep` stores an array, and returns the number that stands for it in the JSON.
+    """
     if isinstance(value, np.generic | np.ndarray | tf.Tensor) and np.ndim(value) == 0:
         value = np.asarray(value).item()
     if isinstance(value, str | int | None):

@@ -1,4 +1,7 @@
-"""Single steps on a local file system that outlast a loss of power."""
+"""Provides operations on a local file system whose results survive a loss of power.
+
+Each change is flushed with `fsync`. Unfinished files have names that start with `PARTIAL`.
+"""
 
 import contextlib
 import os
@@ -11,6 +14,7 @@ PARTIAL = ".partial-"
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to the disk."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -28,7 +32,7 @@ def rename(source: Path, destination: Path) -> None:
 
 
 def duplicate(source: Path, destination: Path) -> None:
-    """Gives a file a second name, or copies it where that cannot be done."""
+    """Hard-links a file, or copies it where a link is not possible."""
     try:
         os.link(source.resolve(), destination)
     except OSError:
@@ -38,7 +42,7 @@ def duplicate(source: Path, destination: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(destination: Path) -> Iterator[Path]:
-    """Yields a free name beside `destination`, and then renames what was made there to it."""
+    """Yields a free path beside `destination`, and then renames that path to `destination`."""
     hidden = destination.with_name(PARTIAL + secrets.token_hex(8))
     try:
         yield hidden
@@ -49,7 +53,7 @@ def replacing(destination: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Has the writers of a folder take turns, if its file system has locks."""
+    """Locks a folder against other writers, if its file system supports locks."""
     path = folder / f"{PARTIAL}lock"  # NFS cannot lock the folder itself.
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ImportError):

@@ -1,6 +1,7 @@
 """Adds to a weights file what Keras's own save would lose.
 
-That goes into a group which stock Keras does not look at, so it is replaced with the weights.
+Examples are LoRA factors and the arrays in callbacks' state. They go into an HDF5 group that stock
+Keras ignores. Since they are in the same file, they are replaced together with the weights.
 """
 
 import functools
@@ -21,15 +22,16 @@ _GROUP = "keras_xla_dist"
 
 
 class Extras:
-    """The arrays that one layer keeps beside Keras's, in a file that Keras is writing or reading.
+    """Stores one layer's extra arrays in a file that Keras is writing or reading.
 
-    They pass through Keras's own store, so they reach every kind of file, and count towards the
-    size of a shard. Each is an entry of its own, since Keras 3.10 loses one that spans two shards.
+    The arrays pass through Keras's own store, so they reach every kind of file, and count towards
+    the size of a shard. Each is an entry of its own, since Keras 3.10 loses one that spans two
+    shards.
     """
 
     def __init__(self, store: Any, path: str) -> None:
         self._store, self._path = store, path
-        self.is_outermost = not path  # Whether the file is of this layer, and not of its holder.
+        self.is_outermost = not path  # Whether this layer is the file's top-level object.
 
     def put(self, name: str, array: Any) -> None:
         self._store.make(self._entry(name))["0"] = array
@@ -39,7 +41,7 @@ class Extras:
         return np.asarray(entry["0"]) if "0" in entry else None
 
     def get_numbered(self, layer: int, weight: int) -> np.ndarray | None:
-        """Reads a LoRA layer's weight from a backup of version 0.2 or 0.3, which numbered both."""
+        """Reads a LoRA weight by layer and weight number, as backups of 0.2 and 0.3 stored it."""
         stored = self._store.h5_file.get(f"{_GROUP}/lora/{layer}/{weight}")
         return None if stored is None else _array(stored)
 
@@ -52,10 +54,10 @@ def cover(
     save: Callable[[Any, Extras], None],
     load: Callable[[Any, Extras, Callable[[], None]], None],
 ) -> None:
-    """Has `save` follow each save of a layer's own variables, and `load` surround each load.
+    """Hooks a layer so that `save` runs after it saves its variables, and `load` wraps its load.
 
-    The methods go on the object, so they run whichever of Keras's functions handles the file,
-    and whatever the layer's class overrides. A model's run before those of its layers.
+    The hooks are set on the instance, so they run whichever of Keras's functions handles the file,
+    and whatever the layer's class overrides. A model's hooks run before those of its layers.
     """
     vars(layer)["save_own_variables"] = functools.partial(_save_own, layer, save)
     vars(layer)["load_own_variables"] = functools.partial(_load_own, layer, load)
@@ -86,7 +88,10 @@ def _extras_in(store: Any) -> Extras | None:
 
 
 def write(model: keras.Model, path: str, arrays: list[np.ndarray], is_swapped: bool) -> None:
-    """Saves a backup: the weights that train, even while their averages have been swapped in."""
+    """Saves a backup's weights and `arrays`.
+
+    It saves the trained weights as such, even while `SwapEMAWeights` has swapped in their averages.
+    """
     pairs = _with_averages(model) if is_swapped else []
     others = {id(one): other for pair in pairs for one, other in (pair, pair[::-1])}
 
@@ -119,11 +124,12 @@ def _array(stored: h5py.Dataset) -> np.ndarray:
 
 
 def is_swapped(callbacks: list[Any]) -> bool:
+    """Returns whether a `SwapEMAWeights` callback has swapped the averages into the model."""
     return any(map(keras_private.is_swapped.of, _swappers(callbacks)))
 
 
 def swap_again(model: keras.Model, callbacks: list[Any]) -> None:
-    """Swaps the averages in, without the rounding of the callback's own sums."""
+    """Swaps the moving averages into the model, without the rounding of the callback's own swap."""
     for callback in _swappers(callbacks)[:1]:
         for weight, average in _with_averages(model):
             trained = weight.numpy()

@@ -1,4 +1,9 @@
-"""Destinations that are all old or all new, however their writer ends."""
+"""Replaces files and folders so that they are all old or all new, even if the writer is killed.
+
+A save first goes to a temporary folder. One file is then renamed into place, and several are
+changed together by `switching.py`. Where that is impossible, as on remote storage, they are renamed
+in turn, in such a way that a mix of old and new fails to load.
+"""
 
 import contextlib
 import json
@@ -57,7 +62,7 @@ def appearing_whole(path: str | os.PathLike[str], obsolete: Collection[str] = ()
 
 
 def can_be_replaced(path: object) -> bool:
-    """Whether `path` names a file or a folder, and not a stream, a device or a model hub."""
+    """Returns whether `path` names a file or folder, and not a stream, device or model hub."""
     if not isinstance(path, str | os.PathLike) or str(path).startswith("hf://"):
         return False
     return os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)
@@ -83,7 +88,10 @@ def _make_folder(path: str) -> None:
 
 
 def _move_if_new(staged: Path, folder: Path) -> bool:
-    """A server that watches for new folders must not see one that is half filled."""
+    """Renames `staged` to `folder` if that does not exist yet, and returns whether it did.
+
+    A model server that watches for new folders then never sees one that is half filled.
+    """
     if os.path.lexists(folder):
         return False
     for entry in (*staged.rglob("*"), staged):
@@ -96,7 +104,7 @@ def _move_if_new(staged: Path, folder: Path) -> bool:
 
 
 def _with_stale_shards(changes: Changes) -> Changes:
-    """Adds the old indexes' shards, and leaves out what is to be deleted but does not exist."""
+    """Adds deletions for the shards of replaced indexes, and drops those of missing files."""
     stale: Changes = {}
     for index in (path for path in changes if path.endswith(".weights.json")):
         unreadable = OSError, tf.errors.OpError, ValueError, KeyError, TypeError
@@ -132,9 +140,10 @@ def _itself(path: Path) -> Path:
 
 
 def _publish_in_turn(changes: Changes, prefix: str) -> None:
-    """Renames one file at a time. Between two that belong together, the destination has no entry.
+    """Renames one file at a time, where the files cannot change together.
 
-    So where files cannot change together, a mix of old and new fails to load.
+    If several changes matter, the entry file that loaders start from is removed first and put back
+    last. So a mix of old and new files fails to load.
     """
     entry = next((path for end in _ENTRIES for path in changes if path.endswith(end)), None)
     is_at_risk = len(changes) > 1 and sum(_matters(*change) for change in changes.items()) > 1
@@ -177,7 +186,7 @@ def _rename_all(changes: Changes, hidden: dict[str, str], entry: str | None) -> 
 
 
 def _matters(path: str, file: Path | None) -> bool:
-    """Whether a change can alter what is loaded. The metadata, which has the date, cannot."""
+    """Returns whether a change can alter what is loaded. The metadata, with its date, cannot."""
     if file is None or (size := file.stat().st_size) > _COMPARED_BYTES:
         return True
     with contextlib.suppress(tf.errors.OpError), tf.io.gfile.GFile(path, "rb") as old:

@@ -1,4 +1,8 @@
-"""Puts this package's ways to save in front of keras-hub's, on the models that have those."""
+"""Routes keras-hub's methods for saving and loading through this package's versions.
+
+The mixin offers such a method only on models that inherit it from keras-hub. Backbones without the
+mixin get the methods as instance attributes.
+"""
 
 import contextlib
 import functools
@@ -13,7 +17,10 @@ from keras_xla_dist.integration.saving import adapters, exact_weights, models, p
 
 
 class IfInherited:
-    """A method of the mixin that exists only if the model's class has it. keras-hub asks."""
+    """Decorates a method of the mixin so that it exists only if a later base class has it too.
+
+    keras-hub tests for the presence of these methods.
+    """
 
     def __init__(self, method: Any) -> None:
         self._method = method
@@ -28,7 +35,10 @@ class IfInherited:
 
 
 def cover_backbones(mixin: type, model: keras.Model) -> None:
-    """Users save a task's backbone through its own methods, and it does not have the mixin."""
+    """Gives this package's methods for saving and loading to the backbones inside `model`.
+
+    Users save a task's backbone through the backbone's own methods, and it does not have the mixin.
+    """
     methods: dict[str, Callable[..., Any]] = {
         "save_to_preset": functools.partial(presets.save, mixin),
         "save_lora_weights": adapters.save,

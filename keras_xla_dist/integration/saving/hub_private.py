@@ -1,6 +1,6 @@
-"""Every private name that feeding, saving and loading keras-hub's models relies on.
+"""Lists every private keras-hub name that this package needs to feed, save and load its models.
 
-keras-hub is optional, so these are looked up only for a model of its own.
+keras-hub is optional, so the names are looked up only for a keras-hub model.
 """
 
 from keras_xla_dist.core.private.names import Field, Member, PrivateNames, undocumented

@@ -1,4 +1,4 @@
-"""A small process that deletes the temporary folders of a process that was killed.
+"""Runs as a small helper process, and deletes the temporary folders of a killed process.
 
 Each line of its input is a JSON pair: a folder, and whether that folder is in use. The input ends
 when the process that writes it does, however that ends.

@@ -1,4 +1,8 @@
-"""Loads weights and optimizer state under a strategy."""
+"""Loads weights and optimizer state under a strategy.
+
+If the file has state for an optimizer that is not built yet, the optimizer is built first, or the
+state is kept until the first training step builds it.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +18,7 @@ from keras_xla_dist.integration.saving.models import handling_files
 
 @contextlib.contextmanager
 def loading(engine: Engine | None) -> Iterator[None]:
-    """Keeps the saved state of optimizers that are not built yet, which Keras would drop."""
+    """Wraps a load so that it keeps the state of unbuilt optimizers, which Keras would drop."""
     if engine is None:
         yield
         return

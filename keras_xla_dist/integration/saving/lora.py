@@ -55,14 +55,14 @@ def layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def cover(model: keras.Model, extras: Extras) -> None:
-    """Prepares a model's LoRA layers for the save or the load that has just reached the model."""
+    """Hooks a model's LoRA layers for the save or the load that has just reached the model."""
     for number, layer in enumerate(layers(model)):
         if extras.is_outermost or not exact_weights.is_covered(layer):
             exact_weights.cover(layer, _save, functools.partial(_load, number))
 
 
 def require_factors(model: keras.Model) -> None:
-    """Raises if the adapters lack what a load has merged into the kernels."""
+    """Raises if a load has merged the adapters into the kernels, which leaves them empty."""
     if any(_is_merged(layer, np.asarray) for layer in layers(model)):
         raise ValueError(
             f"The adapters would be empty. {_CAUSE} What they had learned is in the kernels, "
@@ -71,6 +71,7 @@ def require_factors(model: keras.Model) -> None:
 
 
 def warn_if_merged(model: keras.Model) -> None:
+    """Warns if a LoRA layer has only zero factors, which training cannot change."""
     if any(_is_merged(layer, _own_part) for layer in layers(model)):
         warnings.warn(f"{_CAUSE} Training cannot change such factors. {_CURE}", stacklevel=1)
 
@@ -108,7 +109,7 @@ def _load(number: int, layer: keras.Layer, extras: Extras, stock: Callable[[], N
 
 
 def _names(layer: keras.Layer) -> Iterator[str]:
-    """Names a layer's weights, whose order depends on when the layer was quantised or frozen."""
+    """Yields a name for each weight, since their order depends on quantising and freezing."""
     seen: collections.Counter[str] = collections.Counter()
     for weight in layer.weights:
         yield f"{weight.name}.{seen[weight.name]}" if seen[weight.name] else weight.name

@@ -1,4 +1,9 @@
-"""Saves under a strategy, in Keras's own formats."""
+"""Saves and exports models under a strategy, in Keras's own formats.
+
+The files go to a temporary place first, so a failed save leaves the previous ones intact. The
+contexts here also let one worker read the metrics and gradient accumulators alone, and make Keras
+handle a sharded model one tensor at a time.
+"""
 
 import contextlib
 import functools
@@ -22,7 +27,10 @@ from keras_xla_dist.integration.state import accumulation, metrics, sharding
 
 @functools.cache
 def saved_as_stock(mixin: Any, stock: Any) -> type:
-    """Returns `stock` with a mixin. Keras saves objects by `__class__`, which stays `stock`."""
+    """Returns a subclass of `mixin` and `stock` that Keras saves as plain `stock`.
+
+    Keras names an object's class by `__class__`, which the subclass overrides.
+    """
     namespace = {"__class__": property(lambda _: stock), "__module__": stock.__module__}
     return type(stock)(stock.__name__, (mixin, stock), namespace)
 
@@ -40,6 +48,7 @@ def write(
 
 
 def export(engine: Engine | None, save: Callable[[Any], Any], path: Any) -> Any:
+    """Calls Keras's `export` through `save(path)`, with sharded weights gathered on the host."""
     strategy = engine and strategy_of(engine.model)
     # Each parameter server writes its own variables, and cannot see this machine's disk.
     has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
@@ -57,7 +66,10 @@ def _on_the_host(variable: keras.Variable) -> tf.Variable:
 
 
 def whole(save: Callable[[Any], Any], path: Any, obsolete: Collection[str] = ()) -> Any:
-    """Has `save(path)` write elsewhere first. What Keras says still names the user's path."""
+    """Runs `save` on a temporary path, and then moves the result to `path`.
+
+    Keras's messages and errors are reworded to name the user's path.
+    """
     if not can_be_replaced(path):
         return save(path)
     with appearing_whole(path, obsolete) as target:
@@ -84,9 +96,10 @@ def read_alone(engine: Engine | None) -> Iterator[None]:
 
 
 def _as_of_the_last_update(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
-    """After an error between two updates, a worker has accumulated its own rows' gradients alone.
+    """Returns a context in which the optimizers read as they did after their last update.
 
-    The others may be gone, so those steps are left out of what is saved. The model keeps them.
+    After an error between two updates, a worker has accumulated only its own rows' gradients. The
+    other workers may be gone, so those steps are left out of what is saved. The model keeps them.
     """
     if not (engine and engine.has_peers and accumulation.stays_unsettled(engine)):
         return contextlib.nullcontext()
@@ -107,13 +120,13 @@ def _as_of_the_last_update(engine: Engine | None) -> contextlib.AbstractContextM
 
 
 def for_the_chief(engine: Engine) -> contextlib.AbstractContextManager[None]:
-    """All workers enter this together, and the chief can then save the whole state alone."""
+    """Returns a context in which the chief can save the whole state. All workers must enter it."""
     accumulation.settle(engine)
     return served_to_the_chief(engine.team, sharding.sharded_state(engine.model))
 
 
 def handling_files(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
-    """Surrounds a save or a load by Keras, which then suits the sharding and leaves no litter."""
+    """Returns a context for a Keras save or load that suits sharding and cleans up after a kill."""
     if engine is None:
         return contextlib.nullcontext()
     return through_the_disk() if sharding.is_wanted(engine) else scratch.watching_keras()
@@ -121,7 +134,7 @@ def handling_files(engine: Engine | None) -> contextlib.AbstractContextManager[N
 
 @contextlib.contextmanager
 def through_the_disk() -> Iterator[None]:
-    """Has Keras handle a file one tensor at a time, and gather no sharded variable needlessly."""
+    """Makes Keras handle a file one tensor at a time, and gather no sharded variable needlessly."""
     with (
         keras_private.has_memory_for.hooked(lambda original, model: False),
         keras_private.saved_attributes.hooked(_without_gathering),
@@ -131,9 +144,10 @@ def through_the_disk() -> Iterator[None]:
 
 
 def _without_gathering(attributes: Callable[[Any], Any], saveable: Any) -> list[Any]:
-    """Keras evaluates every property in search of layers, and skips those that raise.
+    """Lists an object's attributes for Keras, without gathering any sharded variable.
 
-    A LoRA layer's `kernel` reads its variables, for which a chief that loads alone would wait.
+    Keras evaluates every property in search of layers, and skips those that raise. A LoRA layer's
+    `kernel` reads its variables, and a chief that loads alone would wait for that all-gather.
     """
 
     def refuse(original: Any, variable: ShardedVariable) -> None:

@@ -1,6 +1,8 @@
-"""Has a class with the mixin read and write the presets of the keras-hub class that it extends.
+"""Lets a class with the mixin read and write the presets of the keras-hub class that it extends.
 
-keras-hub finds a preset's class by its registered name, and takes any subclass for another model.
+keras-hub finds a preset's class by its registered name, and treats any subclass as a different
+model. So a preset is saved under the stock class where that class computes the same, and a load
+substitutes the subclass for the stock class.
 """
 
 import contextlib
@@ -18,7 +20,7 @@ from keras_xla_dist.integration.parts import layers_of, trainer_class
 from keras_xla_dist.integration.saving import models
 from keras_xla_dist.integration.saving.hub_private import hub_private
 
-_SUBCLASS = "subclass"  # Beside a stock config, which is all that Keras reads.
+_SUBCLASS = "subclass"  # The key for a subclass's config. Keras reads only the stock one beside it.
 # keras-hub prefers one file of weights to shards, and loads any head that it finds.
 _BACKBONE_WEIGHTS = "model.weights.h5", "model.weights.json"
 _TASK_WEIGHTS = *_BACKBONE_WEIGHTS, "task.weights.h5"
@@ -34,7 +36,7 @@ def stock_class(cls: type) -> Any:
 
 
 def compile_as_saved(model: keras.Model, arguments: dict[str, Any]) -> None:
-    """Calls `compile` with what Keras's own was given, which some keras-hub tasks do not take.
+    """Calls `compile` with the saved arguments, even if a keras-hub task does not take `loss`.
 
     An object detector makes its `loss` from other arguments, so the saved loss replaces that.
     """
@@ -51,10 +53,10 @@ def compile_as_saved(model: keras.Model, arguments: dict[str, Any]) -> None:
 
 
 class BackboneClass:
-    """A task's `backbone_cls`, which hides a registered subclass from keras-hub's search.
+    """Acts as a task's `backbone_cls`, and hides a registered subclass from keras-hub's search.
 
-    `TextClassifier.from_preset` takes any registered class that has the preset's backbone, by
-    chance, and drops the head if that is not the saved class.
+    `TextClassifier.from_preset` picks an arbitrary registered class that has the preset's backbone,
+    and drops the head if that is not the saved class.
     """
 
     def __set_name__(self, mixin: Any, name: str) -> None:
@@ -68,7 +70,7 @@ class BackboneClass:
 
 
 def load(cls: Any, from_preset: Callable[[], Any], preset: str) -> Any:
-    """Calls keras-hub's `from_preset`, and has it make `cls` in place of the stock class."""
+    """Calls keras-hub's `from_preset`, and makes it build `cls` in place of the stock class."""
     if stock_class(cls) is None:
         return from_preset()
     wanted = [cls]
@@ -146,7 +148,7 @@ def save(
 
 
 def _is_stock_model_with(mixin: Any, model: keras.Layer) -> bool:
-    """Whether the stock class would load all of the model, and compute the same."""
+    """Returns whether the stock class would load all of `model`, and compute the same."""
     cls, stock = type(model), stock_class(type(model))
     is_accelerated = cls is not model.__class__ and cls.__bases__[0] is mixin
     if stock is None or not isinstance(model, mixin) or is_accelerated:

@@ -1,4 +1,8 @@
-"""Has the callbacks, the metrics and Keras's loop go on from where a backup left them."""
+"""Makes the callbacks, the metrics and Keras's loop continue from where a backup left them.
+
+`backups.py` reads the files and restores the variables. The callback here applies the rest of the
+backup when training begins.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +21,7 @@ from keras_xla_dist.integration.saving.callback_state import KINDS, CallbackStat
 
 
 class FitCall(Protocol):
-    """What resuming needs from the call of `fit`."""
+    """Declares what resuming needs from the running call of `fit`."""
 
     def build_for_restoring(self) -> None: ...
 
@@ -27,7 +31,7 @@ class FitCall(Protocol):
 
 
 class Resumption(keras.callbacks.Callback):
-    """Runs after the user's callbacks, which reset themselves when training begins."""
+    """Restores the user's callbacks, after they reset themselves in `on_train_begin`."""
 
     def __init__(
         self, engine: Engine, callbacks: list[Any], progress: Progress, loop: FitCall
@@ -56,13 +60,16 @@ class Resumption(keras.callbacks.Callback):
             yield [*self._with_backups_late(stack), self]
 
     def _with_backups_late(self, stack: contextlib.ExitStack) -> list[Any]:
-        """A backup counts a step or an epoch as done, so those whose state it holds go first."""
+        """Returns the callbacks with each backup moved after those whose state it saves.
+
+        A backup counts a step or an epoch as done, so those callbacks must have seen its end.
+        """
         callbacks = list(self._callbacks)
         kinds = *KINDS, keras.callbacks.SwapEMAWeights
         ends = (index + 1 for index, c in enumerate(callbacks) if isinstance(c, kinds))
         end = max(ends, default=0)
         early = [c for c in callbacks[:end] if c in self._restorers]
-        for restorer in early:  # It still restores in its own place.
+        for restorer in early:  # It still restores at its original position.
             begin = keras.callbacks.LambdaCallback(on_train_begin=restorer.on_train_begin)
             callbacks[callbacks.index(restorer)] = begin
             stack.enter_context(hooked(restorer, "on_train_begin", lambda *_, **__: None))
@@ -81,7 +88,7 @@ class Resumption(keras.callbacks.Callback):
         if restored is None:
             return
         for backup in self.backups:
-            backup.restored = None  # Or old best weights stay in memory.
+            backup.restored = None  # Otherwise old best weights would stay in memory.
         metadata, model = restored.metadata, self._engine.model
         if self._engine.team.is_chief:
             self._mend_files(metadata)

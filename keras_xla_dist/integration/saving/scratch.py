@@ -1,4 +1,4 @@
-"""Temporary folders that do not outlive this process, even if SIGKILL ends it.
+"""Makes temporary folders that do not outlive this process, even if SIGKILL ends it.
 
 HDF5 and Keras need files with names, so `janitor.py` runs beside the process and deletes them.
 """
@@ -32,7 +32,7 @@ def folder(prefix: str = "kxd-", parent: Path | None = None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def watching_keras() -> Iterator[None]:
-    """Covers the folders that Keras makes, as for a remote file or to unpack a `.keras` file."""
+    """Has the janitor watch Keras's temporary folders too, as for remote or `.keras` files."""
 
     def make(function: Any, *args: Any, **kwargs: Any) -> Any:
         made = function(*args, **kwargs)
@@ -99,7 +99,7 @@ def _dismiss_janitor() -> None:
 
 
 def _start_afresh() -> None:
-    """Follows a fork. The child's copy of the pipe would keep its parent's janitor waiting."""
+    """Resets this module after a fork, or the child's pipe would keep the janitor waiting."""
     global _lock
     _lock = threading.Lock()
     _close_pipes()

@@ -1,7 +1,8 @@
-"""Saves what a whole model needs to train on as before, and what Keras's configs leave out.
+"""Saves the parts of a model's training set-up that Keras's configs leave out.
 
-That is the options that change a step's result, which weights are frozen, and the LoRA of a
-keras-hub model. It lies beside the weights, where no class's `get_config` or `compile` meets it.
+These are the options that change a step's result, which weights are frozen, and the LoRA settings
+of a keras-hub model. They are stored beside the weights, so that no class's `get_config` or
+`compile` has to handle them.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from keras_xla_dist.integration.saving.exact_weights import Extras
 from keras_xla_dist.integration.saving.hub_private import hub_private
 from keras_xla_dist.options import Options
 
-# The other options suit a step to a machine, and leave its result alone.
+# The other options only tune a step for a machine, and do not change its result.
 _OPTIONS = "loss_is_scaled", "clip", "batch_norm", "compression"
 _SETUP = "setup"
 _unbuilt: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # Their optimizers wait for `load`.
@@ -37,6 +38,7 @@ def build_optimizer(model: keras.Model) -> None:
 
 
 def save(engine: Engine, extras: Extras) -> None:
+    """Adds the set-up to the file, if Keras is saving a whole model and not only its weights."""
     if not _is_inside(keras_private.save_archive.name, keras_private.save_folder.name):
         return
     model, options = engine.model, engine.given_options
@@ -50,7 +52,7 @@ def save(engine: Engine, extras: Extras) -> None:
 
 
 def load(model: keras.Model, engine: Engine | None, extras: Extras) -> None:
-    """Sets up a model that `load_model` has made. `load_weights` leaves a model's set-up alone."""
+    """Restores the set-up of a model that `load_model` has made. `load_weights` leaves it alone."""
     if not _is_loading_a_model():
         return
     if (text := extras.get(_SETUP)) is not None:
@@ -100,5 +102,5 @@ def _is_loading_a_model() -> bool:
 
 
 def _is_inside(*functions: str) -> bool:
-    """Whether Keras is running one of these functions. It tells a model in no other way."""
+    """Returns whether one of `functions` is on the call stack, as Keras gives no other sign."""
     return any(frame.f_code.co_name in functions for frame, _ in traceback.walk_stack(None))

@@ -1,4 +1,4 @@
-"""Changes several local files with one rename.
+"""Replaces several local files atomically, with one rename.
 
 Each file first becomes a link to its own old content, through `.switch-*/current`. Renaming
 `current` then changes them all, and each link becomes a plain file again. Unlike an exchange of
@@ -17,7 +17,7 @@ SWITCH = ".switch-"
 
 
 def behind_links(path: Path) -> Path:
-    """Follows a user's links, but not those that a killed writer left."""
+    """Resolves a user's symbolic links, but not those that a killed writer left."""
     if path.is_symlink() and SWITCH not in os.readlink(path):
         return behind_links(path.parent / os.readlink(path))
     return path.parent.resolve() / path.name

@@ -1,1 +1,1 @@
-"""A model's state on its replicas: accumulators, shards and metrics, and their size."""
+"""Manages a model's state on its replicas: accumulators, shards, metrics and their memory."""

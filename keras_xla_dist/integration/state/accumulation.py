@@ -1,4 +1,9 @@
-"""Lets `fit` exchange accumulated gradients once for each update, and hides that from users."""
+"""Lets `fit` all-reduce accumulated gradients once for each update, and not in every step.
+
+Between updates, each replica adds only its own gradients to its copy of an accumulator. To *settle*
+an accumulator is to combine those copies. Any read settles it first, so users only see the values
+that one device would have.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +25,10 @@ _END_HOOKS = "on_batch_end", "on_train_batch_end"
 
 
 def can_defer(engine: Engine) -> bool:
-    """Each replica then needs whole accumulators, also beside a sharded optimizer."""
+    """Returns whether the gradients' all-reduce can wait until the optimizer's update.
+
+    Each replica then needs whole accumulators, even if the rest of the optimizer is sharded.
+    """
     replicas = engine.replicas
     return (
         bool(_accumulating(engine))
@@ -36,10 +44,10 @@ def is_accumulator(variable: keras.Variable) -> bool:
 
 
 def suits(engine: Engine, callbacks: list[Any]) -> bool:
-    """Whether no worker's callback plainly saves between two steps. All workers must ask.
+    """Returns whether no worker has a callback that visibly saves between two steps.
 
-    A worker that saves waits for the others' next message. They would send none while they wait
-    for its file, or at a barrier of their own.
+    All workers must call it. A worker that saves waits for the others' next message, and they would
+    send none while they wait for its file, or at a barrier of their own.
     """
     hooks = _users_hooks(callbacks, _BEGIN_HOOKS + _END_HOOKS)
     names = (name for h in hooks if hasattr(h, "__code__") for name in h.__code__.co_names)
@@ -48,17 +56,21 @@ def suits(engine: Engine, callbacks: list[Any]) -> bool:
 
 
 def may_be_read_before_steps(engine: Engine, callbacks: list[Any]) -> bool:
-    """Whether a worker may summon the others after a step's usual message. All must ask."""
+    """Returns whether a user's callback may read the accumulators just before a step.
+
+    Such a read needs the other workers after the step's usual message. All workers must call this.
+    """
     is_hooked = bool(_users_hooks(callbacks, _BEGIN_HOOKS))
     return engine.has_peers and team.is_on_call() and engine.team.any([is_hooked], "hooks")[0]
 
 
 def unsettled(engine: Engine) -> list[Any]:
+    """Returns the accumulators whose copies hold only their own replica's gradients."""
     return deferred_sums.among(map(keras_private.variable_value.of, _accumulators(engine)))
 
 
 def stays_unsettled(engine: Engine) -> bool:
-    """Reads the accumulators, which settles them while this thread is in `fit`."""
+    """Returns whether accumulators stay unsettled after a read, which settles them in `fit`."""
     return bool(deferred_sums.among([variable.value for variable in _accumulators(engine)]))
 
 
@@ -74,6 +86,8 @@ def settle(engine: Engine) -> None:
 
 @contextlib.contextmanager
 def settling_on_reads(engine: Engine) -> Iterator[None]:
+    """Makes every read of an accumulator settle it first, for a `with` block."""
+
     def read(original: Any, variable: keras.Variable) -> Any:
         value = original(variable)
         if recorder.current() is None and deferred_sums.among([value]):
@@ -85,7 +99,8 @@ def settling_on_reads(engine: Engine) -> Iterator[None]:
         with hooked(keras.Variable, "value", read), on_call:
             yield
     finally:
-        if not engine.has_peers:  # Those settle after each epoch. After an error, one may be gone.
+        # Several workers settle after each epoch instead, since one may be gone after an error.
+        if not engine.has_peers:
             settle(engine)
 
 

@@ -1,6 +1,6 @@
 """Reads and restores the state of metrics.
 
-A metric's copies are summed on the host: quicker than a collective, and within the timeout.
+A metric's copies are summed on the host, which is quicker than a collective and obeys the timeout.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from keras_xla_dist.integration.engine import Engine
 
 
 def read_together(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which reading a metric sums it over all replicas of all workers."""
+
     def read(original: Any, variable: Any) -> Any:
         is_ours = variable.distribute_strategy is engine.replicas.strategy
         is_sum = variable.aggregation == tf.VariableAggregation.SUM
@@ -29,7 +31,7 @@ def read_together(engine: Engine) -> contextlib.AbstractContextManager[None]:
 
 
 def read_alone(engine: Engine | None) -> contextlib.AbstractContextManager[None]:
-    """Lets a worker read the variables without the others. The chief's metrics are whole."""
+    """Returns a context in which a worker reads metrics alone. The chief's are the totals."""
     if engine is None or not engine.has_peers:
         return contextlib.nullcontext()
     return tf_private.read_across_replicas.hooked(lambda _, variable: _local_total(variable))
@@ -45,11 +47,12 @@ def state(engine: Engine) -> list[Any]:
 
 
 def fits(engine: Engine, saved: list[Any]) -> bool:
-    """Whether the model has variables for all of a `state`. Its first step may make some."""
+    """Returns whether the model has variables for all of `saved`. Its first step may make some."""
     return len(_matched(engine, saved)) == sum(len(values) for _, values in saved)
 
 
 def restore(engine: Engine, saved: list[Any]) -> None:
+    """Assigns the values from `state`. A summed variable's total goes to the first replica."""
     for variable, value in _matched(engine, saved):
         own, total = variable.value, np.asarray(value).astype(variable.dtype)
         if not isinstance(own, tf_private.SyncOnReadVariable):

@@ -1,4 +1,9 @@
-"""Tells the planner what room a model's steps have, and shards variables to make more."""
+"""Tells the memory planner how much device memory a step has, and shards variables to free more.
+
+A `Room` holds the memory limit, the bytes that weights and optimizer state take, and what each
+further level of sharding would save: first the optimizer's state (ZeRO), then its gradient
+accumulators, and last the weights (FSDP).
+"""
 
 import math
 from collections.abc import Iterable
@@ -18,15 +23,17 @@ from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import bytes_of, optimizer_state, resident_bytes
 from keras_xla_dist.integration.state import accumulation, sharding
 
-# What sharding is taken to multiply a step's time by. It is a last resort where it costs an
-# exchange in each step, or needs all workers for a save.
+# The factors by which sharding is assumed to slow a step. Sharding is a last resort where it costs
+# an exchange in each step, or needs all workers for a save.
 _CHEAP, _LAST_RESORT = 1.03, 100
-_SPARE = 0.1  # Of a device. An optimizer that would leave less is sharded while it is built.
-_UNITS_AT_A_TIME = 3  # One in use, the next, and the gradients of the first.
+# The share of a device to keep free. An optimizer that would leave less is sharded as it is built.
+_SPARE = 0.1
+# Groups of gathered weights: the one in use, the next, and the first one's gradients.
+_UNITS_AT_A_TIME = 3
 
 
 class Held(NamedTuple):
-    """Bytes on each device."""
+    """Counts the bytes that each device holds, by kind of tensor."""
 
     weights: int
     gradients: int
@@ -34,7 +41,7 @@ class Held(NamedTuple):
 
 
 def room_for(engine: Engine, may_shard: bool, limit: int | None = None) -> Room:
-    """`limit` takes the place of the model's own."""
+    """Returns the memory that the model's steps may use. `limit` overrides the model's own."""
     resident = resident_bytes(engine.model)
     is_asked_for = bool(limit or engine.options.memory_limit)
     limit = limit or engine.memory_limit
@@ -53,7 +60,7 @@ def room_for(engine: Engine, may_shard: bool, limit: int | None = None) -> Room:
 
 
 def level_for(engine: Engine, count: int) -> Sharding:
-    """Returns the sharding that makes the first `count` savings of the model's room."""
+    """Returns the level of sharding that gives the first `count` entries of `savings`."""
     return list(savings(engine))[count - 1]
 
 
@@ -65,7 +72,7 @@ def save(engine: Engine, level: Sharding, notices: Notices) -> None:
 
 
 def give_back(engine: Engine) -> None:
-    """Follows a refused limit, and undoes the sharding that `build_optimizer` did for it."""
+    """Undoes the sharding that `build_optimizer` did for a memory limit that was then refused."""
     held = held_at(engine, Sharding.NONE)
     is_possible = held.weights + held.optimizer <= (1 - _SPARE) * (engine.device_memory or math.inf)
     if engine.is_sharded_on_trial and is_possible:
@@ -75,7 +82,7 @@ def give_back(engine: Engine) -> None:
 
 
 def build_optimizer(engine: Engine, notices: Notices) -> None:
-    """Never makes state whole that a device could not hold."""
+    """Builds the optimizer, and creates its state sharded if a device could not hold it whole."""
     limit = engine.memory_limit
     if limit is None or sharding.is_wanted(engine) or not sharding.is_possible(engine):
         return engine.build_optimizer()
@@ -134,7 +141,7 @@ def savings(engine: Engine) -> dict[Sharding, Saving]:
 
 
 def _gathered_bytes(engine: Engine) -> int:
-    """Estimates what is whole at a time, before any step is traced with sharded weights."""
+    """Estimates the bytes that are all-gathered at a time, before a sharded step is traced."""
     sizes = [bytes_of([weight]) for weight in engine.model.weights]
     unit = max([min(unit_size(sum(sizes), engine.options.bucket_bytes), sum(sizes)), *sizes])
     return _UNITS_AT_A_TIME * unit

@@ -1,4 +1,9 @@
-"""Decides which of a model's variables are sharded, and makes them so."""
+"""Decides which of a model's variables are sharded across the replicas, and converts them.
+
+Each replica holds one block of a sharded variable. Depending on the level, this applies to the
+optimizer's state (ZeRO) or to the weights too (FSDP). The Keras variable stays the same object, and
+only the TensorFlow variable inside it is replaced.
+"""
 
 import contextlib
 import functools
@@ -34,12 +39,13 @@ _UNIFORM = keras.initializers.Zeros, keras.initializers.Ones, keras.initializers
 
 
 def check_strategy(model: keras.Model, options: Options | None) -> None:
+    """Raises if `options` ask for sharding under a strategy that cannot shard."""
     if options and options.shard and (strategy := strategy_of(model)):
         creation.require_own_variables(strategy)
 
 
 def chooser(engine: Engine, level: Sharding) -> Choose:
-    """Returns what chooses for optimizer state, and for weights if `level` shards those."""
+    """Returns the function that picks the axis along which to shard a variable at `level`."""
     with_weights = level is Sharding.WEIGHTS
     defers = level < Sharding.ACCUMULATORS and accumulation.can_defer(engine)
     tables = functools.cache(lambda: set() if with_weights else _sparse_tables(engine))
@@ -62,6 +68,7 @@ def chooser(engine: Engine, level: Sharding) -> Choose:
 
 
 def is_wanted(engine: Engine) -> bool:
+    """Returns whether the engine has a level of sharding, and several replicas to shard across."""
     return bool(engine.sharding and strategy_of(engine.model)) and engine.replicas.count > 1
 
 
@@ -70,13 +77,13 @@ def shards_weights(engine: Engine) -> bool:
 
 
 def is_possible(engine: Engine) -> bool:
-    """Whether a lack of memory could lead to sharding."""
+    """Returns whether the variables may be sharded automatically when memory is short."""
     replicas = engine.replicas
     return engine.may_shard and replicas.count > 1 and replicas.mirrors_variables
 
 
 def arrange(engine: Engine) -> None:
-    """Brings the variables, made or yet to be made, to where the options want them."""
+    """Shards or unshards the model's variables, present and future, to match the engine's level."""
     model = engine.model
     foreign = (weight for weight in model.weights if id(weight) not in engine.sharded_here)
     if engine.sharding < Sharding.WEIGHTS and any(map(is_sharded, foreign)):
@@ -91,7 +98,7 @@ def arrange(engine: Engine) -> None:
                 model.generate_function = None
     for outer in optimizers_of(model):
         for optimizer in (outer, *optimizers_of(outer)):
-            if wanted:  # On the object, since users may build it at any time.
+            if wanted:  # Patch the instance, since users may build it at any time.
                 vars(optimizer)["add_variable"] = functools.partial(_add, engine, choose, optimizer)
             elif isinstance(vars(optimizer).get("add_variable"), functools.partial):
                 del vars(optimizer)["add_variable"]
@@ -100,15 +107,20 @@ def arrange(engine: Engine) -> None:
 
 
 def refresh(engine: Engine) -> None:
-    """Comes before a call. Optimizers and weights may have come, or another model's sharding."""
+    """Updates the sharding before a call.
+
+    Optimizers or weights may have been added, or another model may have sharded some of the
+    weights.
+    """
     if engine.sharding or engine.has_stale_traces:
         arrange(engine)
 
 
 def recover(view: Engine, error: CannotShard, engine: Engine) -> None:
-    """Shards less, if nobody has asked for what a step does not allow. Else raises `error`.
+    """Shards less after a step has refused a sharded variable, or re-raises `error`.
 
-    `view` has traced the step. It is `engine` itself, or what `pretending` has made of it.
+    A non-trainable weight is kept whole, and sharding that the user did not ask for is given up.
+    `view` is the engine that traced the step: `engine` itself, or its copy from `pretending`.
     """
     state = engine.model.non_trainable_weights
     kept = {id(one) for one in state if keras_private.variable_value.of(one) is error.variable}
@@ -124,7 +136,7 @@ def recover(view: Engine, error: CannotShard, engine: Engine) -> None:
 
 @contextlib.contextmanager
 def pretending(engine: Engine, level: Sharding) -> Iterator[Engine]:
-    """Gives an engine that can trace and plan steps at `level`, but not run them.
+    """Yields an engine that can trace and plan steps at `level`, but cannot run them.
 
     The model's variables stay as they are. Their stand-ins borrow their memory.
     """
@@ -160,7 +172,7 @@ def _borrowed(copies: Iterator[tf.Variable], shape: list[int]) -> tf.Tensor:
 
 
 def at_birth(engine: Engine) -> contextlib.AbstractContextManager[None]:
-    """Surrounds a trace, in which a model that is not built yet makes its weights."""
+    """Returns a context for a trace, in which an unbuilt model creates its weights sharded."""
     if not shards_weights(engine):
         return contextlib.nullcontext()
     return creation.sharding_scope(engine.replicas, engine.options.timeout)
@@ -177,7 +189,7 @@ def sharded_state(model: keras.Model) -> list[ShardedVariable]:
 
 @contextlib.contextmanager
 def standing_in(variables: list[keras.Variable], values: list[Any]) -> Iterator[None]:
-    """Has Keras use `values` in place of the variables' own."""
+    """Makes Keras use `values` in place of the variables' own, for a `with` block."""
     own = list(map(keras_private.variable_value.of, variables))
     for variable, value in zip(variables, values, strict=True):
         keras_private.variable_value.set(variable, value)
@@ -189,7 +201,7 @@ def standing_in(variables: list[keras.Variable], values: list[Any]) -> Iterator[
 
 
 def _move(engine: Engine, variable: keras.Variable, axis: int | str, is_weight: bool) -> bool:
-    """Shards a variable, or makes it whole, unless it is so already."""
+    """Shards a variable or makes it whole, and returns whether that changed anything."""
     old = keras_private.variable_value.of(variable)
     if not _must_move(old, axis):
         return False
@@ -220,7 +232,7 @@ def _in_place_of(engine: Engine, old: Any, axis: int | str, first: Any) -> Any:
         with engine.replicas.scope(), creation.whole():
             new = tf.Variable(first, old.trainable, name=name)
         known = new.values[0]
-    # An optimizer finds a weight's state by this.
+    # An optimizer finds a weight's state by this id.
     tf_private.variable_id.set(known, tf_private.variable_id.of(old))
     return new
 
@@ -252,7 +264,7 @@ def _add(
 def initialize(
     engine: Engine, choose: Choose, original: Any, variable: keras.Variable, initializer: Any
 ) -> None:
-    """A hook that gives an optimizer's new variable its first value, and never a whole one."""
+    """Initialises an optimizer's new variable, directly in blocks if `choose` shards it."""
     is_alive = engine.model is not None
     axis = choose(variable) if is_alive else ""
     if isinstance(axis, str):

@@ -1,4 +1,8 @@
-"""Runs a step operation by operation, for debugging: the whole batch on the first replica."""
+"""Runs a step eagerly for `run_eagerly=True`, which is meant for debugging.
+
+The first replica runs the whole batch, and the variables that it writes are then copied to the
+other replicas.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Compiles the `generate` of keras-nlp's tasks, on the first replica."""
+"""Compiles the `generate` of keras-nlp's tasks, and runs it on the first replica.
+
+XLA cannot write mirrored variables, so the step works on local copies of the seeds. Sharded weights
+are gathered once for each call if they fit the device, and otherwise each time they are used.
+"""
 
 import contextlib
 import functools
@@ -18,7 +22,7 @@ from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import generators_of
 from keras_xla_dist.integration.state import room, sharding
 
-_MARGIN = 1.25  # For the cache and the activations.
+_MARGIN = 1.25  # Leaves memory for the key-value cache and the activations.
 _REFUSALS = (
     tf.errors.InvalidArgumentError,
     tf.errors.NotFoundError,
@@ -60,7 +64,7 @@ class Generation:
         return result
 
     def _has_room(self) -> bool:
-        """Whether the first replica can hold the sharded weights whole, beside its own."""
+        """Returns whether the first replica also has memory for the sharded weights whole."""
         own = room.room_for(self._engine, may_shard=False) if self._sharded else None
         whole = sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in self._sharded)
         return own is None or own.limit is None or own.resident + _MARGIN * whole <= own.limit
@@ -108,7 +112,11 @@ class Generation:
             return self._step(*args, **kwargs), self._first_fault()
 
     def _first_fault(self) -> tf.Tensor | None:
-        """Tests the lookups of the prompt. Those in the sampler's loop are of its own draws."""
+        """Checks the prompt's lookups for indices out of range, and returns the first fault.
+
+        Lookups in the sampler's loop need no check, since their indices are the sampler's own
+        draws.
+        """
         fault = faults.none()
         for op in tf.compat.v1.get_default_graph().get_operations():
             if op.type in indices.GATHERS and indices.place_of_indices(op):

@@ -1,4 +1,9 @@
-"""Traces a step that uses Keras layers and optimizers."""
+"""Installs the hooks on Keras that are needed while a step is recorded.
+
+They note which layer each operation belongs to, supply random seeds, build losses and metrics
+eagerly, and keep Keras from scaling a loss that is already global. `optimizers.py` and
+`layer_scopes.py` add the hooks for optimizers, batch norm and RNNs.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,6 +22,8 @@ from keras_xla_dist.integration.steps.optimizers import OptimizerWatch
 
 @contextlib.contextmanager
 def keras_hooks(recorder: Recorder, variant: Variant) -> Iterator[OptimizerWatch]:
+    """Hooks Keras for one recording, and yields the watcher of the step's optimizers."""
+
     def draw_seed(original: Any) -> Any:
         return _StepSeeds(recorder)
 

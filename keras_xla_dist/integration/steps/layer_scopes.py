@@ -1,4 +1,8 @@
-"""The Keras layers that may work on each replica's own rows."""
+"""Handles the Keras layers that may work on each replica's own rows: batch norm and RNNs.
+
+A step is recorded as if for one device. These hooks mark the calls of batch normalisation and of
+stateful RNNs in that recording, so that the partitioner can run them separately on each replica.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +22,7 @@ from keras_xla_dist.integration.keras_private import keras_private
 
 @contextlib.contextmanager
 def watching(recorder: Recorder) -> Iterator[None]:
+    """Hooks the `call` of `BatchNormalization` and `RNN` for one recording."""
     config = recorder.config
 
     def normalize(
@@ -75,7 +80,7 @@ def watching(recorder: Recorder) -> Iterator[None]:
 
 
 def has_global_state(layer: keras.Layer, rows: int) -> bool:
-    """Whether `layer` is a stateful RNN with one state for each row of the global batch."""
+    """Returns whether `layer` is a stateful RNN with a state for each row of the global batch."""
     return (
         isinstance(layer, keras.layers.RNN)
         and layer.stateful
@@ -93,7 +98,7 @@ def _normalized(
         return _with_own_state(scope, layer, [], call, inputs, mask)
     inputs, mask = _entered(scope, (inputs, mask))
     moving = [layer.moving_mean, layer.moving_variance]
-    # From zero, the layer leaves in these only what it would add to them.
+    # Starting from zero, the moving statistics end up holding only what the layer would add.
     zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in moving]
     with keras.StatelessScope([*_shared_weights(scope, layer), *zeros]) as stateless:
         outputs = call(inputs, mask)

@@ -1,4 +1,7 @@
-"""Who watches the steps of one loop."""
+"""Connects the steps of one loop to the callbacks that observe them.
+
+The steps report their compilations and gradient norms to a `StepLog`.
+"""
 
 import contextlib
 import dataclasses
@@ -15,7 +18,7 @@ CompileListener = Callable[[str, str | None, threading.Event], None]
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """What a loop wants of a step, beyond its result."""
+    """Says what a loop needs from a step besides its result."""
 
     measures_norms: bool = False
     defers_sums: bool = False  # Accumulated gradients may stay with their replicas.
@@ -23,20 +26,23 @@ class Variant:
 
 @dataclasses.dataclass
 class StepLog:
+    """Collects the warnings, compilations and gradient norms of one loop's steps."""
+
     notices: Notices
     compile_listeners: list[CompileListener] = dataclasses.field(default_factory=list)
-    # Of the training steps since someone last emptied it. If None, steps do not measure them.
+    # The norms of the training steps since the list was last emptied. None turns measuring off.
     norms: list[Mapping[str, tf.Tensor]] | None = None
     defers_sums: bool = False
 
     def compiled(self, kind: str, why: str) -> None:
-        """Is for a compilation that shows only once it is over."""
+        """Tells the listeners about a compilation that was noticed only after it had finished."""
         (done := threading.Event()).set()
         for listener in self.compile_listeners:
             listener(kind, why, done)
 
     @contextlib.contextmanager
     def compiling(self, kind: str, change: str | None) -> Iterator[None]:
+        """Tells the listeners that a compilation runs for the length of a `with` block."""
         done = threading.Event()
         for listener in self.compile_listeners:
             listener(kind, change, done)

@@ -1,4 +1,9 @@
-"""Sums gradients on their way into an optimizer, which then runs as on one device."""
+"""Sums the replicas' gradients as they enter an optimizer, which then runs as on one device.
+
+While a step is recorded, a hook on `optimizer.apply` marks where the all-reduce belongs, and
+Keras's own is turned off. The hook also handles clipping before the sum, sparse gradients, deferred
+sums under gradient accumulation, and gradient norms.
+"""
 
 import contextlib
 import functools
@@ -24,7 +29,7 @@ from keras_xla_dist.integration.steps.log import Variant
 
 
 class OptimizerWatch:
-    """Sees every `optimizer.apply` of a trace."""
+    """Intercepts every `optimizer.apply` while a step is recorded."""
 
     def __init__(self, recorder: Recorder, variant: Variant) -> None:
         self._recorder = recorder
@@ -76,7 +81,7 @@ class OptimizerWatch:
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or keras_private.optimized_variables.of(optimizer)
         if not grads or len(grads) != len(variables):
-            return original(optimizer, grads, trainable_variables)  # Keras explains.
+            return original(optimizer, grads, trainable_variables)  # Keras handles or reports this.
         if not optimizer.built:
             with (
                 eagerly(self._recorder.replicas),
@@ -114,7 +119,7 @@ class OptimizerWatch:
             self._already_clipped &= not is_outermost
 
     def _sharded_as(self, variables: list[Any]) -> contextlib.AbstractContextManager[None]:
-        """Has the state of sharded weights made in blocks, wherever the step is called from."""
+        """Returns a context in which the optimizer state of sharded weights is created sharded."""
         if not any(map(gradients.is_sharded, variables)):
             return contextlib.nullcontext()
         return creation.sharding_scope(self._recorder.replicas, self._recorder.options.timeout)
@@ -150,7 +155,7 @@ class OptimizerWatch:
             and id(gradient) in recorder.summed_gradients
             and not gradient.consumers()
             and not getattr(variables[index], "overwrite_with_gradient", False)
-            # A loss scale must see such a sum overflow.
+            # A loss scale must see a float16 sum overflow.
             and (optimizer is inner or gradient.dtype != tf.float16)
         ]
         for index in chosen:
@@ -195,7 +200,7 @@ class OptimizerWatch:
         return shares
 
     def _as_dense(self, gradient: Any, variable: Any) -> Any:
-        # Keras squares repeated slices before it sums them, so it never sees slices.
+        # Keras would square repeated slices before it sums them, so it must not get slices.
         if not isinstance(gradient, tf.IndexedSlices):
             return gradient
         return gradients.as_dense(self._recorder, gradient, tf.TensorShape(variable.shape))
@@ -217,14 +222,17 @@ class OptimizerWatch:
 def without_repeated_slices(
     original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A hook for `apply` in eager steps, where speed does not matter."""
+    """Hooks `apply` in eager steps, to sum a sparse gradient's repeated indices first.
+
+    Speed does not matter there, so Keras's own optimizers simply get dense gradients.
+    """
     convert = slices.distinct if takes_slices(optimizer) else tf.convert_to_tensor
     grads = [convert(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
     return original(optimizer, grads, *args, **kwargs)
 
 
 def _witness(gradient: tf.Tensor) -> tf.Tensor:
-    """Returns one number that is finite if the whole gradient is, so that only it must travel."""
+    """Returns one number that is finite if the whole gradient is, to be exchanged in its place."""
     # A tensor that also enters a branch would be summed first. The factor rules out an overflow.
     return tf.reduce_sum(tf.identity(gradient) * 2.0**-64)
 

@@ -1,4 +1,8 @@
-"""Traces a model's own `train_step`, `test_step` or `predict_step`."""
+"""Records a model's own `train_step`, `test_step` or `predict_step` as a one-device graph.
+
+The step first sees the static shapes that stock Keras would show it. If it raises on an unknown
+size, it is recorded again with more sizes known.
+"""
 
 import contextlib
 import dataclasses
@@ -28,11 +32,14 @@ _OF_UNKNOWN_SIZES = TypeError, ValueError, AssertionError, LookupError, RuntimeE
 
 
 class Recorded(NamedTuple):
+    """Pairs a recording with the axes that were unknown while it was made."""
+
     recording: Recording
-    unknown: Axes  # Those whose size the step was not shown.
+    unknown: Axes  # The axes whose size the step was not shown.
 
 
 def config_for(engine: Engine, kind: str, batch: Batch, for_xla: bool) -> StepConfig:
+    """Returns the settings for recording and partitioning a step that runs `batch`."""
     lengths = (batch.shapes[0][leaf][2][axis] for leaf, axis in batch.undeclared if axis)
     return engine.config(
         for_xla,
@@ -50,22 +57,24 @@ def config_for(engine: Engine, kind: str, batch: Batch, for_xla: bool) -> StepCo
 
 
 class Recordings:
-    """Those of one step. It is shown the sizes that stock Keras shows, and more if it fails."""
+    """Caches the recordings of one kind of step, by the shapes that the step was shown."""
 
     def __init__(
         self, engine: Engine, kind: str, variant: Variant, made: Iterable[Any] = ()
     ) -> None:
         self._engine, self._kind, self._variant = engine, kind, variant
-        self._made: dict[Hashable, Recorded | None] = dict(made)  # None if it needs more sizes.
+        # None marks shapes with which the step failed.
+        self._made: dict[Hashable, Recorded | None] = dict(made)
 
     def copy(self) -> "Recordings":
         return Recordings(self._engine, self._kind, self._variant, self._made.items())
 
     def of(self, batch: Batch, unknown: Axes, config: StepConfig) -> Recorded:
+        """Returns the recording for `batch`, and makes it if there is none yet."""
         return self._first_that_works(batch, unknown, config, self._made, builds_only=False)
 
     def build(self, batch: Batch, unknown: Axes, config: StepConfig) -> None:
-        """Makes the model's variables by shapes alone, and keeps no recording."""
+        """Creates the model's variables from the batch's shapes, and keeps no recording."""
         self._first_that_works(batch, unknown, config, {}, builds_only=True)
 
     def _first_that_works(
@@ -100,6 +109,7 @@ class Recordings:
         return recorded
 
     def _ever_fewer(self, batch: Batch, unknown: Axes, config: StepConfig) -> Iterator[Axes]:
+        """Yields the sets of axes to leave unknown, in the order in which they are tried."""
         rows = batch.row_axes
         layers = layers_of(self._engine.model)
         if not any(has_global_state(layer, config.typical_rows) for layer in layers):
@@ -130,7 +140,7 @@ class Recordings:
 
 
 def _loss_alone(model: keras.Model, data: Any) -> Any:
-    """Is as much of Keras's own `train_step` as can make a weight."""
+    """Runs the forward pass and the loss: all of Keras's `train_step` that can make a weight."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     compute_loss = keras_private.compute_loss.of(model)
     return compute_loss(x, y, model(x, training=True), sample_weight, training=True)
@@ -146,7 +156,7 @@ def record_model_step(
     knows_rows: bool,
     record: Callable[..., Recording] = record_until_built,
 ) -> Recording:
-    """Records `step`. Its result is what `step` returns, and the norms if they are wanted."""
+    """Records `step`. The recording outputs the step's result, and the norms if they are wanted."""
     model = engine.model
     restarts_seeds = counts_steps = kind == "train" and record is record_until_built
 

@@ -29,11 +29,11 @@ def rehearsed(
     asks_xla: bool = True,
     job_steps: int | None = None,
 ) -> Iterator[tuple[Engine, Fitted, Padding | None]]:
-    """Gives the plan for `batch`, and the engine that sees the variables as that plan needs them.
+    """Yields an engine at the sharding that `batch` needs, the step's plan, and its padding.
 
     Args:
         level: The sharding to start from, if more than the engine's own is known to be needed.
-        limit: Takes the place of the model's own.
+        limit: A memory limit that overrides the model's own.
         job_steps: If given, padding is skipped as a job of so many steps would skip it.
     """
     tensors = batches.step_tensors(batch, engine.replicas)
@@ -58,7 +58,7 @@ def rehearsed(
 
 
 def make_room(engine: Engine, batch: Batch, saving: int, log: StepLog) -> None:
-    """Shards as much as the step needs, or raises. All workers must call it together."""
+    """Shards as much as the step needs to fit, or raises. All workers must call it together."""
     level = room.level_for(engine, saving)
     with rehearsed(engine, "train", batch, level, log) as (view, fitted, _):
         error = fitted.refusal()

@@ -1,4 +1,8 @@
-"""Fits a short batch into a shape that is compiled already."""
+"""Pads a short batch to a shape that is already compiled, to avoid another compilation.
+
+The padding rows are copies of a real row, and the step masks them out. A size that keeps being
+mostly padding is compiled after all.
+"""
 
 import dataclasses
 from collections.abc import Hashable
@@ -16,6 +20,8 @@ _MOST_WASTEFUL_STEPS = 16
 
 
 class ShortBatches:
+    """Remembers the compiled batch sizes of one kind of step, and pads smaller batches to them."""
+
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
         # For each set of lengths, the hidden axes and replicas' rows that it was admitted with.
@@ -29,24 +35,25 @@ class ShortBatches:
         return self._sizes[padded.lengths][padded.undeclared, padded.padded_to]
 
     def counted_as(self, batch: Batch) -> Hashable:
-        """Returns what `batch` is to the limit on shapes."""
+        """Returns the key under which `batch` counts towards `Options.max_shapes`."""
         sizes = {rows for _, rows in self._sizes.get(batch.lengths, {})}
         is_free = batch.rows in sizes or len(sizes) < _SIZES_OF_A_LENGTH
         return batch.lengths if is_free else (batch.lengths, batch.rows)
 
     def as_it_is(self, batch: Batch) -> Batch:
+        """Returns `batch` unpadded, and resets the count of steps that were mostly padding."""
         self._wasteful_steps = 0
         return batch
 
     def padded(self, batch: Batch, hidden: Axes) -> Batch:
-        """Is `best_fit` for a step that will run, and returns `batch` if it has none."""
+        """Returns `best_fit` for a real step, or `batch` if none fits or it stays wasteful."""
         fitted = self.best_fit(batch, hidden)
         is_wasteful = fitted is not None and sum(fitted.held) >= 2 * sum(batch.rows)
         self._wasteful_steps = self._wasteful_steps + 1 if is_wasteful else 0
         return batch if fitted is None or self._wasteful_steps > _MOST_WASTEFUL_STEPS else fitted
 
     def best_fit(self, batch: Batch, hidden: Axes) -> Batch | None:
-        """Returns `batch` in the smallest shards that it can be padded to."""
+        """Returns `batch` padded to the smallest compiled shape that holds it, or None."""
         rows, each, replicas = batch.rows, len(batch.starts), self._replicas
         workers = (rows[first : first + each] for first in range(0, len(rows), each))
         has_rows_to_copy = batch.is_global or all(map(any, workers))

@@ -1,15 +1,22 @@
-"""Decides, as Keras's `tf.function` does, when a step's Python runs and which sizes it sees."""
+"""Decides which static sizes a step sees, and thereby when its Python code runs again.
+
+It imitates the `tf.function` of stock Keras: once a size has varied between batches, the step is
+traced with that size unknown.
+"""
 
 from typing import Any
 
 from keras_xla_dist.integration.data import batches
 from keras_xla_dist.integration.data.batches import Axes, Batch
 
-Shapes = tuple[tuple[int | None, ...], ...]  # Of the global batch's leaves.
+Shapes = tuple[tuple[int | None, ...], ...]  # The shapes of the global batch's tensors.
 
 
 class ShownShapes:
-    """A batch that fits none gets a new one, without the sizes in which it differs from them."""
+    """Remembers the input signatures with which a step has been traced.
+
+    A batch that fits none of them gets a new signature, in which the sizes that differ are unknown.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Any, list[Shapes]] = {}  # Each is more general than the last.

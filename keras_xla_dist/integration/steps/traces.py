@@ -1,4 +1,8 @@
-"""Finds the program for a batch, and makes one when there is none."""
+"""Finds the compiled program for a batch, and makes one when there is none.
+
+A new shape is recorded, partitioned and wrapped in a `Driver`, which runs it. After
+`Options.max_shapes` shapes, further ones run without XLA.
+"""
 
 import functools
 import weakref
@@ -21,7 +25,7 @@ from keras_xla_dist.options import JitCompile
 
 
 class Traces:
-    """Those of one kind of step."""
+    """Caches the recordings and programs of one kind of step: train, test or predict."""
 
     def __init__(self, engine: Engine, kind: str, variant: Variant) -> None:
         self._engine = engine
@@ -37,6 +41,7 @@ class Traces:
         return self._short.padded(batch, self._hidden_axes(batch))
 
     def driver(self, batch: Batch) -> Driver:
+        """Returns the driver that runs `batch`, and makes it if there is none yet."""
         if batch.padded_to:
             return self._short.driver(batch)
         if driver := self._by_batch.get((batch.key, batch.undeclared)):
@@ -63,12 +68,17 @@ class Traces:
         return driver
 
     def build(self, batch: Batch) -> None:
+        """Creates the model's variables by tracing the step on the shapes of `batch`."""
         config = config_for(self._engine, self._kind, batch, for_xla=False)
         with phase("building the model"):
             self._recordings.build(batch, self._hidden_axes(batch, keeps=False), config)
 
     def agree_with_workers(self, batch: Batch) -> None:
-        """Takes the chief's routes, and checks that all workers will exchange the same."""
+        """Checks that all workers' steps will exchange the same tensors.
+
+        It first adopts the chief's routes, which say whether each sparse gradient is sent as
+        slices.
+        """
         team, own = self._engine.team, self.driver(batch).program.trace.recording.routes
         routes = {name: route.route for name, route in own.items()}
         chief_routes = team.gather_json(list(routes.values()), "routes")[0]
@@ -79,7 +89,7 @@ class Traces:
         team.require_same({"models' steps": self.driver(batch).program.exchange_signature()})
 
     def has_outgrown_xla(self, driver: Driver) -> bool:
-        """Whether the sizes inside a step have changed too often. Later traces avoid XLA."""
+        """Returns whether sizes inside the step changed too often. Later traces then skip XLA."""
         if len(driver.inner_shapes) <= self.cache.limit or not driver.program.jit_compile:
             return False
         self.sizes_change_inside = True
@@ -94,7 +104,7 @@ class Traces:
     def _forget(self) -> None:
         self._recordings = Recordings(self._engine, self._kind, self._variant)
         self.cache = ProgramCache(self._engine.options.max_shapes)
-        self._by_batch: dict[Hashable, Driver] = {}  # The short way to those within the limit.
+        self._by_batch: dict[Hashable, Driver] = {}  # A fast lookup for shapes within the limit.
         self._need_lengths: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._short = ShortBatches(self._engine.replicas)
 
@@ -134,7 +144,7 @@ class Traces:
             recording, unknown = made.of(batch, hidden, config)
             if not jit_compile or not unknown - batch.row_axes - batch.uneven_axes:
                 return driver_for(unknown)
-            # One trace serves all lengths, unless the step is better off with each as a number.
+            # One trace serves all lengths, unless the step is better off with each length fixed.
             if recording not in self._need_lengths and not batch.uneven_axes:
                 driver = driver_for(unknown)
                 if driver.has_run or driver.suits_any_length(

@@ -1,4 +1,8 @@
-"""Runs a model's `train_step` outside `fit`, with the meaning that it has there."""
+"""Runs a model's `train_step` outside `fit`, with the same result as inside it.
+
+This serves custom loops that call it directly or through `strategy.run`. With several workers,
+their variables are made equal before the step.
+"""
 
 import dataclasses
 import functools
@@ -18,6 +22,8 @@ from keras_xla_dist.integration.workers import alignment
 
 
 def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> Any:
+    """Records and compiles `step` if necessary, and runs it on this replica's `data`."""
+
     def make_call() -> ReplicaCall:
         count_rows = functools.partial(_count_rows, engine) if engine.replicas.count > 1 else None
         record = functools.partial(_record, engine, step)
@@ -37,7 +43,7 @@ def call_train_step(engine: Engine, step: Callable[[Any], Any], data: Any) -> An
 
 
 def _align(engine: Engine, call: ReplicaCall, strategy: Any, data: Any) -> list[tf.Tensor]:
-    """Returns what the step must wait for, in the user's graph, until the workers are equal."""
+    """Makes the workers' variables equal. In a graph, returns the tensors that the step awaits."""
     trace = functools.partial(call.program, strategy, data, engine.effective_mode())
     if tf.executing_eagerly():
         alignment.before_step(engine, trace)
@@ -46,7 +52,10 @@ def _align(engine: Engine, call: ReplicaCall, strategy: Any, data: Any) -> list[
 
 
 def _count_rows(engine: Engine, own: Rows) -> Rows:
-    """Workers trace their graphs at different times, so only eager ones can ask each other."""
+    """Returns the row counts of all the job's replicas, or None if they are unknown.
+
+    Workers trace their graphs at different times, so they can ask each other only in eager mode.
+    """
     if not engine.has_peers or not tf.executing_eagerly():
         return None if engine.has_peers else own
     table = engine.team.gather_integers(own or [-1] * len(engine.replicas.devices), "rows")

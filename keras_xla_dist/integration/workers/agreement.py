@@ -1,4 +1,7 @@
-"""What the workers of a job must have in common, and the errors when they do not."""
+"""Checks that all workers have the same call, model, options and data.
+
+Each worker describes its own as JSON, and all raise a `WorkerError` if the descriptions differ.
+"""
 
 import dataclasses
 import inspect
@@ -26,6 +29,7 @@ _PERSONAL = ("name", "seed", "shared_object_id")
 
 
 def require_same_setup(engine: Engine, method: str, arguments: dict[str, Any]) -> None:
+    """Raises unless all workers make the same call, with the same model, optimizers and options."""
     model = engine.model
     options = dataclasses.asdict(engine.given_options)
     del options["timeout"]
@@ -58,7 +62,7 @@ def require_same_setup(engine: Engine, method: str, arguments: dict[str, Any]) -
 
 
 def require_same_data(engine: Engine, epochs: Any, is_sharded: bool, by_value: bool) -> None:
-    """Compares what is known of the data before it is read."""
+    """Raises unless the workers' data agree in all that is known before they are read."""
     adapter = epochs.data_adapter
     facts: dict[str, Any] = {"distributed": is_sharded, "steps": epochs.steps_per_epoch}
     if isinstance(adapter, keras_private.ArrayDataAdapter):
@@ -81,7 +85,7 @@ def require_same_data(engine: Engine, epochs: Any, is_sharded: bool, by_value: b
 
 
 def require_same_rows(engine: Engine, rows: int | None) -> None:
-    """Compares the size of the next global batch. None is the end of the data."""
+    """Raises unless the workers' next global batches have one size. None means no more data."""
     size = "no more batches" if rows is None else f"a batch of {rows} rows"
     engine.team.require_same({"data": size}, _SAME_DATA)
 
@@ -91,6 +95,7 @@ def require_same_contents(engine: Engine, contents: Any) -> None:
 
 
 def refuse_own_data(worker: int) -> None:
+    """Raises the error for a worker that has rows which the chief lacks."""
     raise WorkerError(
         f"The workers' data differ: worker {worker} has rows that worker 0 lacks. {_SAME_DATA} "
         "If the rows are made or changed at random, use the same seed on every worker."

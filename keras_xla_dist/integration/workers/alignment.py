@@ -1,7 +1,8 @@
-"""Keeps the workers' weights and optimizer state equal, whatever one does to them between steps.
+"""Keeps the workers' weights and optimizer state equal, whatever user code does between steps.
 
-Each worker notes what it writes. A digest of that rides in a message that they send anyway, and
-only if the digests differ do they compare those variables and take the chief's.
+Each worker notes which variables it writes, and adds a checksum of them to a message that the
+workers exchange anyway. Only if the checksums differ do they compare those variables, and take the
+values of the chief (rank 0).
 """
 
 import functools
@@ -37,7 +38,10 @@ _BITS = 32
 
 
 def ride_with(engine: Engine, send: Send, flags: Sequence[bool] = ()) -> list[bool]:
-    """Sends `flags`, and leaves the workers equal. All must call it."""
+    """Sends `flags` with a checksum of this worker's changes, and aligns workers that differ.
+
+    Returns whether any worker has set each flag. All workers must call it.
+    """
     changes = engine.changes
     digest = 0 if changes.doubts_all else changes.digest()
     ones = [bool(digest >> bit & 1) for bit in range(_BITS)]
@@ -51,7 +55,7 @@ def ride_with(engine: Engine, send: Send, flags: Sequence[bool] = ()) -> list[bo
 
 
 def before_step(engine: Engine, trace: Callable[[], Any] | None = None) -> None:
-    """Covers what has been written since the last message. `trace` records a training step."""
+    """Aligns the variables written since the last message. `trace` records a training step."""
     changes = engine.changes
     if changes.is_due or changes.has_news:
         changes.survey(engine.model)
@@ -63,7 +67,7 @@ def before_step(engine: Engine, trace: Callable[[], Any] | None = None) -> None:
 
 
 def before_step_in_graph(engine: Engine, trace: Callable[[], Any]) -> tf.Tensor:
-    """Aligns the workers when the user's graph is first traced. Later it can only compare them.
+    """Aligns the workers when the user's graph is first traced. Later runs only compare them.
 
     Python that waited for the others inside a running graph would hold the thread which they need.
     """
@@ -144,7 +148,7 @@ def _differ(team: Team, variables: list[Any]) -> list[bool]:
 class FirstComparison:
     """Refuses a custom loop's first step on weights that differ between the workers.
 
-    It cannot take the chief's, because it does not know what else belongs to the model.
+    It cannot copy the chief's weights, because it does not know what else belongs to the model.
     """
 
     def __init__(self) -> None:
@@ -171,7 +175,10 @@ class FirstComparison:
 
 
 def _weights_of(trace: Trace) -> list[Any]:
-    """Includes the frozen ones. Returns none for a step that one worker might run alone."""
+    """Returns the weights that a step uses, including frozen ones.
+
+    It returns an empty list for a step that one worker might run alone.
+    """
     operations = trace.graph.get_operations()
     written = {id(handle) for op in operations for handle in tf_private.resource_accesses(op)[1]}
     weights, needs_all = [], False
@@ -185,7 +192,10 @@ def _weights_of(trace: Trace) -> list[Any]:
 
 
 def share_learning_rates(engine: Engine) -> None:
-    """Keeps a rate that was loaded, or assigned on the chief, from counting as another set-up."""
+    """Copies the chief's learning rates to the other workers, after a load or an assignment.
+
+    Otherwise the comparison of the workers' set-ups would take such a rate for a difference.
+    """
     changes = engine.changes
     variables = (v for optimizer in optimizers_of(engine.model) for v in optimizer.variables)
     rates = [variable for variable in variables if variable.name == "learning_rate"]
@@ -197,7 +207,7 @@ def share_learning_rates(engine: Engine) -> None:
 
 
 def chiefs(engine: Engine, tensor: Any) -> list[tf.Tensor]:
-    """Returns the chief's tensor for each local replica. The others pass one of its kind."""
+    """Broadcasts the chief's tensor to each local replica. Others pass one of the same spec."""
     # The chief's first replica adds its value, and all the others add zero.
     wire = tf.float64 if tensor.dtype == tf.float64 else tf.float32
     value = tf.cast(tensor, wire if tensor.dtype.is_floating else tf.int64)
@@ -215,7 +225,7 @@ def _seeds(engine: Engine) -> list[Any]:
 
 
 def _object_to_lost_changes(engine: Engine, reports: list[Any], unequal: list[Any]) -> None:
-    """Speaks up before the chief's untouched values replace what another worker was given."""
+    """Raises or warns before the chief's untouched values overwrite another worker's changes."""
     chief, own = reports[0], reports[engine.team.index]
     if chief["loaded"]:
         return

@@ -20,12 +20,18 @@ from keras_xla_dist.integration.fit import calls
 from keras_xla_dist.integration.parts import trained_state
 from keras_xla_dist.model import engine_of
 from keras_xla_dist.report import bytes_per_step, report_on
+from keras_xla_dist.words import counted, size_in_words
 
 __all__ = ["GradientNorms", "ReplicaCheck", "XLAMonitor"]
 
 
 class _EngineCallback(keras.callbacks.Callback):
     adds_logs = True
+    kept_off_the_bar: tuple[str, ...] = ()  # The beginnings of the keys that `in_words` reports.
+
+    def in_words(self, logs: dict[str, Any]) -> str:
+        """Returns what the terminal shows of an epoch's logs, below the progress bar."""
+        return ""
 
     @property
     def engine(self) -> Engine:
@@ -42,7 +48,8 @@ class XLAMonitor(_EngineCallback):
     """Says what was compiled, and logs how fast training runs.
 
     Each epoch's logs get `step_time_ms` (the median, leaving out steps that compile),
-    `examples_per_second`, `bytes_exchanged` (received by one replica in a step) and
+    `examples_per_second`, `tokens_per_second` (without the padding, where that is skipped),
+    `bytes_exchanged` (received by one replica in a step) and
     `compilations` (so far: one for each kind of step and shape of batch, and for each later step
     that meets a new branch or size). Where TensorFlow reports it, as on GPUs, `peak_memory_0`
     and so on are each replica's most bytes so far.
@@ -50,6 +57,11 @@ class XLAMonitor(_EngineCallback):
     Args:
         patience: Seconds between reminders that a compilation is still under way.
     """
+
+    kept_off_the_bar = (
+        *("step_time_ms", "examples_per_second", "tokens_per_second", "bytes_exchanged"),
+        *("compilations", "peak_memory_"),
+    )
 
     def __init__(self, patience: float = 15.0) -> None:
         super().__init__()
@@ -65,6 +77,7 @@ class XLAMonitor(_EngineCallback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._timings: list[tuple[float, int, int, bool]] = []
+        self._first_steps, self._first_tokens = self._tally.steps, self._tally.tokens
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         tally = self._tally
@@ -97,8 +110,28 @@ class XLAMonitor(_EngineCallback):
         logs.update({f"peak_memory_{index}": peak for index, peak in enumerate(peaks) if peak})
         logs["step_time_ms"] = 1000 * step_time
         logs["examples_per_second"] = rows_per_step / step_time
+        if tokens := tally.tokens - self._first_tokens:
+            logs["tokens_per_second"] = tokens / (tally.steps - self._first_steps) / step_time
         logs["bytes_exchanged"] = bytes_per_step(tally.program) if tally.program else 0
         logs["compilations"] = tally.compilations
+
+    def in_words(self, logs: dict[str, Any]) -> str:
+        if "step_time_ms" not in logs:
+            return ""
+        rates = f"{logs['examples_per_second']:,.1f} examples"
+        if tokens := logs.get("tokens_per_second"):
+            rates += f" and {tokens:,.0f} real tokens"
+        facts = [
+            f"{logs['step_time_ms']:,.1f} ms a step",
+            f"{rates} a second",
+            f"{size_in_words(logs['bytes_exchanged'])} exchanged in a step",
+            f"{counted(int(logs['compilations']), 'compilation')} so far",
+        ]
+        if peaks := [value for key, value in logs.items() if key.startswith("peak_memory_")]:
+            # All logical CPUs of a process report the peak of the allocator that they share.
+            whose = "on a GPU" if self.engine.replicas.have_own_memory else "in a process"
+            facts.append(f"at most {size_in_words(max(peaks))} of tensors {whose}")
+        return f"XLAMonitor: {', '.join(facts)}."
 
     def _on_compile(self, kind: str, change: str | None, done: threading.Event) -> None:
         verb = "compiled" if done.is_set() else "compiling"
@@ -125,6 +158,8 @@ class ReplicaCheck(_EngineCallback):
     Args:
         every: The number of steps between checks. There is also one after each epoch.
     """
+
+    kept_off_the_bar = ("replicas_ok",)
 
     def __init__(self, every: int = 100) -> None:
         super().__init__()
@@ -176,6 +211,12 @@ class GradientNorms(_EngineCallback):
     `skipped_steps` counts the epoch's steps that loss scaling skipped. An epoch's norms are those
     of its last step that was not skipped.
     """
+
+    kept_off_the_bar = ("skipped_steps",)
+
+    def in_words(self, logs: dict[str, Any]) -> str:
+        skipped = int(logs.get("skipped_steps", 0))
+        return f"GradientNorms: loss scaling skipped {counted(skipped, 'step')}." if skipped else ""
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.engine.runs_eagerly:

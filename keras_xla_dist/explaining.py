@@ -28,7 +28,7 @@ def explain(
     batch_size: int | None = None,
     step: Literal["train", "test", "predict"] = "train",
     analyze_memory: bool | None = None,
-    memory_limit: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> Report:
     """Traces and plans a step for the first batch of the data, without running it.
 
@@ -41,10 +41,10 @@ def explain(
         step: The step of `fit`, of `evaluate` or of `predict`.
         analyze_memory: Whether to have XLA size the temporaries, which takes a compilation. By
             default it does so, unless the step has already run on such a batch.
-        memory_limit: Bytes on each device to plan for, in place of the model's own limit. The
-            report's `memory.fits` says whether the step would fit.
+        memory_limit: The memory of each device to plan for, as in `Options`, in place of the
+            model's own limit. The report's `memory.fits` says whether the step would fit.
     """
-    memory_limit = Options(memory_limit=memory_limit).memory_limit
+    limit = Options(memory_limit=memory_limit).memory_limit
     if step not in ("train", "test", "predict"):
         raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
     engine = engine_of(model)
@@ -64,7 +64,7 @@ def explain(
     if trains and model.built and engine.has_stock_train_step:
         room.build_optimizer(engine, engine.notices)
     asks_xla = analyze_memory is not False
-    with rehearsed(engine, step, batch, None, None, memory_limit, asks_xla, steps) as found:
+    with rehearsed(engine, step, batch, None, None, limit, asks_xla, steps) as found:
         view, fitted, padding = found
         memory = memory_of(view, trains, fitted, analyze_memory)
         return report_on(fitted.program, f"{step} step of '{model.name}'", memory, padding)

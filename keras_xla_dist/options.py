@@ -5,6 +5,8 @@ import math
 import numbers
 from typing import Any, Literal
 
+from keras_xla_dist.words import size_in_bytes
+
 JitCompile = bool | Literal["auto"]
 
 NO_BFLOAT16 = (
@@ -54,7 +56,8 @@ class Options:
             `"auto"` does so between CPU workers whose link is slow.
         shard: `"optimizer"` has each of N replicas hold and update 1/N of the optimizer's state.
             `"weights"` divides the large weights and their gradients too.
-        memory_limit: The bytes that weights, optimizer state and a step may take on each device.
+        memory_limit: What weights, optimizer state and a step may take on each device, in bytes or
+            as a size such as `"40GB"` or `"24GiB"`. It reads back as a number of bytes.
             The fastest plan that fits is taken. `None` is a GPU's own memory, and no limit on CPUs.
         skip_padding: Whether to leave out the trailing positions of each row that cannot affect the
             results. `"auto"` does so where that can be proved and saves time. `True` does so from
@@ -72,7 +75,7 @@ class Options:
     max_shapes: int = 32
     overlap: bool | Literal["auto"] = "auto"
     shard: Literal["optimizer", "weights"] | None = None
-    memory_limit: int | None = None
+    memory_limit: Any = None  # An integer or None, once the options are made.
     skip_padding: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
@@ -88,11 +91,13 @@ class Options:
                     f"`Options({name}={example})`. Received: {name}={value!r}"
                 )
         if (limit := self.memory_limit) is not None:
+            limit = size_in_bytes(limit) if isinstance(limit, str) else limit
             is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
             if not is_number or not _FEWEST_BYTES <= limit < math.inf:
                 raise ValueError(
-                    f"`memory_limit` must be None or a number of bytes, {_FEWEST_BYTES} or more, "
-                    f"as in `Options(memory_limit=24 * 2**30)`. Received: memory_limit={limit!r}"
+                    f"`memory_limit` must be None, a number of bytes ({_FEWEST_BYTES} or more) or "
+                    'a size with its unit, as in `Options(memory_limit="24GB")`. '
+                    f"Received: memory_limit={self.memory_limit!r}"
                 )
             object.__setattr__(self, "memory_limit", int(limit))
         if (self.compression, self.collective) == ("bfloat16", "nccl"):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import html
+import itertools
 import textwrap
 from typing import Any
 
@@ -19,12 +20,13 @@ from keras_xla_dist.core.run.gathers import Gather
 from keras_xla_dist.core.run.program import Program
 from keras_xla_dist.integration.state.memory import Memory
 from keras_xla_dist.integration.steps.padding import Padding
+from keras_xla_dist.words import counted
 from keras_xla_dist.words import size_in_words as _size
 
 _WIDTH = 100
 _OF_UPDATES = {marks.ACCUMULATED, marks.UPDATES}
 _OF_SHARDING = marks.UPDATES, marks.WEIGHTS, marks.BLOCK_SUMS, marks.IDS, marks.TABLE_ROWS
-_MOST_NAMES = 6
+_MOST_NAMES, _MOST_LAYERS, _MOST_PARTS = 6, 3, 10
 _OVERLAPPED = ", while the backward pass goes on"
 _COLOURS = {"xla": "#d7f0d9", "host": "#fde8c8", "exchange": "#d9e6fb", "control": "#ececec"}
 _TITLES = {"xla": "XLA", "host": "host", "exchange": "exchange", "control": "control flow"}
@@ -32,7 +34,7 @@ _ADVICE = {
     "it calls Python": "Write the `py_function` with `keras.ops`, or move it into the dataset.",
     "its size depends on the data": "Pad ragged values, and mask values instead of selecting them.",
     "it uses a variable on another": "Make the variable inside `strategy.scope()`.",
-    "XLA compiles for each": "Pad the data to a few lengths.",
+    "XLA compiles for each": "Pad the data to one length. Masked padding is skipped.",
     "XLA failed to compile": "Avoid shapes that depend on the values of tensors.",
 }
 
@@ -76,12 +78,12 @@ class Report:
     @property
     def headline(self) -> str:
         def count(kind: str, noun: str) -> str:
-            return _plural(sum(part.count for part in self.parts if part.kind == kind), noun)
+            return counted(sum(part.count for part in self.parts if part.kind == kind), noun)
 
         return (
-            f"{self.name} on {_plural(self.replicas, f'{self.device_type} replica')} "
+            f"{self.name} on {counted(self.replicas, f'{self.device_type} replica')} "
             f"({self.strategy}): {count('xla', 'XLA region')}, {count('exchange', 'exchange')}, "
-            f"{_plural(len(self.fallbacks), 'fallback')}"
+            f"{counted(len(self.fallbacks), 'fallback')}"
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -97,9 +99,10 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        lines = [*_wrapped("", self.headline), ""]
-        lines += [line for text in self._fallbacks_of_no_part() for line in _wrapped("", text)]
-        for number, part in enumerate(self.parts, start=1):
+        lines = [line for text in self._verdict() for line in _wrapped("", text)]
+        lines += [line for text in self.advice for line in _wrapped("  - ", text)]
+        lines += ["", *_wrapped("", self.headline)]
+        for number, part in enumerate(_on_one_screen(self.parts), start=1):
             margin = "  " * part.depth
             lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)
             for detail in _details(part):
@@ -112,13 +115,25 @@ class Report:
             lines += ["", "Memory on each device"]
             lines += [line for text in self.memory.lines() for line in _wrapped("  ", text)]
         lines += [line for text in self._remarks() for line in ("", *_wrapped("", text))]
-        if self.advice:
-            lines += [
-                "",
-                "Advice",
-                *(line for text in self.advice for line in _wrapped("  - ", text)),
-            ]
         return "\n".join(lines)
+
+    def _verdict(self) -> list[str]:
+        """Says what is compiled, whether the step fits, and whether anything should change."""
+        if self.fallbacks:
+            count = counted(len(self.fallbacks), "place")
+            lines = [f"Some arithmetic runs outside XLA, in {count} marked FALLBACK below."]
+        else:
+            lines = ["All arithmetic is compiled." if self.jit_compile else "XLA is off."]
+        if (memory := self.memory) and memory.total is not None:
+            lines[0] += f" The step needs {_size(memory.total)} on each device"
+            if memory.limit is not None:
+                lines[0] += (
+                    f", and {'fits' if memory.fits else 'does NOT fit'} {_size(memory.limit)}"
+                )
+            lines[0] += "."
+        lines += self._fallbacks_of_no_part()
+        lines += [str(self.padding)] if self.padding and self.padding.is_worth_saying else []
+        return [*lines, *(["What you could change:"] if self.advice else [])]
 
     def _repr_html_(self) -> str:
         def items(texts: Any) -> str:
@@ -130,12 +145,12 @@ class Report:
             f"<b>{_TITLES[part.kind]}</b><br>{html.escape(part.summary)}"
             f'<ul style="font-size:85%;padding-left:1.2em;margin:0">'
             f"{items(_details(part))}</ul></div>"
-            for part in self.parts
+            for part in _on_one_screen(self.parts)
         ]
-        notes = [*self._fallbacks_of_no_part(), *self._routes(), *self._remarks()]
-        notes += [*(self.memory.lines() if self.memory else ()), *self.advice]
+        notes = [*self._routes(), *self._remarks(), *(self.memory.lines() if self.memory else ())]
         return (
-            f"<p><b>{html.escape(self.headline)}</b></p>"
+            f"<p><b>{'<br>'.join(map(html.escape, self._verdict()))}</b></p>"
+            f"<ul>{items(self.advice)}</ul><p>{html.escape(self.headline)}</p>"
             '<div style="display:flex;flex-wrap:wrap;gap:6px;align-items:center">'
             f"{'<span>&rarr;</span>'.join(boxes)}</div>"
             f"<ul>{items(notes)}</ul>"
@@ -147,12 +162,12 @@ class Report:
 
     def _remarks(self) -> list[str]:
         rewrites = [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
-        return [*map(str, filter(None, (self.padding, self.batch_norm))), *rewrites]
+        return [str(self.batch_norm), *rewrites] if self.batch_norm else rewrites
 
     def _routes(self) -> list[str]:
         dense = [route for route in self.gradients if not route.sparse]
         total = _size(sum(route.dense_bytes for route in dense))
-        summary = [f"{_plural(len(dense), 'dense gradient')}: all-reduce, {total}"] if dense else []
+        summary = [f"{counted(len(dense), 'dense gradient')}: all-reduce, {total}"] if dense else []
         if marks.WEIGHTS in self.traffic:
             summary = [f"{label}: {_size(size)}" for label, size in self.traffic.items()]
         return [
@@ -258,6 +273,21 @@ def _once_each(parts: list[Part], names: dict[int, str]) -> list[Part]:
     return parts
 
 
+def _on_one_screen(parts: tuple[Part, ...]) -> list[Part]:
+    """Shows each stretch of compiled regions as one, if the step has many parts."""
+    if len(parts) <= _MOST_PARTS:
+        return list(parts)
+    shown: list[Part] = []
+    for (kind, _), group in itertools.groupby(parts, lambda part: (part.kind, part.depth)):
+        if len(alike := list(group)) == 1 or kind != "xla":
+            shown += alike
+            continue
+        summary = f"{sum(part.count for part in alike)} regions, compiled as {len(alike)}"
+        layers = tuple(dict.fromkeys(name for part in alike for name in part.layers))
+        shown.append(Part(kind, alike[0].depth, summary, {}, layers))
+    return shown
+
+
 def _joined(alike: list[Part]) -> Part:
     layers = tuple(dict.fromkeys(name for part in alike for name in part.layers))
     count, size = sum(part.count for part in alike), max(part.bytes for part in alike)
@@ -268,11 +298,11 @@ def _region_part(region: Region, depth: int, scopes: Any) -> Part:
     operations = dict(collections.Counter(i.type for node in region.nodes for i in node.within()))
     layers = dict.fromkeys(findings.layer_of(node.op, scopes) for node in region.nodes)
     written = region.writes
-    summary = _plural(sum(operations.values()), "operation")
+    summary = counted(sum(operations.values()), "operation")
     return Part(
         "xla" if region.lane is Lane.XLA else "host",
         depth,
-        f"{summary}, writing {_plural(len(written), 'variable')}" if written else summary,
+        f"{summary}, writing {counted(len(written), 'variable')}" if written else summary,
         operations,
         tuple(name for name in layers if name),
         tuple(findings.findings_of([region], scopes)),
@@ -323,9 +353,9 @@ def _details(part: Part) -> list[str]:
         once = ", and is compiled once" if part.kind == "xla" else ""
         details.insert(0, f"runs {part.count} times{once}")
     if part.layers and part.kind == "xla":
-        more = len(part.layers) - _MOST_NAMES
+        more = len(part.layers) - _MOST_LAYERS
         rest = f" and {more} more" if more > 0 else ""
-        details.append(f"layers: {', '.join(part.layers[:_MOST_NAMES])}{rest}")
+        details.append(f"layers: {', '.join(part.layers[:_MOST_LAYERS])}{rest}")
     if part.bytes:
         details.append(f"{_size(part.bytes)} of fixed size from each replica")
     return details + [f"gathers {gather}" for gather in part.gathers]
@@ -341,7 +371,3 @@ def _wrapped(prefix: str, text: str) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

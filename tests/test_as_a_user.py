@@ -212,7 +212,7 @@ def python_blocks(path):
 
 
 PAGES = [
-    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if python_blocks(path)
+    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if python_blocks(path)
 ]
 
 

@@ -157,7 +157,7 @@ def test_replicas_train_as_one_device(name, setup):
     with (
         dry_run.gpus(collective) if collective else contextlib.nullcontext(),
         dry_run.steady_steps() if collective else contextlib.nullcontext() as steps,
-        lean.planned(PLANS[setup]) if setup in PLANS else contextlib.nullcontext(),
+        lean.planned(PLANS[setup]) if setup in PLANS else contextlib.nullcontext() as plans,
         lean.in_parts() if setup.endswith("in parts") else contextlib.nullcontext(),
         lean.finely_sharded() if is_sharded else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as caught,
@@ -171,6 +171,8 @@ def test_replicas_train_as_one_device(name, setup):
     for part in expected:
         support.assert_close(actual[part], expected[part])
     support.assert_replicas_identical(model)
+    if setup in PLANS and name in ON_LEAN_PLANS:
+        assert any(plan.recomputed or plan.micro_batches > 1 for plan in plans)
     ours = [str(w.message) for w in caught if "keras_xla_dist" in w.filename]
     ours = [message for message in ours if "ran out of data" not in message]  # That is Keras's.
     assert [message for message in ours if not case.warns or case.warns not in message] == []

@@ -205,7 +205,7 @@ def test_ever_changing_lengths_are_not_compiled_for_ever():
     batches = [(np.full((2, length, 1), length / 9, "float32"), Y[:2]) for length in range(1, 9)]
     monitor = kxd.callbacks.XLAMonitor()
     with (
-        pytest.warns(kxd.FallbackWarning, match="bucket_by_sequence_length"),
+        pytest.warns(kxd.FallbackWarning, match="Pad the data to one length"),
     ):
         history = model.fit(
             (batch for batch in batches),

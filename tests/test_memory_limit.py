@@ -52,11 +52,9 @@ def trains_alike(model, oracle, data=MANY, epochs=2):
     assert_close(state_of(model), state_of(oracle))
 
 
-@pytest.mark.parametrize(
-    "value", [0, -1, 24, 0.8, True, "8GB", float("nan"), float("inf"), [2**30]]
-)
+@pytest.mark.parametrize("value", [0, -1, 24, 0.8, True, "8", float("nan"), float("inf"), [2**30]])
 def test_a_bad_limit_is_refused_with_an_example(value):
-    with pytest.raises(ValueError, match=r"number of bytes.*memory_limit=24 \* 2\*\*30"):
+    with pytest.raises(ValueError, match=r'number of bytes.*memory_limit="24GB"'):
         kxd.Options(memory_limit=value)
     with pytest.raises(ValueError, match="number of bytes"):
         kxd.explain(None, *FEW, memory_limit=value)

@@ -152,7 +152,7 @@ def test_a_maximum_still_finds_its_place_whatever_is_computed_again(head):
 @seeded(3)
 @given(blocks, heads, st.integers(3, 11), replicas)
 def test_tiles_of_any_step_give_its_result(blocks, head, rows, replicas):
-    trains_as_written(lean.TILED, blocks, head, rows, replicas)
+    assert trains_as_written(lean.TILED, blocks, head, rows, replicas).tiles
 
 
 @pytest.mark.optimised

@@ -75,6 +75,7 @@ def pooled():
     return padded.with_own_mask(padded.masked_mean)
 
 
+@pytest.mark.versions
 def test_a_masked_mean_is_the_same_in_fit_evaluate_and_predict():
     ids = np.where(MASK, IDS, TAGS + 7)  # Ids in the tail may be anything.
     data = {"x": (ids, MASK), "y": LABELS}
@@ -161,6 +162,16 @@ def test_rows_that_meet_in_the_loss_are_right():
 
     data = {"x": (IDS, MASK), "y": LABELS}
     assert assert_as_stock(pooled, data, common={"loss": in_batch}) == {5, 10, 20}
+
+
+@slow
+def test_rows_that_meet_position_by_position_do_not_use_each_others_lengths():
+    def pairs(x, flags):
+        return ops.einsum("atd,btd->ab", x, x * flags) @ x[:, 0]
+
+    model = compiled(functools.partial(padded.with_own_mask, pairs), skip_padding=True)
+    with pytest.raises(ValueError, match="may read the padding"):
+        model.fit((IDS, MASK), LABELS, **FIT)
 
 
 SETUPS = {
@@ -400,3 +411,11 @@ def test_rows_are_dealt_so_that_the_replicas_finish_together():
 def test_any_other_value_is_refused(value):
     with pytest.raises(ValueError, match=r"Options\(skip_padding='auto'\)"):
         kxd.Options(skip_padding=value)
+
+
+@slow
+def test_the_monitor_counts_real_tokens(capsys):
+    model, monitor = compiled(pooled, mirrored(), skip_padding=True), kxd.callbacks.XLAMonitor()
+    logs = model.fit((IDS[6:12], MASK[6:12]), LABELS[6:12], callbacks=[monitor], verbose=2).history
+    assert_close(logs["tokens_per_second"][0] * logs["step_time_ms"][0], 1000 * MASK[6:12].sum())
+    assert "real tokens a second" in capsys.readouterr().out

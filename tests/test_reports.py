@@ -266,3 +266,32 @@ def test_past_the_limit_on_shapes_every_fit_warns_once():
         for _ in range(3):
             train(model, of_length(3))
     assert [warning.category for warning in caught].count(kxd.FallbackWarning) == 3
+
+
+def test_the_terminal_gets_sentences_where_history_gets_numbers(capsys):
+    ours = [kxd.callbacks.XLAMonitor(), kxd.callbacks.ReplicaCheck(), kxd.callbacks.GradientNorms()]
+    with mock.patch.object(tf.config.experimental, "get_memory_info", lambda _: {"peak": 2.5e9}):
+        history = train(pair()[0], epochs=1, verbose=1, callbacks=ours)
+    output = capsys.readouterr().out
+    assert "1 compilation so far, at most 2.5 GB of tensors" in output and "loss: " in output
+    for key in "peak_memory_0", "compilations", "skipped_steps", "replicas_ok", "step_time_ms":
+        assert key in history and f"{key}:" not in output
+
+
+def test_explain_leads_with_its_verdict():
+    model, _ = pair()
+    first = str(kxd.explain(model, X, Y, memory_limit="2 GB")).splitlines()[0]
+    assert first.startswith("All arithmetic is compiled. ") and first.endswith("and fits 2 GB.")
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("40GB", 40 * 10**9), ("1.5 GiB", 3 * 2**29), ("800mb", 8 * 10**8)]
+)
+def test_a_limit_may_be_a_size_with_its_unit(size, count):
+    assert kxd.Options(memory_limit=size) == kxd.Options(memory_limit=count)
+
+
+@pytest.mark.parametrize("size", ["40", "40 G", "-1GB", "3B", "lots"])
+def test_other_text_is_no_limit(size):
+    with pytest.raises(ValueError, match='memory_limit="24GB"'):
+        kxd.Options(memory_limit=size)

@@ -124,6 +124,7 @@ class Wired(keras.Model):
         return self.last(values[-1] + 0 * sum(tf.reduce_mean(one.weights[0]) for one in self.inner))
 
 
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 @seeded(4)
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5)), min_size=2, max_size=5),
@@ -131,13 +132,13 @@ class Wired(keras.Model):
     st.sampled_from([2, 3, 5]),
     st.sampled_from([None, lean.RECOMPUTED]),
 )
-def test_any_wiring_trains_in_stages_as_on_one_device(wiring, width, replicas, plan):
+def test_any_wiring_trains_in_stages_as_on_one_device(jit_compile, wiring, width, replicas, plan):
     def build():
         model = Wired(tuple(wiring), width)
         model(X[:1])
         return model
 
-    model, oracle = born(build, matrix.sgd(global_clipnorm=0.5), replicas, jit_compile=False)
+    model, oracle = born(build, matrix.sgd(global_clipnorm=0.5), replicas, jit_compile=jit_compile)
     with lean.planned(plan) if plan else contextlib.nullcontext():
         assert_trains_alike(model, oracle, (X[:11], Y[:11]), epochs=1)
 

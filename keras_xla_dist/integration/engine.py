@@ -48,6 +48,7 @@ class Tally:
     compilations: int = 0
     steps: int = 0  # This and the rest are about training.
     rows: int = 0
+    tokens: int = 0  # Without the padding, in the steps that skipped it.
     program: Program | None = None  # Of the last step, unless that ran eagerly.
 
 

@@ -140,8 +140,13 @@ class Proof:
     def _follow(self, task: Task, links: list[Link]) -> None:
         """Works out each region of the task's results, or raises `NoRule`."""
         first, items = len(task.inputs), (*task.inputs, *task.outputs)
+        division = self.step.divided.divisions[task]
+        forms = *division.inputs, *division.outputs
         for slot, item in enumerate(items):
             own = [span for link in links if (span := link.slots[slot])]
+            # A tail starts at its own row's length, which says nothing to the rows that it meets.
+            if self.spans(item) and forms[slot] != self.step.row_cuts[item]:
+                raise NoRule
             if slot >= first and set(own) != set(self.spans(item)):
                 raise NoRule
             if len(own) > 1:

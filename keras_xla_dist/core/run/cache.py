@@ -66,8 +66,7 @@ class ProgramCache:
         """Warns that further shapes run without XLA, or raises if XLA was required."""
         problem = f"{self.too_many_shapes(subject)}."
         cure = (
-            "Pad the data to a few lengths, for example with "
-            "`dataset.bucket_by_sequence_length(..., pad_to_bucket_boundary=True)`, "
+            "Pad the data to one length, since masked padding is skipped, "
             f"or raise `Options(max_shapes={self.limit})`"
         )
         if jit_compile is True:

@@ -61,7 +61,9 @@ class Undo:
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Defers Ctrl-C to the end of the block, so that no update changes only some of the weights."""
-    if threading.current_thread() is not threading.main_thread():  # No signal reaches it.
+    # No signal reaches another thread, and Python cannot put back a handler that C has set.
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is None:
         yield
         return
     received: list[int] = []

@@ -27,6 +27,7 @@ from keras_xla_dist.integration.data.feed import Feed
 from keras_xla_dist.integration.data.progress import Progress
 from keras_xla_dist.integration.engine import Engine
 from keras_xla_dist.integration.fit import supervision, tasks
+from keras_xla_dist.integration.fit.progress_bar import with_readable_bar
 from keras_xla_dist.integration.fit.worker_sync import WorkerSync
 from keras_xla_dist.integration.keras_private import keras_private
 from keras_xla_dist.integration.parts import optimizers_of, trainer_class
@@ -236,6 +237,7 @@ class Call:
                     engine, callbacks, self._progress, self.sync, self
                 )
                 callbacks = self._cleanup.enter_context(supervising)
+                callbacks = with_readable_bar(callbacks) if kwargs["add_progbar"] else callbacks
             if engine.replicas.have_own_memory:
                 callbacks = [supervision.FaultCheck(self.log.notices.faults), *callbacks]
         original(holder, callbacks, *args, **kwargs)

@@ -27,6 +27,7 @@ _MOST_SHARE = 0.85  # Of its time at full length, that a job may take without it
 # A job of unknown length is taken to go on for this share of the steps that it has done. What it
 # spends on compiling is then at most a tenth of its time, even if it ends at once.
 _GOES_ON = 0.1
+_NONE = "this batch has little or none"
 _SHORTEST = 16  # Positions.
 
 
@@ -40,6 +41,10 @@ class Padding:
     pieces: tuple[
         tuple[int, int], ...
     ] = ()  # The rows and the length of the busiest replica's pieces.
+
+    @property
+    def is_worth_saying(self) -> bool:
+        return self.reason != _NONE
 
     def __str__(self) -> str:
         share = "" if self.real_share is None else f" {self.real_share:.0%} of the tokens are real."
@@ -59,6 +64,7 @@ class Skipped:
     hands: dealing.Hands
     lengths: np.ndarray  # Of the rows in the batch as it was given.
     ladder: Ladder
+    tokens: int  # The live positions of the global batch, or 0 if other workers have some of it.
     shapes: set[Rung] = dataclasses.field(default_factory=set)  # Of the pieces in its tables.
 
     def tables(self, most_rows: int | None) -> list[tf.Tensor]:
@@ -110,7 +116,7 @@ class Skipper:
         if mode is False:
             return driver, Padding(False, reason="`skip_padding` is False")
         if mode == "auto" and not _looks_padded(batch):
-            return driver, Padding(False, reason="this batch has little or none")
+            return driver, Padding(False, reason=_NONE)
         twin = Skipper(self._engine)
         twin._drivers = dict(self._drivers)
         skipped, verdict = twin._decided(batch, driver, self.job_steps or job_steps)
@@ -184,7 +190,8 @@ class Skipper:
             return None, Padding(False, share, reason)
         _, busiest = ladder.pieces(lengths[max(hands.places, key=lambda own: row_costs[own].sum())])
         pieces = tuple((rung.rows, rung.lengths[main]) for rung, _ in busiest)
-        skipped = Skipped(driver, dealing.reordered(batch, hands), hands, lengths, ladder)
+        tokens = int(lengths[hands.real, main].sum()) * (len(hands.real) == sum(batch.rows))
+        skipped = Skipped(driver, dealing.reordered(batch, hands), hands, lengths, ladder, tokens)
         return skipped, Padding(True, share, pieces=pieces)
 
 

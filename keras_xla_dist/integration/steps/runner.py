@@ -108,7 +108,7 @@ class Runner:
                 tables = skipped.tables if skipped else lambda most_rows: []
                 outputs = driver.run(batch.key, tensors[0], log.notices, compiling, room, tables)
             if skipped and self.skipper.has_new_shapes(skipped) and not is_first:
-                driver.compiled_late = "rows of a new length came, whose padding is skipped"
+                driver.compiled_late = "it skips padding, and has met rows of a new length"
             if driver.compiled_late and program.jit_compile:
                 self._engine.tally.compilations += 1
                 log.compiled(self._kind, driver.compiled_late)
@@ -119,7 +119,7 @@ class Runner:
                 results.append(self._predictions(program, batch, outputs, places))
             else:
                 results.append(_logs(program, outputs, log))
-            self._count(driver.program, batch, count)
+            self._count(driver.program, batch, count, skipped.tokens if skipped else 0)
             self._previous, group = (batch.structure, batch.shapes[0]), group[count:]
 
     @contextlib.contextmanager
@@ -130,11 +130,12 @@ class Runner:
                 stack.enter_context(log.compiling(self._kind, self._change(batch)))
             yield
 
-    def _count(self, program: Program | None, batch: Batch, steps: int) -> None:
+    def _count(self, program: Program | None, batch: Batch, steps: int, tokens: int = 0) -> None:
         if self._kind == "train":
             tally = self._engine.tally
             tally.program, self._engine.is_sharded_on_trial = program, False
             tally.steps += steps
+            tally.tokens += tokens
             tally.rows += steps * sum(batch.rows)
 
     def _give_up_on_shapes(self, batch: Batch, log: StepLog) -> None:

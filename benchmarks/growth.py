@@ -3,22 +3,18 @@
 import functools
 import gc
 import time
-from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
 import keras
 import tensorflow as tf
-from workloads import SCALED, WORKLOADS, Workload, mlp
 
 import keras_xla_dist as kxd
+from benchmarks.frameworks import megabytes
+from benchmarks.suites.workloads import WORKLOADS, Workload, mlp
 from keras_xla_dist.core import pipeline
 from keras_xla_dist.core.run import program
-
-
-def resident_mb() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
 
 def compiled(workload: Workload, replicas: int) -> keras.Model:
@@ -37,7 +33,7 @@ def memory() -> None:
     model, readings = compiled(workload, 2), []
     for _ in range(21):
         model.fit(*workload.data(), batch_size=workload.batch, verbose=0)
-        readings.append(resident_mb())
+        readings.append(megabytes("VmRSS"))
     steps = 20 * workload.steps
     print(
         f"Resident: {readings[0]:.0f} MB, and {readings[-1]:.0f} MB after 20 fits of {steps} steps"
@@ -48,7 +44,7 @@ def working_memory() -> None:
     """Prints what a step needs beyond the variables, which a dense gradient would add to."""
     cases = [(name, "gather") for name in ("rec-sgd", "rec-sgd-x10", "rec", "rec-x10")]
     for name, route in [*cases, ("rec-sgd", "dense")]:
-        workload = (WORKLOADS | SCALED)[name]
+        workload = WORKLOADS[name]
         model = kxd.accelerate(compiled(workload, 2), "auto", kxd.Options(sparse=route))
         x, y = (column[: workload.batch] for column in workload.data())
         model.train_on_batch(x, y)

@@ -1,6 +1,6 @@
 """Times two workers over a free and a throttled link, by their overlap and compression.
 
-python benchmarks/link.py
+python -m benchmarks.link
 
 It needs Linux, `unshare`, `ip` and `tc`, and throttles loopback in a network namespace of its own.
 The rate makes the exchange take two thirds of an unthrottled step, as the backward pass does. Each
@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.race import environment
+
 ROUNDS, STEPS, BATCH, WIDTH, BLOCKS = 5, 4, 2048, 512, 8
 VARIANTS: dict[str, dict[str, Any]] = {
     "overlap=False": {"overlap": False},
@@ -31,9 +33,9 @@ def work(link: str, rate_file: Path) -> None:
     import keras
     import numpy as np
     import tensorflow as tf
-    from workloads import Workload, mlp
 
     import keras_xla_dist as kxd
+    from benchmarks.suites.workloads import Workload, mlp
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     is_chief = strategy.cluster_resolver.task_id == 0
@@ -92,5 +94,7 @@ if __name__ == "__main__":
     if "TF_CONFIG" in os.environ:
         work(sys.argv[1], Path(sys.argv[2]))
     else:
-        inside = "import runpy, sys; runpy.run_path(sys.argv[1])['on_both_links']()"
-        sys.exit(subprocess.call(["unshare", "-rn", sys.executable, "-c", inside, __file__]))
+        inside = "from benchmarks import link; link.on_both_links()"
+        sys.exit(
+            subprocess.call(["unshare", "-rn", sys.executable, "-c", inside], env=environment())
+        )

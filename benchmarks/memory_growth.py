@@ -6,10 +6,10 @@ from typing import Any
 from unittest import mock
 
 import keras
-from contender import tensorflow_strategy
-from language_contender import JOBS, TIGHT_BYTES
 
 import keras_xla_dist as kxd
+from benchmarks.frameworks import tensorflow_strategy
+from benchmarks.suites.memory import JOBS, TIGHT_BYTES
 from keras_xla_dist.core.run.fitting import Fitting
 from keras_xla_dist.core.run.trials import Trial
 

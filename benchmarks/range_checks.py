@@ -9,9 +9,9 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
-from workloads import WORKLOADS, Workload
 
 import keras_xla_dist as kxd
+from benchmarks.suites.workloads import WORKLOADS, Workload
 from keras_xla_dist.core.graph import indices
 
 

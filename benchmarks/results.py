@@ -1,17 +1,24 @@
-"""The benchmark's data file, a row for each run, and the tables and the chart made from it."""
+"""A suite's data file, which has a row for each run, and the table and the chart made from it."""
 
 import csv
 import re
-import shutil
 import statistics
 from pathlib import Path
 from typing import Any
 
-DOCS = Path(__file__).parent.parent / "docs"
-FIGURES = "step_ms", "step_low_ms", "step_high_ms", "epoch_ms", "first_step_s", "peak_mb", "loss"
-COLUMNS = "workload", "contender", "round", *FIGURES, "error"
-# Dropout, per-replica batch norm and stock Keras's squared repeats keep losses from being equal.
-LOSS_TOLERANCE = 0.1
+from benchmarks.suite import Suite
+
+PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
+PUBLISHED = PAGE.with_name("figures")
+HEADINGS = {
+    "step_ms": "Step, ms",
+    "whole_s": "Whole job, s",
+    "start_s": "First two steps, s",
+    "further_length_s": "A further length, s",
+    "peak_mb": "Peak, MB",
+    "saved_peak_mb": "With a save, MB",
+    "loss": "Last loss",
+}
 Run = dict[str, Any]
 
 
@@ -20,111 +27,86 @@ def read(path: Path) -> list[Run]:
         return list(csv.DictReader(file))
 
 
-def write(path: Path, runs: list[Run], columns: tuple[str, ...] = COLUMNS) -> None:
+def write(path: Path, runs: list[Run]) -> None:
     with path.open("w", newline="") as file:
+        columns = "job", "contender", "round", *HEADINGS, "error"
         writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(runs)
 
 
-def by_round(runs: list[Run], workload: str, contender: str, figure: str) -> dict[int, float]:
+def by_round(runs: list[Run], job: str, contender: str, figure: str) -> dict[int, float]:
     return {
         int(run["round"]): float(run[figure])
         for run in runs
-        if (run["workload"], run["contender"]) == (workload, contender) and run.get(figure)
+        if (run["job"], run["contender"]) == (job, contender) and run.get(figure)
     }
 
 
-def ratios(runs: list[Run], workload: str, above: str, below: str, figure: str) -> list[float]:
+def median(runs: list[Run], job: str, contender: str, figure: str) -> float | None:
+    values = by_round(runs, job, contender, figure).values()
+    return statistics.median(values) if values else None
+
+
+def ratios(runs: list[Run], job: str, above: str, below: str, figure: str) -> list[float]:
     """Compares two contenders in each round that both finished, since a machine's speed drifts."""
-    tops, bottoms = (by_round(runs, workload, name, figure) for name in (above, below))
+    tops, bottoms = (by_round(runs, job, name, figure) for name in (above, below))
     return [tops[number] / bottoms[number] for number in tops if number in bottoms]
 
 
-def speed_ups(runs: list[Run], workload: str, contender: str) -> list[float]:
-    baseline = "tf-keras-workers" if contender.endswith("-workers") else "stock"
-    return ratios(runs, workload, baseline, contender, "step_ms")
+def entries(suite: Suite, runs: list[Run]) -> dict[str, list[str]]:
+    """Returns the contenders that ran each job, in the suite's order."""
+    ran = {(run["job"], run["contender"]) for run in runs}
+    found = {job: [name for name in suite.contenders if (job, name) in ran] for job in suite.jobs}
+    return {job: names for job, names in found.items() if names}
 
 
-def full_table(runs: list[Run]) -> str:
+def table(suite: Suite, runs: list[Run]) -> str:
     rows = []
-    for workload in _distinct(runs, "workload"):
-        first_loss = None
-        for contender in _distinct(runs, "contender", workload):
-            own = [by_round(runs, workload, contender, figure).values() for figure in FIGURES]
-            if not own[0]:
-                rows.append([workload, contender, "failed", *[""] * len(FIGURES)])
-                continue
-            medians = list(map(statistics.median, own))
-            first_loss = medians[-1] if first_loss is None else first_loss
-            cells = [f"{median:.4g}" for median in medians]
-            cells[-1] += " (differs)" if abs(medians[-1] - first_loss) > LOSS_TOLERANCE else ""
-            rows.append([workload, contender, spread(speed_ups(runs, workload, contender)), *cells])
-    return markdown(["workload", "contender", "speed-up", *FIGURES], rows)
+    for job, names in entries(suite, runs).items():
+        for name in names:
+            main, *rest = (_rounded(median(runs, job, name, figure)) for figure in suite.figures)
+            ratio = spread(ratios(runs, job, name, names[0], suite.figures[0]))
+            label = job if name == names[0] else ""
+            rows.append([label, suite.contenders[name], main or "failed", ratio, *rest])
+    main, *rest = (HEADINGS[figure] for figure in suite.figures)
+    return markdown(["Job", "Contender", main, "Over the first (range)", *rest], rows)
 
 
-def short_table(runs: list[Run]) -> str:
-    """Sets this package beside stock Keras, and beside the fastest other way."""
-    rows = []
-    for workload in _distinct(runs, "workload"):
-        gains = speed_ups(runs, workload, "kxd")
-        if not gains:
-            continue
-        leads = {
-            name: statistics.median(each)
-            for name in _distinct(runs, "contender", workload)
-            if not name.startswith("kxd") and not name.endswith("-workers") and name != "stock"
-            if (each := ratios(runs, workload, name, "kxd", "step_ms"))
-        }
-        best = min(leads, key=leads.__getitem__, default=None)
-        step = statistics.median(by_round(runs, workload, "kxd", "step_ms").values())
-        costs = [ratios(runs, workload, "kxd", "stock", f) for f in ("first_step_s", "peak_mb")]
-        rows.append(
-            [workload, str(len(gains)), f"{step:.1f}", spread(gains)]
-            + [f"{leads[best]:.2f} ({best})" if best else ""]
-            + [f"{statistics.median(cost):.2f}" for cost in costs]
-        )
-    head = ["Workload", "Rounds", "Step, ms", "Speed-up over stock (range)"]
-    return markdown(
-        [*head, "Over the best other peer", "First two steps / stock's", "Memory / stock's"], rows
-    )
-
-
-def chart(runs: list[Run], path: Path) -> None:
+def chart(suite: Suite, runs: list[Run], path: Path) -> None:
+    """Draws a row of panels for each job, with a panel for each of the first two figures."""
     from matplotlib.figure import Figure
 
-    workloads = _distinct(runs, "workload")
-    columns = min(len(workloads), 3)
-    rows = -(-len(workloads) // columns)
-    figure = Figure((4.2 * columns, 2.2 * rows), layout="constrained")
-    for index, workload in enumerate(workloads, start=1):
-        axes = figure.add_subplot(rows, columns, index)
-        gains = {
-            name: statistics.median(each)
-            for name in reversed(_distinct(runs, "contender", workload))
-            if not name.endswith("-workers") and (each := speed_ups(runs, workload, name))
-        }
-        colours = ["#2a7f3f" if name.startswith("kxd") else "#a8a8a8" for name in gains]
-        bars = axes.barh(list(gains), list(gains.values()), color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=2)
-        axes.axvline(1, color="black", linewidth=0.6)
-        axes.margins(x=0.12)
-        axes.set_title(workload)
-    figure.supxlabel("Speed-up of a step over stock Keras 3")
+    jobs, shown = entries(suite, runs), suite.figures[:2]
+    heights = [0.24 * len(names) + 0.7 for names in jobs.values()]
+    figure = Figure((9, sum(heights)), layout="constrained")
+    grid = figure.subplots(
+        len(jobs), len(shown), squeeze=False, sharey="row", height_ratios=heights
+    )
+    for panels, (job, names) in zip(grid, jobs.items(), strict=True):
+        titles = [suite.contenders[name].replace("`", "") for name in reversed(names)]
+        colours = ["#2a7f3f" if name.startswith("kxd") else "#a8a8a8" for name in reversed(names)]
+        for axes, column in zip(panels, shown, strict=True):
+            values = [median(runs, job, name, column) or 0 for name in reversed(names)]
+            axes.bar_label(
+                axes.barh(titles, values, color=colours), map(_rounded, values), padding=2
+            )
+            axes.margins(x=0.15)
+            axes.set(title=f"{job}: {HEADINGS[column]}", xticks=[])
     figure.savefig(path, dpi=80)
 
 
-def publish(data: Path) -> None:
-    """Makes a run the one that the manual shows."""
-    runs, page = read(data), DOCS / "speed.md"
-    shutil.copy(data, DOCS / "speed.csv")
-    chart(runs, DOCS / "speed.png")
-    table = r"^\| Workload \| Rounds \|.*\n(\|.*\n)*"
-    page.write_text(re.sub(table, short_table(runs), page.read_text(), count=1, flags=re.MULTILINE))
+def publish(name: str, suite: Suite, runs: list[Run]) -> None:
+    """Puts the runs in the manual, in place of the table after the comment `<!-- name -->`."""
+    write(PUBLISHED / f"{name}.csv", runs)
+    page, marker = PAGE.read_text(), f"<!-- {name} -->\n"
+    if f"figures/{name}.png" in page:
+        chart(suite, runs, PUBLISHED / f"{name}.png")
+    PAGE.write_text(re.sub(rf"{marker}(\|.*\n)*", marker + table(suite, runs), page))
 
 
-def _distinct(runs: list[Run], column: str, workload: str | None = None) -> list[str]:
-    return list(dict.fromkeys(run[column] for run in runs if workload in (None, run["workload"])))
+def _rounded(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def spread(values: list[float]) -> str:

@@ -1,7 +1,7 @@
 """Measures sharding across worker processes, on Linux.
 
-python benchmarks/sharded_workers.py tables     # one large table, on more and more workers
-python benchmarks/sharded_workers.py capped     # four workers, each too small for the whole job
+python -m benchmarks.sharded_workers tables     # one large table, on more and more workers
+python -m benchmarks.sharded_workers capped     # four workers, each too small for the whole job
 """
 
 import json
@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import results
-from language_contender import megabytes
-from sharding_contender import JOBS, REPLICAS
+
+from benchmarks import results
+from benchmarks.frameworks import forget_peak, megabytes
+from benchmarks.race import environment
+from benchmarks.suites.sharding import JOBS, REPLICAS
 
 WIDTH, ROWS, IDS, WARM_UP, STEPS = 16, 256, 16, 3, 10
 # Rows of the table, workers, and how the ids are drawn.
@@ -36,7 +38,9 @@ CAP = 2_500_000_000  # On each worker, beside its imports.
 def on_workers(count: int, *arguments: object) -> list[dict[str, float]] | None:
     """Returns each worker's figures, or None if the job has failed."""
     command = [sys.executable, "-m", "keras_xla_dist", "launch", "-n", count, __file__, *arguments]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=environment()
+    )
     lines = [line.partition("RESULT")[2] for line in done.stdout.splitlines() if "RESULT" in line]
     if done.returncode:
         errors = re.findall(r".*(?:Error|alloc|memory).*", done.stdout + done.stderr)
@@ -92,7 +96,7 @@ def table(strategy: Any, length: str, draw: str) -> dict[str, float]:
     generator, shape = np.random.default_rng(0), ((WARM_UP + STEPS) * ROWS, IDS)
     ids = generator.zipf(1.2, shape) if draw == "skewed" else generator.integers(0, 2**40, shape)
     ids, marks = (ids % int(length)).astype("int32"), []
-    Path("/proc/self/clear_refs").write_text("5")  # The table is drawn whole, before it is split.
+    forget_peak()  # The table is drawn whole, before it is split.
 
     class Clock(keras.callbacks.Callback):
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -5,9 +5,9 @@ The bytes for a parameter and the rounds for a layer are read from real plans of
 
 from typing import NamedTuple
 
-import results
-from contender import tensorflow_strategy
-from sharding_contender import Llama
+from benchmarks import results
+from benchmarks.frameworks import tensorflow_strategy
+from benchmarks.suites.sharding import Llama
 
 GPUS, MEMORY, PER_MACHINE, TOKENS = (8, 64, 512), 80e9, 8, 4096  # On each GPU, in rows of 2,048.
 OPERATIONS_PER_SECOND = 400e12

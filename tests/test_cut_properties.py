@@ -1,5 +1,7 @@
 """Random programs give the same results and side effects, cut and uncut."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -142,9 +144,9 @@ def distributed_inputs():
 
 
 def seeded(examples):
-    """Failures are not shrunk, because every attempt compiles."""
+    """Failures are not shrunk, because every attempt compiles. CI also runs more examples."""
     return settings(
-        max_examples=examples,
+        max_examples=max(examples, int(os.environ.get("KXD_LEAST_EXAMPLES", 0))),
         derandomize=True,
         deadline=None,
         database=None,

@@ -115,9 +115,7 @@ WORKLOADS = {
         functools.partial(_cnn, convolution="SeparableConv2D"), (32, 32, 3), 32, 32
     ),
     "tiny": Workload(lambda layers, x: x, (8,), 8, 256),
-}
-# For checking how costs grow.
-SCALED = {
+    # For checking how costs grow.
     "distilbert-tenth": Workload(None, (32,), 8, 4, 10_000),
     "rec-x10": _table(10_000_000, "Adam", 2),
     "rec-sgd-x10": _table(10_000_000, "SGD", 32),

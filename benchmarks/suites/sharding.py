@@ -1,15 +1,14 @@
-"""Builds, loads, trains and saves one Llama in one way, and prints the measurements."""
+"""Sharded weights on four replicas, from building a Llama to saving it."""
 
-import argparse
 import dataclasses
-import functools
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contender import say, tensorflow_strategy
-from language_contender import Trainer, fit, megabytes, timed, torch_loop
+
+from benchmarks import frameworks
+from benchmarks.suite import Entry, Suite, Trainer
+from benchmarks.suites.memory import keras_on_one_batch, torch_on_one_batch
 
 REPLICAS, ROWS, LENGTH, RATE = 4, 8, 64, 1e-4
 CONTENDERS = {
@@ -60,34 +59,36 @@ class Llama:
 JOBS = {
     "llama-100m": Llama(32_000, 13, 10, 640, 1728, steps=1),
     "llama-10m": Llama(8_000, 8, 4, 256, 704, steps=4),
+    "tiny": Llama(64, 1, 2, 16, 32, steps=1),
 }
 
 
-def with_keras(name: str, job: Llama, folder: Path, *timing: Any) -> list[dict[str, float]]:
-    strategy = tensorflow_strategy(name, REPLICAS)
-    import keras_hub  # noqa: F401
+def write_first_weights(job: Llama, folder: Path) -> None:
+    job.model().backbone.save_weights(folder / "start.weights.h5")
 
+
+def with_keras(name: str, job: Llama, folder: Path) -> Trainer:
+    keras, strategy = frameworks.start_keras(name, REPLICAS)
     import keras_xla_dist as kxd
 
-    sharded, imports_mb = kxd.sharded, megabytes("VmRSS")
-    model = job.compiled(sharded(strategy) if name == "kxd-weights" else strategy.scope())
+    model = job.compiled(kxd.sharded(strategy) if name == "kxd-weights" else strategy.scope())
     assert model.count_params() == job.parameters
     model.backbone.load_weights(folder / "start.weights.h5")
-    figures = timed(Trainer(functools.partial(fit, model, *job.data()), imports_mb), *timing)
-    figures[0]["before_saving_mb"] = megabytes("VmHWM") - imports_mb
-    model.save(folder / f"{name}.keras")
-    figures[0]["peak_mb"] = megabytes("VmHWM") - imports_mb
-    return figures
+
+    def save() -> dict[str, float]:
+        model.save(folder / f"{name}.keras")
+        return {"saved_peak_mb": frameworks.peak_mb()}
+
+    return dataclasses.replace(keras_on_one_batch(keras, model, job), more_figures=save)
 
 
-def with_torch(name: str, job: Llama, folder: Path, *timing: Any) -> list[dict[str, float]]:
+def with_torch(job: Llama) -> Trainer:
     """Follows PyTorch's recipe for a model that is never whole. It neither loads nor saves."""
     import torch
     from torch.distributed.fsdp import fully_shard
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    imports_mb = megabytes("VmRSS")
-    torch.distributed.init_process_group("gloo")
+    rank, count = frameworks.start_torch()
     mesh = torch.distributed.init_device_mesh("cpu", (REPLICAS,))
     config = LlamaConfig(
         vocab_size=job.words,
@@ -107,24 +108,24 @@ def with_torch(name: str, job: Llama, folder: Path, *timing: Any) -> list[dict[s
         own = weight.data.to_local()
         own.normal_(0, 0.02) if weight.ndim > 1 else own.fill_(1)
     optimizer = torch.optim.Adam(model.parameters(), RATE, eps=1e-7, fused=True)
-    trainer = torch_loop(model, optimizer, *job.data(), imports_mb)
-    figures = timed(trainer, *timing)
-    figures[0]["peak_mb"] = trainer.add_up(megabytes("VmHWM") - imports_mb)
-    return figures
+    return torch_on_one_batch(model, optimizer, job, rank, count)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=[*CONTENDERS, "start"])
-    parser.add_argument("job", choices=JOBS)
-    parser.add_argument("--folder", type=Path, required=True, help="has the weights to start from")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--turns", type=Path, help="a folder in which file N lets round N begin")
-    given = parser.parse_args()
-    llama = JOBS[given.job]
-    if given.contender == "start":
-        llama.model().backbone.save_weights(given.folder / "start.weights.h5")
-    else:
-        measure = with_torch if given.contender.startswith("torch") else with_keras
-        timing = llama.steps, given.rounds, given.turns
-        say("RESULT", json.dumps(measure(given.contender, llama, given.folder, *timing)))
+def trainer(entry: Entry) -> Trainer:
+    if entry.name.startswith("torch"):
+        return with_torch(entry.job)
+    return with_keras(entry.name, entry.job, entry.folder)
+
+
+SUITE = Suite(
+    summary="sharded weights on four replicas, beside no sharding and PyTorch's FSDP2",
+    jobs=JOBS,
+    contenders=CONTENDERS,
+    trainer=trainer,
+    figures=("peak_mb", "saved_peak_mb", "step_ms", "start_s"),
+    usual_jobs=("llama-100m", "llama-10m"),
+    rounds=5,
+    replicas=REPLICAS,
+    prepare=write_first_weights,
+    counts_loading=True,
+)

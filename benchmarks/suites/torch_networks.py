@@ -1,12 +1,14 @@
 """bert, mlp and cnn in PyTorch, for one of two processes under `DistributedDataParallel`."""
 
-from collections.abc import Callable
+import itertools
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from workloads import CLASSES, WORKLOADS, Workload
+
+from benchmarks import frameworks
+from benchmarks.suite import Tick, Trainer
+from benchmarks.suites.workloads import CLASSES, WORKLOADS, Workload
 
 
 class Bert(nn.Module):
@@ -56,35 +58,21 @@ def cnn() -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-def prepare(
-    workload: Workload, compiles: bool, tick: Callable[[int], None], epochs: int
-) -> Callable[[], float]:
-    torch.distributed.init_process_group("gloo")
-    torch.manual_seed(0)
+def trainer(contender: str, workload: Workload) -> Trainer:
+    rank, count = frameworks.start_torch()
     name = next(name for name, known in WORKLOADS.items() if known is workload)
     network = {"bert": Bert, "mlp": mlp, "cnn": cnn}[name]()
     for weight in (weight for weight in network.parameters() if weight.ndim > 1):
         nn.init.uniform_(weight, -0.1, 0.1)
-    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
-    model = torch.compile(model) if compiles else model
+    model = frameworks.data_parallel(network, contender)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-7, fused=True)
     x, y = map(torch.from_numpy, workload.data())
     x = x.permute(0, 3, 1, 2) if name == "cnn" else x
-    own = slice(torch.distributed.get_rank(), None, 2)
-    share = workload.batch // 2
+    own, share = slice(rank, None, count), workload.batch // count
     batches = list(zip(x.split(share)[own], y.long().split(share)[own], strict=True))
 
-    def train() -> float:
-        for _ in range(epochs):
-            losses = []
-            for inputs, labels in batches:
-                optimizer.zero_grad()
-                loss = functional.cross_entropy(model(inputs), labels)
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
-                tick(1)
-        torch.distributed.destroy_process_group()
-        return float(np.mean(losses))
+    def train(calls: int, tick: Tick) -> None:
+        losses = (functional.cross_entropy(model(x), y) for x, y in itertools.cycle(batches))
+        frameworks.torch_loop(optimizer, losses, tick)
 
-    return train
+    return Trainer(train, workload.steps, warm_up=workload.steps)

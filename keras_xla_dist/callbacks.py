@@ -223,7 +223,9 @@ class GradientNorms(_EngineCallback):
             raise ValueError("`GradientNorms` measures the traced step. Turn `run_eagerly` off.")
         call = calls.current(self.engine)
         if call is None:
-            raise ValueError("`GradientNorms` measures the steps of `fit`. Pass it to that.")
+            raise ValueError(
+                "`GradientNorms` works only in `fit`. Pass it in `fit(callbacks=...)`."
+            )
         self._norms: list[Any] = []
         call.log.norms = self._norms
 

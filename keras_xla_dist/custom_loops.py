@@ -161,8 +161,9 @@ def function(
     mode, options = checked_jit_compile(jit_compile), checked_options(distribute_options)
     if options.shard == "optimizer":
         raise ValueError(
-            "`function` cannot shard the optimizer alone, whose state is made before it sees the "
-            "step. Make the model and the optimizer in `with kxd.sharded(strategy):`."
+            "`kxd.function` cannot shard only the optimizer, because the optimizer's state exists "
+            "before the step is traced. Make the model and the optimizer in "
+            "`with kxd.sharded(strategy):`."
         )
     if step is None:
         return lambda step: function(step, mode, options)
@@ -182,8 +183,9 @@ def _with_sharding(recording: Recording, config: StepConfig) -> StepConfig:
         return dataclasses.replace(config, options=dataclasses.replace(options, shard="weights"))
     if options.shard and config.replicas.count > 1:
         raise ValueError(
-            "The step has no sharded variable, and `function` cannot replace those that it is "
-            "given. Make the model and the optimizer in `with kxd.sharded(strategy):`."
+            "The step has no sharded variable, and `kxd.function` cannot shard variables that "
+            "already exist. Make the model and the optimizer in "
+            "`with kxd.sharded(strategy):`."
         )
     return config
 

@@ -125,7 +125,10 @@ class Report:
         else:
             lines = ["All arithmetic is compiled." if self.jit_compile else "XLA is off."]
         if (memory := self.memory) and memory.total is not None:
-            lines[0] += f" The step needs {_size(memory.total)} on each device"
+            # A later batch may have no padding, so memory is planned for the full length.
+            is_skipped = self.padding and self.padding.is_skipped
+            step = "With rows of full length, the step" if is_skipped else "The step"
+            lines[0] += f" {step} needs {_size(memory.total)} on each device"
             if memory.limit is not None:
                 lines[0] += (
                     f", and {'fits' if memory.fits else 'does NOT fit'} {_size(memory.limit)}"
@@ -241,7 +244,7 @@ def _parts(program: Program, steps: tuple[Step, ...], depth: int) -> list[Part]:
     overlapped = staged[:-1] if not program.transport.shares_memory else []
     for step in program.outermost(steps):
         if isinstance(step, Control):
-            summary = f"{step.node.op.type}, cut open because {step.place.reason}"
+            summary = f"{step.node.op.type}, compiled in parts because {step.place.reason}"
             parts.append(Part("control", depth, summary, {step.node.op.type: 1}))
             parts += [
                 part for body in step.bodies for part in _parts(program, body.steps, depth + 1)

@@ -128,7 +128,7 @@ class Wired(keras.Model):
 @seeded(4)
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5)), min_size=2, max_size=5),
-    st.integers(5, 11),
+    st.sampled_from([5, 9, 10, 13]),  # Each leaves a block for every replica.
     st.sampled_from([2, 3, 5]),
     st.sampled_from([None, lean.RECOMPUTED]),
 )

@@ -50,7 +50,7 @@ class Skipping:
         self._whole = self._with_row_numbers(draft) if self.may_deal_rows else list(draft.tasks)
         step = Step(MicroBatches(draft, self._whole), self._inputs)
         if not step.sequences.lengths:
-            raise CannotSkip("no input has rows of several positions")
+            raise CannotSkip("no input is a sequence")
         tables.pieces.set_shape([None, 3 + len(step.sequences.lengths)])
         self._held = sizes.estimate(step.rows)
         self._proof, piece, looped = self._proved(step, tensors)
@@ -80,7 +80,7 @@ class Skipping:
                     failures += [failure] if failure.sequence == main else []
                     continue
                 if looped is None:
-                    raise CannotSkip("the step does not work on its rows one by one")
+                    raise CannotSkip("the step cannot be divided into groups of rows")
                 return proof, piece, looped
         raise CannotSkip(self._reader(failures[0].task))
 

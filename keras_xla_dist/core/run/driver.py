@@ -105,7 +105,9 @@ class Driver:
         program, sample = self._plain, self._fitting.sample(*self._spread(tensors))
         if any(selection.repeats_products for selection in program.trace.recording.selections):
             if program.replicas.worker_count > 1:  # Masks would change the step's exchanges.
-                raise CannotSkip("it multiplies only positions that it has picked, across workers")
+                raise CannotSkip(
+                    "on several workers, the step selects tokens before a matrix product"
+                )
             program = program.masked or program
         with graph_phase("looking for padding to skip"):
             draft = reading.read(program.schedule, program.target, sample, program.trace, True)

@@ -125,8 +125,8 @@ class ReplicaCall:
         if not isinstance(first, _TENSORS):
             if any(_Leaf(other) != _Leaf(first) for other in others):
                 raise ValueError(
-                    "The replicas were given different Python values, but share one trace. "
-                    f"Pass tensors instead. Received: {[first, *others]!r}"
+                    "The replicas were given different Python values, but all run the same "
+                    f"graph. Pass tensors instead. Received: {[first, *others]!r}"
                 )
             return first
         spec = tf.type_spec_from_value(first)

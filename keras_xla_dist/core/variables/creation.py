@@ -36,9 +36,9 @@ def require_own_variables(strategy: tf.distribute.Strategy) -> None:
         strategy.num_replicas_in_sync == 1 or Replicas.of(strategy).mirrors_variables
     ):
         raise ValueError(
-            f"Variables cannot be sharded under `{type(strategy).__name__}`, whose replicas "
-            "hold none of their own. Use `MirroredStrategy` or `MultiWorkerMirroredStrategy`, or "
-            "train without sharding."
+            f"Variables cannot be sharded under `{type(strategy).__name__}`, which keeps "
+            "no variables on its replicas. Use `MirroredStrategy` or "
+            "`MultiWorkerMirroredStrategy`, or train without sharding."
         )
 
 

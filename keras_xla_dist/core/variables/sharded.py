@@ -207,8 +207,8 @@ class ShardedVariable(tf.Variable):
 
     def _refuse_a_scatter(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
-            f"'{self.name}' cannot be sharded, because the step scatters into it in a way that "
-            "only whole variables take. Compute the new value, and `assign` it."
+            f"'{self.name}' cannot be sharded, because the step uses a scatter operation that "
+            "sharded variables do not support. Compute the new value, and `assign` it."
         )
 
     scatter_mul = scatter_div = scatter_min = scatter_max = batch_scatter_update = _refuse_a_scatter

@@ -167,7 +167,7 @@ class _Epochs:
         if count >= _MANY_BATCHES:
             self._engine.notices.warn(
                 f"To resume where the backup was made, `fit` first reads and drops {count} "
-                "batches, because later ones depend on them. To spare most of that, pass a "
+                "batches, because later ones depend on them. To resume faster, pass a "
                 "dataset of one epoch, without `repeat()` and `steps_per_epoch`, that shuffles "
                 "after `cache()` and keeps no state in Python or in variables.",
                 UserWarning,

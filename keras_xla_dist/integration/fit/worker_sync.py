@@ -72,7 +72,7 @@ def _alone() -> Iterator[None]:
     if not _one_thread.acquire(blocking=False):
         raise RuntimeError(
             "Another thread is running a model across the workers, and they could not tell the two "
-            "calls apart. Call `evaluate`, `predict` and their kin from one thread."
+            "calls apart. Call `fit`, `evaluate` and `predict` from one thread."
         )
     try:
         yield

@@ -57,9 +57,9 @@ def keep_best_file(checkpoint: keras.callbacks.ModelCheckpoint, epoch: int) -> N
         with files.appearing_whole(copy) as local:
             disk.copy(path, local)
     warnings.warn(
-        f"The backup does not say which `{checkpoint.monitor}` '{path}' reached, as those of "
-        "earlier releases and of stock Keras do not. It will hold the best from here on, and the "
-        f"best so far is kept as '{copy}'. Compare the two when training has ended.",
+        f"The backup does not say which `{checkpoint.monitor}` '{path}' reached, because stock "
+        "Keras or an earlier release wrote it. That file will hold the best model from here on, "
+        f"and the best so far is kept as '{copy}'. Compare the two when training has ended.",
         stacklevel=2,
     )
 

@@ -73,7 +73,7 @@ def require_factors(model: keras.Model) -> None:
 def warn_if_merged(model: keras.Model) -> None:
     """Warns if a LoRA layer has only zero factors, which training cannot change."""
     if any(_is_merged(layer, _own_part) for layer in layers(model)):
-        warnings.warn(f"{_CAUSE} Training cannot change such factors. {_CURE}", stacklevel=1)
+        warnings.warn(f"{_CAUSE} They would stay zero in training. {_CURE}", stacklevel=1)
 
 
 def _is_merged(layer: keras.Layer, read: Callable[[keras.Variable], np.ndarray]) -> bool:

@@ -141,8 +141,8 @@ class Skipper:
         known, held = self._drivers.get((driver, batch.key)), max(batch.held)
         if isinstance(known, Driver) and known.skipping:
             return known.skipping.costs.at_full_length(held) * (1 - _MOST_SHARE) > self._host(batch)
-        longest = max((shape[1] for *_, shape in batch.shapes[0] if len(shape) > 1), default=0)
-        most = driver.program.variable_bytes * held * (longest or 0) * steps
+        longest = max((shape[1] or 0 for *_, shape in batch.shapes[0] if len(shape) > 1), default=0)
+        most = driver.program.variable_bytes * held * longest * steps
         return known is None and most > _WORTH_PROVING * self._second
 
     @property

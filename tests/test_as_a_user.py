@@ -220,7 +220,7 @@ PAGES = [
 def test_documented_code_runs(page, tmp_path):
     two_cpus = """
 import warnings, tensorflow as tf
-warnings.filterwarnings("error", "Part of this step")
+warnings.filterwarnings("error", "Part of this step|About .* of this step's arithmetic")
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 """

@@ -118,7 +118,7 @@ class Bench:
         if trial.has_table:
             x = generator.integers(0, 200, shape, dtype="int32") * (_VOCABULARY // 200)
         if trial.is_padded:
-            x *= np.arange(_FEATURES) < generator.integers(2, _FEATURES // 2, (len(x), 1))
+            x *= np.arange(_FEATURES) < generator.integers(2, _FEATURES // 4, (len(x), 1))
             x[:, 0] += 1  # No row is empty.
         return x, generator.integers(0, _CLASSES, len(x), dtype="int32")
 

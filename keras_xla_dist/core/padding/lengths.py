@@ -1,6 +1,6 @@
 """Tests on the host what a proof has assumed of a batch, which gives each row its live lengths."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,11 +50,16 @@ class Lengths:
         lanes = proof.step.divided.lanes
         compiles = may_compile and all(lanes.is_open(task.group) for task in tasks)
         self._function = tf.function(self._measure, autograph=False, jit_compile=compiles)
+        self._traces: dict[Hashable, Callable[..., tf.Tensor]] = {}
 
     def of(self, tensors: Sequence[tf.Tensor], rows: int) -> np.ndarray:
         """Takes the step's inputs for some rows, and returns their lengths as (rows, sequences)."""
+        given = [tensors[place] for place in self._inputs]
+        key = rows, *(tuple(tensor.shape) for tensor in given)
         with tf.device(HOST):
-            return self._function([tensors[place] for place in self._inputs], rows).numpy()
+            if key not in self._traces:  # A plain call would add to TensorFlow's retracing warning.
+                self._traces[key] = self._function.get_concrete_function(given, rows)
+            return self._traces[key](given, rows).numpy()
 
     def _measure(self, tensors: list[tf.Tensor], rows: int) -> tf.Tensor:
         given = dict(zip(self._inputs.values(), tensors, strict=True))

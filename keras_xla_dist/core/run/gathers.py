@@ -46,10 +46,13 @@ def repeated_work(steps: list[Step], trace: Trace) -> str | None:
     if not gathers:
         return None
     live = {node.op for step in steps if isinstance(step, Region) for node in step.nodes}
-    work = [
-        (n, whole) for n, whole, op in trace.arithmetic if op in live or op.graph is not trace.graph
-    ]
-    repeated, total = sum(n for n, whole in work if whole), sum(n for n, _ in work)
+    repeated = sum(
+        n
+        for n, whole, op in trace.arithmetic
+        if whole and (op in live or op.graph is not trace.graph)
+    )
+    # Divided work counts even if it is not live, since a loop over rows has only copies of it.
+    total = repeated + sum(n for n, whole, _ in trace.arithmetic if not whole)
     if repeated < max(_LARGE_SHARE * total, _WORTH_A_WARNING):
         return None
     causes = "".join(f"\n  - {gather}" for gather in gathers[:_MOST_LINES])

@@ -1,4 +1,4 @@
-"""`explain`: how a model's step would run on a batch."""
+"""Implements `explain`, which plans a model's step for one batch and reports on it."""
 
 import math
 from typing import Any, Literal
@@ -73,7 +73,7 @@ def explain(
 def _first_batch(
     model: keras.Model, x: Any, y: Any, sample_weight: Any, batch_size: int | None
 ) -> tuple[Any, declared.Declare, int]:
-    """Also returns the number of batches, or 1 if the data does not tell it."""
+    """Returns the first batch, and the number of batches, or 1 if that is unknown."""
     preprocess = getattr(model, "preprocess_samples", None)  # keras-hub's tasks have it.
     if preprocess is None or isinstance(x, tf.data.Dataset):
         adapter = keras_private.data_adapter(x, y, sample_weight, batch_size)

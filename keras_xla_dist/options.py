@@ -1,4 +1,4 @@
-"""The settings that users can change."""
+"""Defines the settings that users can change, and refuses invalid values."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ NO_BFLOAT16 = (
     "TensorFlow cannot sum bfloat16 between GPUs, with NCCL or with the ring. Use "
     '`Options(compression="float16")`, which halves the bytes too, under any dtype policy.'
 )
-_FEWEST_BYTES = 1024  # Less was meant as gigabytes, or as a share.
+_FEWEST_BYTES = 1024  # A smaller number was probably meant as gigabytes, or as a fraction.
 _CHOICES = {
     "sparse": ("auto", "dense", "gather"),
     "compression": (None, "float16", "bfloat16"),

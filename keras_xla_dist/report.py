@@ -1,4 +1,4 @@
-"""What `explain` returns: a step's regions, cuts and routes, as text, a picture or a dict."""
+"""Builds the report that `explain` returns, and shows it as text, as HTML or as a dict."""
 
 import collections
 import dataclasses

@@ -120,6 +120,8 @@ def setups_for(name):
     if name in CROSS_SECTION:
         unlike = set() if name in ON_LEAN_PLANS else {*PLANS, "2 replicas, in parts"}
         unlike |= set() if name in ON_LEAN_PLANS else {"3 GPUs, ring", "3 replicas, no XLA"}
+        if name == "mask":  # Its only product gives the logits, so nothing is worth recomputing.
+            unlike.add("2 replicas, recomputed")
         unlike |= SHARDED - {"2 replicas, sharded"} if name in ON_SHARDS else SHARDED
         return set(SETUPS) - {"no strategy" if name in FAMILIES else "5 replicas"} - unlike
     if optimizer in OPTIMIZERS:

@@ -7,15 +7,13 @@ python -m benchmarks.gpu_compiler [TABLE ...]
 import argparse
 import dataclasses
 import gc
-import importlib
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import tensorflow as tf
 
 from benchmarks.gpu_compiler import steps
 from benchmarks.gpu_compiler.jobs import Llama, PaddedLlama
+from benchmarks.suites import text
 from keras_xla_dist.core.memory.choices import Choice
 from keras_xla_dist.integration.engine import Sharding
 
@@ -71,9 +69,8 @@ def attention() -> Iterator[str]:
 
 
 def padding() -> Iterator[str]:
-    """Takes the lengths of the documents in `benchmarks/text.py`, 16 for each of two GPUs."""
-    sys.path.append(str(Path(__file__).parent.parent))
-    documents = importlib.import_module("text").Job("llama", "documents", 32, 1024, 1).tokens()
+    """Takes the lengths of the documents in the suite `text`, 16 for each of two GPUs."""
+    documents = text.Job("llama", "documents", 32, 1024, 1).tokens()
     job = PaddedLlama(16, words=128_256, layers=16, real=tuple(map(len, documents[:32])))
     strategy = tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"])
     for job_steps in None, 10_000:

@@ -1,4 +1,4 @@
-"""What a `DistributedXLAModel` keeps from one call to the next."""
+"""Holds what a `DistributedXLAModel` keeps from one call of `fit` or `predict` to the next."""
 
 import copy
 import dataclasses
@@ -33,27 +33,27 @@ made_sharded: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 class Sharding(enum.IntEnum):
-    """What each replica holds only a block of. Each level includes the earlier ones."""
+    """Says which variables are sharded. Each level includes the earlier ones."""
 
     NONE = 0
     OPTIMIZER = 1
-    ACCUMULATORS = 2  # Even if that costs an exchange in each step.
+    ACCUMULATORS = 2  # Sharding these costs an exchange in each step.
     WEIGHTS = 3
 
 
 @dataclasses.dataclass
 class Tally:
-    """What a model's steps have done so far."""
+    """Counts what a model's steps have done so far."""
 
     compilations: int = 0
-    steps: int = 0  # This and the rest are about training.
+    steps: int = 0  # This field and the following ones count only training.
     rows: int = 0
     tokens: int = 0  # Without the padding, in the steps that skipped it.
     program: Program | None = None  # Of the last step, unless that ran eagerly.
 
 
 class Engine:
-    """A model's settings, its traces and its place in the job. Only its own methods assign them."""
+    """Holds a model's settings, traces and place in the job. Only its own methods assign them."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = weakref.ref(model)
@@ -61,10 +61,10 @@ class Engine:
         self.given_options = Options()
         self.options = Options()  # With the sharding that is in force.
         self._needed = Sharding.NONE  # For lack of memory.
-        self._has_others_shards = False  # Weights that it did not shard itself.
-        self.kept_whole: set[int] = set()  # The ids of the variables that a step needs so.
-        self.sharded_here: set[int] = set()  # And of the weights that it may make whole again.
-        self.why_not_sharded = ""  # Unasked, once a step has turned out not to allow it.
+        self._has_others_shards = False  # Whether it has weights that it did not shard itself.
+        self.kept_whole: set[int] = set()  # The ids of the variables that a step needs whole.
+        self.sharded_here: set[int] = set()  # The ids of the weights that it may unshard.
+        self.why_not_sharded = ""  # Set when a step does not allow the planner to shard.
         self.is_sharded_on_trial = False  # While the optimizer was built, and no step has run.
         self.auto_steps: AutoSteps | None = None  # Set for `steps_per_execution="auto"`.
         self.notices = Notices()
@@ -108,7 +108,7 @@ class Engine:
 
     @property
     def has_stock_train_step(self) -> bool:
-        """Whether only Keras and the mixin define `train_step`."""
+        """Returns whether only Keras and the mixin define `train_step`."""
         return sum("train_step" in vars(base) for base in type(self.model).__mro__) <= 2
 
     def configure(self, mode: JitCompile, options: Options | None = None) -> None:
@@ -167,7 +167,7 @@ class Engine:
 
     @property
     def device_memory(self) -> int | None:
-        """What the GPUs leave to this model, beside all else that the process holds there."""
+        """Returns the GPU memory that the rest of the process leaves to this model."""
         if self.fixed_memory or not self.replicas.have_own_memory:
             return self.fixed_memory
         return devices.memory_of(self.replicas.devices, resident_bytes(self.model))
@@ -179,7 +179,7 @@ class Engine:
             self.fixed_memory = min(self.team.gather_json(self.device_memory, "memory"))
 
     def start_afresh(self, has_auto_steps: bool) -> None:
-        """Follows `compile`."""
+        """Resets the engine after `compile`."""
         self.why_not_sharded, self.is_sharded_on_trial = "", False
         self.shard(Sharding.NONE)
         self.auto_steps = AutoSteps() if has_auto_steps and not self.has_peers else None
@@ -203,7 +203,7 @@ class Engine:
 
     @property
     def has_stale_traces(self) -> bool:
-        """Whether a weight has been replaced, perhaps one that another model has too."""
+        """Returns whether a weight has been replaced, perhaps by a model that shares it."""
         return self._replacements != creation.replacements()
 
     def traces(self, kind: str, variant: Hashable, make: Callable[[], T]) -> T:
@@ -222,7 +222,9 @@ class Engine:
         if optimizer is not None and not optimizer.built:
             with phase("building the optimizer"), self.replicas.scope():
                 optimizer.build(self.model.trainable_variables)
-            for kind in ("test", "predict") if self.memory_limit else ():  # They had more room.
+            for kind in (
+                ("test", "predict") if self.memory_limit else ()
+            ):  # They assumed more memory.
                 self.forget_traces(kind)
 
     def keep_optimizer_state(self, optimizer: keras.Optimizer, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""One call of `fit`, `evaluate` or `predict`, or for a single batch, and all that ends with it.
+"""Holds the state of one call of `fit`, `evaluate`, `predict` or an `*_on_batch` method.
 
 Keras runs the loop. A call gives it the data and the callbacks, and runs the steps.
 """
@@ -74,7 +74,7 @@ def around_batch(engine: Engine | None) -> contextlib.AbstractContextManager[Any
 
 
 def run_steps(engine: Engine, kind: str, source: Any) -> Any:
-    """Is Keras's `train_function` and its kin. `source` is an iterator, or a list to predict on."""
+    """Replaces Keras's step functions. `source` is an iterator, or a list to predict on."""
     call = current(engine)
     if call and _STEP_OF.get(call.method, kind) == kind:
         return call.run(kind, source)
@@ -83,7 +83,7 @@ def run_steps(engine: Engine, kind: str, source: Any) -> Any:
 
 
 class Call:
-    """One made within another of the same model, as validation is, shares its log and meeting."""
+    """Runs one call. A nested call, such as validation, shares the outer one's log and meeting."""
 
     def __init__(self, engine: Engine, method: str, arguments: dict[str, Any]) -> None:
         self.engine = engine
@@ -202,7 +202,7 @@ class Call:
 
     @property
     def _job_steps(self) -> int | None:
-        """How many steps of this call's kind there will be, counting each epoch's validation."""
+        """Returns how many steps of this kind the job has, counting each epoch's validation."""
         steps = None if self._epochs is None else self._epochs.num_batches
         return steps * self.epoch_count if steps else None
 

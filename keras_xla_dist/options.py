@@ -90,7 +90,8 @@ class Options:
                     f"`{name}` must be an integer of {least} or more, as in "
                     f"`Options({name}={example})`. Received: {name}={value!r}"
                 )
-        if (limit := self.memory_limit) is not None:
+        limit: Any = self.memory_limit
+        if limit is not None:
             limit = size_in_bytes(limit) if isinstance(limit, str) else limit
             is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
             if not is_number or not _FEWEST_BYTES <= limit < math.inf:

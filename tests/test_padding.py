@@ -251,7 +251,7 @@ def test_workers_deal_their_rows_and_keep_the_order_of_predictions(tmp_path):
 def test_pieces_suit_gpus():
     with dry_run.gpus("nccl"), dry_run.steady_steps() as steps:
         assert assert_as_stock(pooled, {"x": (IDS, MASK), "y": LABELS}, replicas=3) >= {5}
-    dry_run.assert_fit_for_gpus("padding skipped", steps, may_wait=True)
+    dry_run.assert_fit_for_gpus("a masked mean in pieces", steps, may_wait=True)
 
 
 FAMILIES = """

@@ -46,8 +46,7 @@ class Suite:
     rounds: int = 3
     replicas: int = 2
     applies: Callable[[str, str], bool] = lambda contender, job: True
-    takes_turns: Callable[[Any], bool] = lambda job: (
-        True
-    )  # If all contenders fit in memory at once.
+    # To take turns, all contenders of a job must fit in memory at once.
+    takes_turns: Callable[[Any], bool] = lambda job: True
     prepare: Callable[[Any, Path], None] | None = None  # It runs first, in a process of its own.
     counts_loading: bool = False  # Whether the peak of memory includes building the model.

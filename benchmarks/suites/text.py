@@ -185,7 +185,7 @@ STEADY_STEPS = Suite(
     usual_jobs=list(JOBS)[:-1],
     rounds=2,
     applies=lambda contender, job: contender != "kxd-by-hand" or job.endswith("sentences"),
-    takes_turns=lambda job: job.model not in PRESETS,
+    takes_turns=lambda job: False,
 )
 WHOLE_JOBS = dataclasses.replace(
     STEADY_STEPS,
@@ -195,5 +195,4 @@ WHOLE_JOBS = dataclasses.replace(
     usual_jobs=("bert-documents", "llama-documents"),
     usual_contenders=("kxd", "stock", "jax", "torch", "torch-grouped"),
     rounds=1,
-    takes_turns=lambda job: False,
 )

@@ -93,6 +93,20 @@ def test_the_tail_is_not_computed():
     assert np.isfinite(loss(True)) and np.isnan(loss(False))
 
 
+@slow
+def test_xla_knows_the_constants_that_a_piece_computes_with(tmp_path):
+    script = """
+import tests.conftest
+from tests import padded, test_padding as t
+def cubed(x, flags):
+    return padded.masked_mean(t.ops.power(x, 3.0), flags)
+t.assert_as_stock(lambda: padded.with_own_mask(cubed), {"x": (t.IDS, t.MASK), "y": t.LABELS})
+"""
+    support.run_python("-c", script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TF_XLA_FLAGS="")
+    programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
+    assert programs and not any(" power(" in program for program in programs)
+
+
 def test_a_loss_on_the_answers_needs_no_mask_and_counts_a_weight_far_out_in_the_tail():
     answers = WEIGHTS * (np.arange(LENGTH) > 0)
     answers[6:12] = answers[0]

@@ -39,11 +39,12 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
     results: dict[Task, Sequence[tf.Operation]] = {}
     groups = {node.op: index for index, group in enumerate(old.groups) for node in group}
     values: dict[Item, tf.Tensor] = {}
+    constants = _computed_constants(listed)
     marks = [graph.num_operations()]  # After each task, and then after each measurement.
     with tf.init_scope(), graph.as_default(), bodies.xla_context():
         for task in listed:
             if task.make or task.loop:
-                outputs = _Writer(values, items, results).run(task)
+                outputs = _Writer(values, items, results, constants).run(task)
                 for item, tensor in zip(task.outputs, outputs, strict=True):
                     if item.tensor is not None:
                         edit.replace(item.tensor, tensor)
@@ -56,7 +57,7 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
         # Shapes are computed from known sizes, since reading one would keep the whole tensor alive.
         for node in draft.measurements:
             for tensor in node.op.outputs:
-                edit.replace(tensor, size := _Writer({}, {}, {}).listed(items[id(tensor)]))
+                edit.replace(tensor, size := _Writer({}, {}, {}, {}).listed(items[id(tensor)]))
                 items[id(size)] = items[id(tensor)]
             marks.append(graph.num_operations())
     operations = graph.get_operations()
@@ -75,6 +76,24 @@ def write(draft: Draft, listed: Sequence[Task]) -> Written:
                 id(a): items[id(b)] for a, b in pairs if id(b) in items and id(a) not in items
             }
     return Written(_scheduled(old, flow, groups), items, results)
+
+
+def _is_literal(item: Item) -> bool:
+    return item.tensor is not None and item.tensor.op.type == "Const"
+
+
+def _computed_constants(listed: Sequence[Task]) -> dict[Item, Task]:
+    """Returns the scalars that follow from constants alone, each with the task that computes it.
+
+    A loop's body computes these for itself. If it were given them, XLA would not know their values,
+    and would compile the `x ** (3 - 1)` in GELU's gradient as a general power.
+    """
+    found: dict[Item, Task] = {}
+    for task in listed:
+        is_constant = all(item in found or _is_literal(item) for item in task.inputs)
+        if is_constant and task.node and task.is_free and not task.make:
+            found |= {item: task for item in task.outputs[:1] if not item.dims}
+    return found
 
 
 def _scheduled(old: Schedule, flow: Flow, groups: Mapping[tf.Operation, int]) -> Schedule:
@@ -97,15 +116,17 @@ class _Writer:
         values: MutableMapping[Item, tf.Tensor],
         items: dict[int, Item],
         results: dict[Task, Sequence[tf.Operation]],
+        constants: Mapping[Item, Task],
         begun: Mapping[Item, tf.Tensor] | None = None,
     ) -> None:
-        self._items, self._results = items, results
+        self._items, self._results, self._constants = items, results, constants
         self._values, self._is_body = values, begun is not None
         self.begun: Mapping[Item, tf.Tensor] = begun or {}
         self.sizer: Sizer = functools.cache(self._size)
 
     def inside(self, begun: Mapping[Item, tf.Tensor]) -> "_Writer":
-        return _Writer(collections.ChainMap({}, self._values), self._items, self._results, begun)
+        values = collections.ChainMap({}, self._values)
+        return _Writer(values, self._items, self._results, self._constants, begun)
 
     def give(self, item: Item, tensor: tf.Tensor) -> None:
         self._values[item], self._items[id(tensor)] = tensor, item
@@ -128,8 +149,10 @@ class _Writer:
             return self._values[item]
         if item.tensor is None:
             return self.listed(item)
-        is_constant = self._is_body and item.tensor.op.type == "Const"
-        return copying.copy_op(item.tensor.op, []).outputs[0] if is_constant else item.tensor
+        if self._is_body and (_is_literal(item) or item in self._constants):
+            inputs = self._constants[item].inputs if item in self._constants else ()
+            return copying.copy_op(item.tensor.op, list(map(self.tensor, inputs))).outputs[0]
+        return item.tensor
 
     def listed(self, item: Item) -> tf.Tensor:
         assert item.entries is not None

@@ -107,7 +107,7 @@ class Report:
             lines += _wrapped(f"{margin}{number:>2}. {_TITLES[part.kind]:<9} ", part.summary)
             for detail in _details(part):
                 lines += _wrapped(margin + " " * 14, detail)
-        if self.gradients or marks.WEIGHTS in self.traffic:
+        if self.replicas > 1 and (self.gradients or marks.WEIGHTS in self.traffic):
             title = "Traffic" if marks.WEIGHTS in self.traffic else "Gradients"
             lines += ["", f"{title} ({_size(self.bytes_per_step)} per replica and step)"]
             lines += [line for text in self._routes() for line in _wrapped("  ", text)]
@@ -164,7 +164,8 @@ class Report:
         return [f"FALLBACK {found}" for found in self.fallbacks if str(found) not in shown]
 
     def _remarks(self) -> list[str]:
-        rewrites = [f"For speed on CPUs, {'; '.join(self.rewrites)}."] if self.rewrites else []
+        rewrites = [f"With the same results up to rounding, {'; '.join(self.rewrites)}."]
+        rewrites = rewrites if self.rewrites else []
         return [str(self.batch_norm), *rewrites] if self.batch_norm else rewrites
 
     def _routes(self) -> list[str]:
@@ -285,7 +286,7 @@ def _on_one_screen(parts: tuple[Part, ...]) -> list[Part]:
         if len(alike := list(group)) == 1 or kind != "xla":
             shown += alike
             continue
-        summary = f"{sum(part.count for part in alike)} regions, compiled as {len(alike)}"
+        summary = f"{sum(part.count for part in alike)} regions, which share {len(alike)} programs"
         layers = tuple(dict.fromkeys(name for part in alike for name in part.layers))
         shown.append(Part(kind, alike[0].depth, summary, {}, layers))
     return shown

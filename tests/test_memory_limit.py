@@ -69,7 +69,7 @@ def test_a_job_that_fits_pays_nothing():
     with mock.patch.object(trials.Trial, "scratch_bytes", side_effect=AssertionError):
         trains_alike(model, oracle, FEW)
     memory = memory_of(model, FEW)
-    assert memory.fits and str(memory.plan) == "The step runs as it is written."
+    assert memory.fits and str(memory.plan).startswith("The step uses no tiles, micro-batches")
 
 
 @pytest.mark.versions

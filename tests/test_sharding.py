@@ -203,7 +203,7 @@ def test_what_cannot_shard_says_why():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:1", "CPU:2"], "CPU:0")
     with pytest.raises(ValueError, match="cannot be sharded under `CentralStorageStrategy`"):
         support.pair(strategy=central, distribute_options=SHARD)
-    with pytest.raises(ValueError, match="`function` cannot shard the optimizer alone"):
+    with pytest.raises(ValueError, match="function` cannot shard only the optimizer"):
         kxd.function(print, distribute_options=SHARD)
 
     class ByReplica(Own):

@@ -79,7 +79,7 @@ class MemoryPlan:
             f"shards the {' and the '.join(sharded)}" if sharded else "",
         ]
         if not any(parts):
-            return "The step runs as it is written."
+            return "The step uses no tiles, micro-batches, recomputation or sharding."
         doing = ", and ".join(filter(None, parts))
         return f"The step {doing}, in an estimated {self.cost:.2f} times the time."
 

@@ -57,9 +57,8 @@ class Trial:
         """
         if all(op_facts.is_static(t) and not t.dtype.is_integer for t in self.region.inputs):
             return True
-        blamed = self.region.nodes[refusal.place].op
-        if blamed.type == "Reshape" and blamed.inputs[1].op.type == "Const":
-            return False  # Only a wrong size can fail here, and running it would log an error.
+        if "Input to reshape" in refusal.message:
+            return False  # The guessed sizes disagree, and running them would log an error.
         prefix = self._prefix(refusal.place + 1)
         last = [t for t in prefix.nodes[-1].op.outputs if t.dtype != tf.resource]
         plain = dataclasses.replace(prefix, lane=Lane.PLAIN, outputs=tuple(last))

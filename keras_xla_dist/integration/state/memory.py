@@ -21,8 +21,8 @@ _LARGE_SHARE, _WORTH_ADVICE = 0.2, 10**6
 _MOST_NAMES = 3
 _SPELLINGS = {"optimizer": Sharding.OPTIMIZER, "weights": Sharding.WEIGHTS}
 _WITH_A_LIMIT = (
-    "Under `Options(memory_limit=...)`, the step recomputes activations or runs in micro-batches, "
-    "with the same results."
+    "To use less memory, set `Options(memory_limit=...)`. The step then recomputes activations or "
+    "runs in smaller micro-batches, with the same results."
 )
 
 

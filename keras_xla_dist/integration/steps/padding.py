@@ -17,6 +17,7 @@ from keras_xla_dist.core.run.driver import Driver
 from keras_xla_dist.integration.data import batches, dealing
 from keras_xla_dist.integration.data.batches import Batch
 from keras_xla_dist.integration.engine import Engine
+from keras_xla_dist.words import counted
 
 # A second of a device's time, in the units of the memory planner.
 _CPU_SECOND, _GPU_SECOND = 1e11, 4e14
@@ -186,7 +187,8 @@ class Skipper:
         allowed = _MOST_SHARE * costs.at_full_length(max(batch.held)) - self._host(batch)
         pays = cost <= steps * allowed + costs.of_compiling
         if not pays and self._engine.options.skip_padding == "auto":
-            reason = f"that would not pay for its compilations in {math.ceil(steps)} steps"
+            job = counted(math.ceil(steps), "step")
+            reason = f"that would not pay for its compilations in a job of {job}"
             return None, Padding(False, share, reason)
         _, busiest = ladder.pieces(lengths[max(hands.places, key=lambda own: row_costs[own].sum())])
         pieces = tuple((rung.rows, rung.lengths[main]) for rung, _ in busiest)

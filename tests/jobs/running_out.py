@@ -42,9 +42,13 @@ def repeated(times):
 
 @contextlib.contextmanager
 def most_of_the_pool_taken():
+    """Fills the pool and frees two pieces, since its gaps make the number that fit unknown."""
     gc.collect()
-    count = (_POOL - tf.config.experimental.get_memory_info("CPU:0")["current"]) // _PIECE - 2
-    held = [tf.raw_ops.Empty(shape=[_PIECE // 4], dtype=tf.float32) for _ in range(count)]
+    held = []
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        for _ in range(_POOL // _PIECE):
+            held.append(tf.raw_ops.Empty(shape=[_PIECE // 4], dtype=tf.float32))
+    del held[-2:]
     yield
     del held
 

@@ -50,7 +50,7 @@ def sharded_pair(optimizer=matrix.OPTIMIZERS["adam"], replicas=3, options=SHARD,
     return support.pair(build, optimizer, strategy=mirrored(replicas), distribute_options=options)
 
 
-def trains_as_one_device(case, replicas, gpu_like=False, jit_compile="auto"):
+def trains_as_one_device(case, replicas, gpu_like=False, jit_compile="auto", shards=True):
     with support.dense_gradients():
         oracle = test_conformance.compiled(case)
         if oracle.built and case.optimizer:
@@ -64,7 +64,7 @@ def trains_as_one_device(case, replicas, gpu_like=False, jit_compile="auto"):
             )
         assert_close(test_conformance.outcome(model, case), expected)
     support.assert_replicas_identical(model)
-    assert sharding.sharded_state(model)
+    assert bool(sharding.sharded_state(model)) == shards
 
 
 OPTIMIZERS = {
@@ -119,12 +119,14 @@ def test_other_steps_train_as_on_one_device(name):
 
 @seeded(3)
 @given(st.integers(5, 17), st.sampled_from([2, 3, 5]), st.booleans())
-def test_any_size_is_divided_among_any_number_of_replicas(width, replicas, gpu_like):
+def test_any_size_trains_alike_on_any_number_of_replicas(width, replicas, gpu_like):
     def build():
         return support.sequential(keras.layers.Dense(width, "tanh"))
 
     case = matrix.Case(build, optimizer=matrix.OPTIMIZERS["global_clipnorm"], infers=False)
-    trains_as_one_device(case, replicas, gpu_like, jit_compile=False)
+    # State stays whole if blocks of one size would leave the last replica nothing on every axis.
+    shards = replicas < 5 or width not in (6, 7, 8, 11, 12, 16)
+    trains_as_one_device(case, replicas, gpu_like, jit_compile=False, shards=shards)
 
 
 @pytest.mark.versions
